@@ -1,0 +1,1 @@
+"""The run's YAML file: its schema, and reading it with `extends`, overrides and errors that name their line."""

@@ -1,0 +1,28 @@
+"""Failures that are reported as a message, without a traceback. Each class has its exit status."""
+
+
+class OrchestratorError(Exception):
+    """A failure whose message says all that the user needs."""
+
+    exit_status = 1
+
+
+class InputError(OrchestratorError):
+    """The config or the input is wrong, so trying again will not help.
+
+    `key` is the dotted config key to change. The pipeline adds the file and line where that key was set.
+    """
+
+    exit_status = 2
+
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class DamagedError(OrchestratorError):
+    """A file in the store is missing or no longer what was written."""
+
+
+class LeaseLostError(OrchestratorError):
+    """Another driver has taken over this work."""

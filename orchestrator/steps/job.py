@@ -1,0 +1,130 @@
+"""What a step's `build` function is given, and how it spreads resumable work over the cluster."""
+
+from __future__ import annotations
+
+import json
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+from orchestrator.errors import DamagedError
+from orchestrator.steps.progress import Progress
+from orchestrator.steps.result import Result, describe_files, locate_files
+from orchestrator.steps.step import Step
+from orchestrator.store.folder import Folder, StoredFile
+from orchestrator.store.inputs import InputFile
+
+if TYPE_CHECKING:
+    from orchestrator.config.schema import Config
+
+WORK = "work"
+"""Files under this folder of a step's output are scaffolding, and are removed when the step is finished."""
+
+Task = TypeVar("Task")
+
+logger = logging.getLogger(__name__)
+
+
+class Compute(Protocol):
+    """Where work runs. Functions, tasks and results cross processes, so they are picklable and small."""
+
+    def cpus(self) -> int:
+        """The number of CPUs in the cluster."""
+
+    def map(
+        self, function: Callable[[Task], Any], tasks: Sequence[Task], workers: int | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        """Yields (index, result) as tasks finish. Each worker keeps its copy of `function` from task to task."""
+
+    def run_ranks(self, function: Callable[[], None], workers: int | None, poll: Callable[[], None]) -> None:
+        """Runs `function` on each rank of a torch.distributed group, and calls `poll` here while they work."""
+
+
+@dataclass(frozen=True)
+class Done:
+    """A finished task: the JSON value that it returned, and the files that it wrote."""
+
+    value: Any
+    files: dict[str, StoredFile]
+
+
+@dataclass
+class Job:
+    config: Config
+    step: Step
+    output: Folder
+    """The manifest will list what is written through this object or by the tasks of `map`, apart from `work/`."""
+    needs: dict[str, Result]
+    """The results of `step.needs`, by name and in their order."""
+    inputs: list[InputFile]
+    """What `step.find_inputs` found."""
+    compute: Compute
+    progress: Progress = field(default_factory=Progress)
+
+    def map(
+        self,
+        phase: str,
+        function: Callable[[Task, Folder], Any],
+        tasks: Sequence[Task],
+        *,
+        workers: int | None = None,
+        sizes: Sequence[int] | None = None,
+        unit: str = "tasks",
+    ) -> list[Done]:
+        """Runs `function(task, output)` for each task on the cluster, and returns the outcomes in the tasks' order.
+
+        After a crash, a task whose files are intact is not run again. So `tasks` must follow from the step's settings
+        and inputs alone, never from the number of workers. `phase` is a few words that name this work, once in a step.
+        Progress is counted in `sizes` of `unit`, such as "bytes".
+        """
+        sizes = sizes or [1] * len(tasks)
+        self.progress.begin(f"{self.step.stage}: {phase}", sum(sizes), unit)
+        receipts = f"{WORK}/receipts/{phase.replace(' ', '-')}-{len(tasks)}"
+        resumable = _Resumable(function, Folder(self.output.url, self.output.fence), receipts)
+        outcomes: dict[int, Done] = {}
+        finished = 0
+        for index, outcome in self.compute.map(resumable, list(enumerate(tasks)), workers):
+            outcomes[index] = outcome
+            self.output.written.update(outcome.files)
+            finished += sizes[index]
+            self.progress.update(finished)
+        return [outcomes[index] for index in range(len(tasks))]
+
+    def call(self, phase: str, function: Callable[[Task, Folder], Any], task: Task) -> Done:
+        """Runs one task on a worker, because no document or tensor may pass through the driver."""
+        return self.map(phase, function, [task])[0]
+
+
+@dataclass(frozen=True)
+class _Resumable(Generic[Task]):
+    """Leaves a receipt for each task, and trusts an earlier receipt once it has checked the files on it."""
+
+    function: Callable[[Task, Folder], Any]
+    output: Folder
+    receipts: str
+
+    def __call__(self, numbered: tuple[int, Task]) -> Done:
+        index, task = numbered
+        receipt = f"{self.receipts}/{index}.json"
+        if earlier := self._intact(receipt):
+            return earlier
+        output = Folder(self.output.url, self.output.fence)
+        # Through JSON now, so that a fresh value looks just like one read from a receipt.
+        value = json.loads(json.dumps(self.function(task, output)))
+        files = dict(output.written)
+        output.write_json(receipt, {"value": value, "files": describe_files(files)})
+        return Done(value, files)
+
+    def _intact(self, name: str) -> Done | None:
+        try:
+            receipt = self.output.read_json(name)
+            if receipt is None:
+                return None
+            files = locate_files(self.output, receipt["files"])
+            for file in files.values():
+                file.read()
+        except DamagedError as error:
+            logger.warning("%s; its task is done again", error)
+            return None
+        return Done(receipt["value"], files)

@@ -1,0 +1,35 @@
+"""A step is a function of its settings and its inputs. A stage, as users see it, is one step or several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.store.inputs import InputFile
+
+STAGES = ("corpus", "tokenizer", "tokens", "train", "export", "evaluate", "report")
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Describes work without doing it. Making one must import nothing heavy, since `plan` and cached runs do so."""
+
+    name: str
+    """Unique within a run. A stage's last step has the stage's name."""
+    stage: str
+    kind: str
+    """The store's folder for all results of this kind."""
+    version: int
+    """Goes up when the same settings and inputs give another result."""
+    settings: Mapping[str, Any]
+    """Every value that shapes the result, by dotted config key. See `Section.identity`."""
+    build: str
+    """`module:function`. It takes a `Job`, fills `job.output` and returns a JSON summary for the manifest."""
+    needs: tuple[Step, ...] = ()
+    find_inputs: Callable[[], list[InputFile]] = field(default=list)
+    """Looks up the files from outside the store that the step reads. Their sizes and digests enter the fingerprint."""
+    argument: Any = None
+    """Tells `build` which part of the config this step stands for. It is no part of the fingerprint."""
+    adopted_from: str | None = None
+    """The URL of a finished result to use in place of building one."""

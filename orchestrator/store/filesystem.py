@@ -1,0 +1,60 @@
+"""Turns a path or URL into an fsspec file system with safe settings."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.errors import InputError
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+
+
+def scheme_of(url: str) -> str:
+    match = _SCHEME.match(url)
+    return match[1].lower() if match else "file"
+
+
+def is_local(url: str) -> bool:
+    return scheme_of(url) == "file"
+
+
+def absolute(location: str, base: str = "") -> str:
+    """`location` as an absolute path or a URL. A relative one starts at the folder or URL `base`."""
+    if not is_local(location):
+        return location
+    path = os.path.expanduser(location.removeprefix("file://"))
+    if not is_local(base) and not os.path.isabs(path):
+        scheme, _, rest = base.partition("://")
+        return f"{scheme}://{os.path.normpath(f'{rest}/{path}')}"
+    return os.path.abspath(os.path.join(base, path))
+
+
+def connect(url: str) -> tuple[AbstractFileSystem, str]:
+    """The file system that holds `url`, and the path within it."""
+    import fsspec
+
+    scheme = scheme_of(url)
+    try:
+        filesystem = fsspec.filesystem(scheme, **_options(scheme))
+    except (ImportError, ValueError) as error:
+        raise InputError(f"{url}: cannot open {scheme}:// addresses: {error}") from error
+    return filesystem, filesystem._strip_protocol(url)
+
+
+def _options(scheme: str) -> dict[str, Any]:
+    # Other processes write to the store all the time, so a cached listing is a wrong one.
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if scheme in ("s3", "s3a"):
+        options["fixed_upload_size"] = True
+        options["config_kwargs"] = {
+            # Many S3-compatible servers reject botocore's default checksums. Our manifests carry their own.
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
+            "retries": {"mode": "standard"},
+        }
+    return options

@@ -1,0 +1,126 @@
+"""The user's own files: finding them, and identifying them by content and never by place."""
+
+from __future__ import annotations
+
+import glob
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from platformdirs import user_cache_path
+
+from orchestrator.errors import InputError
+from orchestrator.store.filesystem import connect, is_local, scheme_of
+from orchestrator.store.folder import checksum, checksum_of_stream
+
+# Smaller files are hashed faster than a cache entry is looked up and kept.
+_CACHE_HASHES_FROM_BYTES = 8 << 20
+# A file system's clock ticks coarsely: a file this fresh may change again under the same time stamp.
+_SETTLED_AFTER_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class InputFile:
+    url: str
+    size: int
+    digest: str
+    """A hash of the content, or an object's ETag."""
+
+
+def open_input(url: str) -> IO[bytes]:
+    """Opens a file for reading. It can seek wherever the server allows that."""
+    if is_local(url):
+        return open(url, "rb")
+    filesystem, path = connect(url)
+    return filesystem.open(path, "rb")
+
+
+def find_files(pattern: str, key: str | None = None) -> list[InputFile]:
+    """The files that a file name, folder, glob or URL stands for, in sorted order. Hidden files are left out.
+
+    `key` is the config key to blame when there are none.
+    """
+    try:
+        files = _find_local(pattern) if is_local(pattern) else _find_remote(pattern)
+    except FileNotFoundError:
+        files = []
+    except InputError as error:
+        raise InputError(str(error), key) from error
+    except Exception as error:  # Each fsspec back end raises its own client's errors.
+        raise InputError(f"{pattern} cannot be read: {error}", key) from error
+    if not files:
+        raise InputError(f"no file matches {pattern}", key)
+    return sorted(files, key=lambda file: file.url)
+
+
+def _is_hidden(relative_path: str) -> bool:
+    return any(part.startswith(".") or part == "__MACOSX" for part in relative_path.split("/"))
+
+
+def _find_local(pattern: str) -> list[InputFile]:
+    # Brackets in the part of the path that exists are a folder's name, not a pattern.
+    root = next(path for path in (Path(pattern), *Path(pattern).parents) if path.exists())
+    rest = os.path.relpath(pattern, root)
+    matches = [root] if rest == "." else [root / name for name in glob.glob(rest, root_dir=root, recursive=True)]
+    paths: set[Path] = set()
+    for match in matches:
+        if match.is_dir():
+            names = glob.glob("**", root_dir=match, recursive=True)
+            paths.update(match / name for name in names if not _is_hidden(name))
+        else:
+            paths.add(match)
+    return [InputFile(str(path), path.stat().st_size, _content_hash(path)) for path in paths if path.is_file()]
+
+
+def _content_hash(path: Path) -> str:
+    status = path.stat()
+    stamp = f"{path}\0{status.st_ino}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}"
+    entry = user_cache_path("orchestrator") / "hashes" / checksum(os.fsencode(stamp))
+    cacheable = status.st_size >= _CACHE_HASHES_FROM_BYTES and time.time() - status.st_ctime > _SETTLED_AFTER_SECONDS
+    if cacheable:
+        with suppress(OSError):
+            if len(digest := entry.read_text()) == len(entry.name):
+                return digest
+    with path.open("rb") as stream:
+        digest = checksum_of_stream(stream)
+    if cacheable:
+        with suppress(OSError):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            entry.write_text(digest)
+    return digest
+
+
+def _find_remote(pattern: str) -> list[InputFile]:
+    filesystem, path = connect(pattern)
+    if scheme_of(pattern) in ("http", "https"):
+        return [_identify(pattern, filesystem.info(path))]
+    if glob.has_magic(path):
+        matches = filesystem.glob(path, detail=True)
+    else:
+        matches = {path: filesystem.info(path)}
+    files: dict[str, dict[str, Any]] = {}
+    for match, details in matches.items():
+        if details["type"] == "directory":
+            below = filesystem.find(match, detail=True)
+            files.update({name: below[name] for name in below if not _is_hidden(name[len(match) :])})
+        else:
+            files[match] = details
+    return [
+        _identify(f"{scheme_of(pattern)}://{name}", details)
+        for name, details in files.items()
+        if not name.endswith("/")
+    ]
+
+
+def _identify(url: str, details: dict[str, Any]) -> InputFile:
+    tag = next((details[name] for name in ("ETag", "etag", "blob_id") if details.get(name)), None)
+    if tag and details.get("size") is not None:
+        return InputFile(url, details["size"], str(tag).strip('"'))
+    filesystem, path = connect(url)
+    # A block size of 0 streams, for servers that answer no range requests.
+    with filesystem.open(path, "rb", block_size=0) as stream:
+        digest = checksum_of_stream(stream)
+        return InputFile(url, stream.tell(), digest)

@@ -1,0 +1,35 @@
+"""Builds steps in the test's own process, without Ray."""
+
+import pickle
+from pathlib import Path
+from pkgutil import resolve_name
+
+from orchestrator.steps.job import WORK, Job
+from orchestrator.steps.result import Result, describe_files
+from orchestrator.store.folder import Folder
+from tests.support.ranks import run_on_ranks
+
+
+class InProcess:
+    """A `Compute` that pickles what Ray would pickle, and runs tasks last to first to expose any reliance on order."""
+
+    def cpus(self):
+        return 2
+
+    def map(self, function, tasks, workers=None):
+        function = pickle.loads(pickle.dumps(function))
+        for index in reversed(range(len(tasks))):
+            yield index, pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(tasks[index])))))
+
+    def run_ranks(self, function, workers, poll):
+        run_on_ranks(function, workers or 1)
+        poll()
+
+
+def build(step, config, folder, compute=None):
+    """Builds `step` and all that it needs under `folder`, with no caching, and returns its `Result`."""
+    needs = {need.name: build(need, config, folder, compute) for need in step.needs}
+    output = Folder(str(Path(folder) / step.name))
+    summary = resolve_name(step.build)(Job(config, step, output, needs, step.find_inputs(), compute or InProcess()))
+    files = {name: file for name, file in output.written.items() if not name.startswith(f"{WORK}/")}
+    return Result(output.url, {"summary": summary, "files": describe_files(files)})
