@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -15,5 +15,9 @@ class CorpusConfig(Section):
     """The URL of a finished corpus, to use in place of building one."""
     sources: list[Source] = []
     """Where the text comes from."""
+    extractor: Literal["precise", "fast"] = "precise"
+    """How the main text is taken from a web page: with trafilatura, or about ten times faster with resiliparse."""
+    max_damaged_share: Annotated[float, How, Field(ge=0, le=1)] = 0.05
+    """A damaged record is counted and skipped. Above this share of a source's records, the run stops."""
     workers: Annotated[int | None, How, Field(ge=1)] = None
     """The number of Ray actors. By default, one for each CPU of the cluster."""

@@ -20,7 +20,7 @@ class ModelConfig(Section):
     """Layers × width: 2 × 128, 4 × 256, 4 × 512, then the architecture's published base and large."""
     dropout: Annotated[float | None, Field(ge=0, lt=1)] = None
     """The rate of every dropout layer. By default, the architecture's own: 0.1, or 0 for `modernbert`."""
-    config: dict[str, JsonValue] = Field(default={})
+    config: dict[str, JsonValue] = {}
     """Keys for the transformers config, such as `num_hidden_layers`. They win over `size` and `dropout`."""
 
 
@@ -39,7 +39,7 @@ class ObjectiveConfig(Section):
 
 class TrainConfig(Section):
     steps: Annotated[int | None, Field(ge=1)] = None
-    """The budget in optimiser steps. Give one of `steps`, `tokens` and `epochs`; with none, training takes one epoch."""
+    """The budget in optimiser steps. Give one of `steps`, `tokens` and `epochs`; the default is one epoch."""
     tokens: Annotated[int | None, Field(ge=1)] = None
     """The budget in tokens."""
     epochs: Annotated[float | None, Field(gt=0)] = None

@@ -97,10 +97,7 @@ def _find_remote(pattern: str) -> list[InputFile]:
     filesystem, path = connect(pattern)
     if scheme_of(pattern) in ("http", "https"):
         return [_identify(pattern, filesystem.info(path))]
-    if glob.has_magic(path):
-        matches = filesystem.glob(path, detail=True)
-    else:
-        matches = {path: filesystem.info(path)}
+    matches = filesystem.glob(path, detail=True) if glob.has_magic(path) else {path: filesystem.info(path)}
     files: dict[str, dict[str, Any]] = {}
     for match, details in matches.items():
         if details["type"] == "directory":
