@@ -4,10 +4,23 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, ValidationInfo
 
-from orchestrator.config.section import How, Location, Section
+from orchestrator.config.dedup import Dedup
+from orchestrator.config.filters import Filter
+from orchestrator.config.languages import LanguageCode, embedded_languages
+from orchestrator.config.section import How, Location, Section, did_you_mean
 from orchestrator.config.sources import Source
+
+
+def _check_language(code: str, info: ValidationInfo) -> str:
+    if info.data.get("language_model"):  # Its labels are checked when it is loaded.
+        return code
+    known = embedded_languages()
+    if code in known.values():
+        return code
+    meant = known.get(code.lower(), code.replace("_", "-").split("-")[0])
+    raise ValueError(f"{code!r:.60} is not a known language code; {did_you_mean(meant, sorted(set(known.values())))}")
 
 
 class CorpusConfig(Section):
@@ -17,6 +30,12 @@ class CorpusConfig(Section):
     """Where the text comes from."""
     extractor: Literal["precise", "fast"] = "precise"
     """How the main text is taken from a web page: with trafilatura, or about ten times faster with resiliparse."""
+    languages: list[Annotated[LanguageCode, AfterValidator(_check_language)]] = []
+    """The languages to keep, as ISO 639 codes such as `nl`. An empty list keeps all."""
+    filters: list[Filter] = Field(default=["fineweb"])
+    """Presets or single filters, in order. An entry is a name, or `{name: {setting: value}}`."""
+    dedup: list[Dedup] = Field(default=["exact", "minhash"])
+    """The kinds of copies to remove, in order. The copy that comes first in the sources survives."""
     max_damaged_share: Annotated[float, How, Field(ge=0, le=1)] = 0.05
     """A damaged record is counted and skipped. Above this share of a source's records, the run stops."""
     workers: Annotated[int | None, How, Field(ge=1)] = None

@@ -1,0 +1,44 @@
+"""Language codes, and the settings of the filters that identify languages."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from orchestrator.config.quality import Share
+from orchestrator.config.section import Section
+
+UNKNOWN = "und"
+MULTILINGUAL = "mul"
+
+# Withdrawn codes that identifiers still use, and varieties that CLD2 files under their language.
+_STANDARD = {"iw": "he", "jw": "jv", "in": "id", "ji": "yi", "nb": "no", "fil": "tl", "zh-Hant": "zh"}
+
+
+def standard_code(code: str) -> str:
+    return _STANDARD.get(code, code)
+
+
+def _read_code(value: Any) -> Any:
+    # YAML 1.1 reads a bare `no` as false.
+    return "no" if value is False else standard_code(value) if isinstance(value, str) else value
+
+
+LanguageCode = Annotated[str, BeforeValidator(_read_code)]
+
+
+def embedded_languages() -> dict[str, str]:
+    """The codes that CLD2 can give, by the language's English name in lower case."""
+    import pycld2
+
+    names = set(pycld2.DETECTED_LANGUAGES)
+    codes = {name.lower(): standard_code(code) for name, code in pycld2.LANGUAGES if name in names}
+    return codes | {"unknown": UNKNOWN, "multilingual": MULTILINGUAL}
+
+
+class Language(Section):
+    min_score: Share = 0.65
+    """The lowest score at which a document counts as one of `corpus.languages`."""
+    min_score_of: dict[LanguageCode, Share] = {}
+    """Other thresholds for single languages, such as `{af: 0.4}`."""

@@ -1,0 +1,1 @@
+"""Turns the raw text of the sources into a corpus: language, filters and deduplication."""

@@ -1,0 +1,74 @@
+"""Tables over all code points, which let the compiled kernels treat every script alike."""
+
+from __future__ import annotations
+
+import sys
+import unicodedata
+from functools import cache
+
+import numpy as np
+import regex
+
+SPACE, LETTER, DIGIT, PUNCTUATION, SYMBOL, IDEOGRAPH, UNSPACED = range(7)
+"""Ideographs (with kana) and the unspaced letters of South-East Asia are written with no spaces between words."""
+
+SKIP, BREAK, ALONE = 0, 32, 1 << 30
+"""In a folding table: a character that is ignored, one that ends a word, and the flag of one that is a word itself."""
+
+IDEOGRAPHS = r"\p{Han}\p{Hiragana}\p{Katakana}ー"
+UNSPACED_LETTERS = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+# Vowel signs of Indic scripts are marks too, but they spell the word.
+_DIACRITICS = r"[\u0300-\u036f\u0591-\u05bd\u0640\u064b-\u065f\u0670\p{Cf}]"
+# The planes above hold only tags, variation selectors and private use.
+_ASSIGNED = 0x40000
+
+
+@cache
+def _all_characters() -> str:
+    return np.arange(_ASSIGNED, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+def _assign(table: np.ndarray, pattern: str, value: int) -> None:
+    for run in regex.finditer(f"(?V1){pattern}+", _all_characters()):
+        table[run.start() : run.end()] = value
+
+
+@cache
+def character_classes() -> np.ndarray:
+    table = np.full(sys.maxunicode + 1, SYMBOL, np.uint8)
+    _assign(table, r"[\p{L}\p{M}\u00ad\u200c\u200d]", LETTER)
+    _assign(table, rf"[[{IDEOGRAPHS}]&&\p{{L}}]", IDEOGRAPH)
+    _assign(table, rf"[[{UNSPACED_LETTERS}]&&[\p{{L}}\p{{M}}]]", UNSPACED)
+    _assign(table, r"\p{N}", DIGIT)
+    _assign(table, r"[\p{P}\p{Cc}$+<=>^`|~´]", PUNCTUATION)
+    _assign(table, r"[\s\x1c-\x1f]", SPACE)
+    return table
+
+
+def _lower_case(*, plain: bool) -> np.ndarray:
+    table = np.arange(sys.maxunicode + 1, dtype=np.uint32)
+    for match in regex.finditer(r"\p{Cased}", _all_characters()):
+        letter = unicodedata.normalize("NFD", match[0]) if plain else match[0]
+        table[match.start()] = ord(letter.lower()[0])
+    classes = character_classes()
+    table[(classes == IDEOGRAPH) | (classes == UNSPACED)] |= ALONE
+    table[classes == SPACE] = BREAK
+    return table
+
+
+@cache
+def loose_folding() -> np.ndarray:
+    """For near-duplicates: case, diacritics, punctuation and the values of numbers make no difference."""
+    table = _lower_case(plain=True)
+    table[character_classes() == PUNCTUATION] = BREAK
+    table[character_classes() == DIGIT] = ord("0")
+    _assign(table, _DIACRITICS, SKIP)
+    return table
+
+
+@cache
+def strict_folding() -> np.ndarray:
+    """For overlap with evaluation sets: words are what spaces set apart, in lower case and without punctuation."""
+    table = _lower_case(plain=False)
+    table[character_classes() == PUNCTUATION] = SKIP
+    return table

@@ -1,0 +1,93 @@
+"""What a kind of deduplication has to say, and the rule that all kinds share: the first copy survives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.corpus.document import Document
+
+NOWHERE = -1
+"""The original of something that is no copy. Other positions are `shard << 32 | row`, and so in corpus order."""
+
+
+class Keys(NamedTuple):
+    """Hashes of whole documents or of their parts."""
+
+    key: np.ndarray
+    position: np.ndarray
+    part: np.ndarray
+
+    @classmethod
+    def of(cls, table: pa.Table) -> Keys:
+        return cls(*(table[name].to_numpy() for name in cls._fields))
+
+    def take(self, which: np.ndarray) -> Keys:
+        return Keys(*(column[which] for column in self))
+
+    def grouped(self) -> tuple[Keys, np.ndarray]:
+        """Sorted by key and then in corpus order, with the index at which each entry's key starts."""
+        keys = self.take(np.argsort(self.key))
+        is_first = np.ones(len(keys.key), bool)
+        is_first[1:] = keys.key[1:] != keys.key[:-1]
+        # Most keys are alone, and need not take part in the slower sort.
+        shared = np.flatnonzero(~is_first | np.append(~is_first[1:], False)[: len(is_first)])
+        order = shared[np.lexsort((keys.part[shared], keys.position[shared], keys.key[shared]))]
+        keys.position[shared], keys.part[shared] = keys.position[order], keys.part[order]
+        return keys, np.maximum.accumulate(np.where(is_first, np.arange(len(is_first)), 0))
+
+
+def verdicts(keys: Keys, originals: np.ndarray) -> pa.Table:
+    return pa.table({"position": keys.position, "part": keys.part, "original": originals})
+
+
+@dataclass
+class Method:
+    """By default it drops whole documents. One that cuts parts out of them overrides `cut`."""
+
+    name: str
+    settings: Any
+    seed: int
+
+    @property
+    def reason(self) -> str:
+        return f"duplicate.{self.name}"
+
+    def hashes(self, text: str, url: str | None) -> tuple[Sequence[int] | np.ndarray, Sequence[int] | np.ndarray]:
+        """The 64-bit keys of a document, and for each the number of the part that it stands for."""
+        raise NotImplementedError
+
+    def cut(self, document: Document, parts: list[int]) -> str:
+        """What is left of the text without these parts, which are sorted."""
+        return ""
+
+    def keys(self, table: pa.Table, shard: int) -> Keys:
+        keys, parts = [np.empty(0, np.uint64)], [np.empty(0, np.uint32)]
+        for text, url in _texts(table):
+            hashes, numbers = self.hashes(text, url)
+            keys.append(np.asarray(hashes, np.uint64))
+            parts.append(np.asarray(numbers, np.uint32))
+        positions = table["row"].to_numpy().astype(np.int64) + (shard << 32)
+        return Keys(np.concatenate(keys), np.repeat(positions, list(map(len, keys[1:]))), np.concatenate(parts))
+
+    def judge_shard(self, keys: Keys) -> tuple[Keys, pa.Table]:
+        """The keys that other shards must see, and the verdicts that this one can reach alone.
+
+        So a line that is on every page of the web travels once for each shard, not once for each page.
+        """
+        keys, firsts = keys.grouped()
+        is_copy = firsts != np.arange(len(firsts))
+        return keys.take(~is_copy), verdicts(keys.take(is_copy), keys.position[firsts[is_copy]])
+
+    def judge(self, keys: Keys) -> pa.Table:
+        """What must go, given all that the shards sent of these keys."""
+        return self.judge_shard(keys)[1]
+
+
+def _texts(table: pa.Table) -> Iterator[tuple[str, str | None]]:
+    for batch in table.select(["text", "url"]).to_batches(max_chunksize=256):
+        yield from zip(batch["text"].to_pylist(), batch["url"].to_pylist(), strict=True)

@@ -1,0 +1,29 @@
+"""The step that makes the corpus."""
+
+from __future__ import annotations
+
+from orchestrator.config.corpus import CorpusConfig
+from orchestrator.config.schema import Config
+from orchestrator.sources.steps import source_steps
+from orchestrator.steps.step import Step
+
+
+def corpus_step(config: Config) -> Step:
+    corpus = config.corpus
+    assert corpus
+    settings = corpus.identity("corpus", without=("sources", "extractor"))
+    settings |= {f"corpus.sources.{index}.name": name for index, name in enumerate(source_names(corpus))}
+    return Step(
+        name="corpus",
+        stage="corpus",
+        kind="corpus",
+        version=1,
+        settings=settings | {"data_seed": config.data_seed},
+        build="orchestrator.corpus.build:build",
+        needs=() if corpus.from_ else tuple(source_steps(config)),
+        adopted_from=corpus.from_,
+    )
+
+
+def source_names(corpus: CorpusConfig) -> list[str]:
+    return [source.name or f"source-{index}" for index, source in enumerate(corpus.sources)]
