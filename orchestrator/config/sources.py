@@ -2,15 +2,82 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SerializeAsAny
 
-from orchestrator.config.section import How, Section
+from orchestrator.config.section import How, Location, Section, did_you_mean
 
 
-class Source(Section):
+def _check_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError(f"'{name}' is not a known character set; examples are utf-8, cp1250 and shift_jis") from None
+    return name
+
+
+class SourceConfig(Section):
     """What every kind of source has."""
 
+    name: Annotated[str | None, How, Field(min_length=1)] = None
+    """What the corpus calls this source in its `source` column. By default, `source-<index>`."""
     weight: Annotated[float, How, Field(gt=0)] = 1.0
     """How many times training sees this source in an epoch. It affects nothing before training."""
+    sample: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the records to use, drawn from the whole source with `data_seed`."""
+    max_bytes: Annotated[ByteSize | None, Field(ge=1)] = None
+    """Use only the first this much text, measured before cleaning: a number of bytes, or a size such as `10GB`."""
+
+
+class PathSource(SourceConfig):
+    """Files of text or web pages. A bare string in `corpus.sources` stands for `path`."""
+
+    path: Location
+    """A file, folder, glob or URL."""
+    format: Literal["auto", "warc", "arc", "parquet", "jsonl", "wikipedia", "html", "csv", "text"] = "auto"
+    """By default, found from each file's content. `warc` includes WET, and `csv` includes TSV."""
+    text_field: Annotated[str, Field(min_length=1)] = "text"
+    """The field or column that holds the text, in JSON Lines, Parquet and CSV."""
+    split: Literal["file", "blank_line", "line"] = "file"
+    """What ends a document in plain text. With `file`, only a very long file is cut, at blank lines."""
+    encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
+    """The character set of plain text, JSON Lines and CSV. By default, it is detected."""
+
+
+def _check_libraries(value: Any) -> Any:
+    if value is True or (isinstance(value, list) and value and all(isinstance(name, str) for name in value)):
+        return value
+    raise ValueError("should be true, or a list of installed libraries such as [torch, numpy]")
+
+
+class DocstringsSource(SourceConfig):
+    """The long docstrings of installed Python libraries: real text that needs no download."""
+
+    docstrings: Annotated[bool | list[str], BeforeValidator(_check_libraries)]
+    """`true` for every installed library, or a list of distribution names."""
+
+
+SOURCE_CONFIGS: dict[str, type[SourceConfig]] = {"path": PathSource, "docstrings": DocstringsSource}
+"""Each kind of source, by the key that selects it."""
+
+
+def _choose_kind(entry: Any) -> Any:
+    if isinstance(entry, str):
+        entry = {"path": entry}
+    if isinstance(entry, SourceConfig):
+        return entry
+    if not isinstance(entry, dict):
+        raise ValueError(f"should be a path, or a mapping with one of the keys {', '.join(SOURCE_CONFIGS)}")
+    kinds = [key for key in SOURCE_CONFIGS if key in entry]
+    if len(kinds) > 1:
+        raise ValueError(f"has both '{kinds[0]}' and '{kinds[1]}': make them two entries of the list")
+    if kinds:
+        return SOURCE_CONFIGS[kinds[0]].model_validate(entry)
+    known = {name for config in SOURCE_CONFIGS.values() for name in config.model_fields}
+    if unknown := [key for key in entry if key not in known]:
+        raise ValueError(f"'{unknown[0]}' is not a kind of source; {did_you_mean(unknown[0], SOURCE_CONFIGS)}")
+    raise ValueError(f"needs one of the keys {', '.join(SOURCE_CONFIGS)}")
+
+
+Source = Annotated[SerializeAsAny[SourceConfig], BeforeValidator(_choose_kind)]

@@ -1,0 +1,17 @@
+"""The kinds of source. Importing one must stay cheap, because planning a run does so."""
+
+from __future__ import annotations
+
+from orchestrator.config.schema import Config
+from orchestrator.config.sources import DocstringsSource, PathSource, SourceConfig
+from orchestrator.sources.kinds.base import Kind
+from orchestrator.sources.kinds.docstrings import Docstrings
+from orchestrator.sources.kinds.path import Path
+
+KINDS: dict[type[SourceConfig], type[Kind]] = {PathSource: Path, DocstringsSource: Docstrings}
+
+
+def kind_of(config: Config, index: int) -> Kind:
+    assert config.corpus
+    source = config.corpus.sources[index]
+    return KINDS[type(source)](config, index, source)

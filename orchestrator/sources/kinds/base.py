@@ -1,0 +1,81 @@
+"""What a kind of source decides. The defaults read files, so a kind overrides only where it differs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING, Any, Generic, TypeVar
+
+from orchestrator.config.schema import Config
+from orchestrator.config.sources import SourceConfig
+from orchestrator.sources.records import Record
+from orchestrator.steps.job import Job
+from orchestrator.steps.step import Step
+from orchestrator.store.inputs import InputFile, open_input
+
+if TYPE_CHECKING:
+    from orchestrator.sources.formats.base import Content, Format, Records, Span
+
+Settings = TypeVar("Settings", bound=SourceConfig)
+
+
+@dataclass(frozen=True)
+class Kind(Generic[Settings]):
+    config: Config
+    index: int
+    source: Settings
+
+    def key(self, setting: str | None = None) -> str:
+        """The dotted config key of this source, or of one of its settings."""
+        return f"corpus.sources.{self.index}" + (f".{setting}" if setting else "")
+
+    # On the driver.
+
+    def settings(self) -> dict[str, Any]:
+        """All that shapes the extracted text. A kind whose `reject` reads another setting adds it."""
+        assert self.config.corpus
+        seed = {"data_seed": self.config.data_seed} if self.source.sample < 1 else {}
+        return self.source.identity("corpus.sources") | {"corpus.extractor": self.config.corpus.extractor} | seed
+
+    def needs(self) -> tuple[Step, ...]:
+        """Steps of this kind's own that come before extraction, such as one that fetches."""
+        return ()
+
+    def find_inputs(self) -> list[InputFile]:
+        """What the fingerprint has to cover from outside the store."""
+        return []
+
+    def files(self, job: Job) -> list[InputFile]:
+        """The files to read, in order. A size may be an estimate if `spans` gives none."""
+        return job.inputs
+
+    # On workers.
+
+    def open(self, file: InputFile) -> AbstractContextManager[IO[bytes]]:
+        """The stream need not be able to seek."""
+        return open_input(file.url)
+
+    def reading(self) -> dict[str, Any]:
+        """The fields of `formats.base.Options` that this kind sets."""
+        return {}
+
+    def spans(self, file: InputFile, target: int) -> list[Span]:
+        """Parts of about `target` bytes that `records` can read apart. With none, the file is copied in pieces."""
+        with self._content(file, None) as (format, content):
+            return format.spans(content, file.size, target) if content.file.seekable() else []
+
+    def records(self, file: InputFile, span: Span | None) -> Records:
+        with self._content(file, span) as (format, content):
+            yield from format.read(content)
+
+    def reject(self, record: Record) -> str | None:
+        """A reason to count a record under, in place of extracting it."""
+        return None
+
+    @contextmanager
+    def _content(self, file: InputFile, span: Span | None) -> Iterator[tuple[Format, Content]]:
+        from orchestrator.sources.formats import Options, open_content
+
+        with self.open(file) as stream:
+            yield open_content(stream, Options(**self.reading()), span)

@@ -1,0 +1,60 @@
+"""What readers yield: a record that still has to be turned into text, or the reason why there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+MAX_RECORD_BYTES = 16 << 20
+OVER_RECORD_LIMIT = f"it is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB for a record"
+
+DAMAGED = "damaged"
+EMPTY = "empty"
+NOT_TEXT = "not_text"
+TOO_LARGE = "too_large"
+
+
+@dataclass(slots=True)
+class Record:
+    """Cutting a file into records is cheap and serial. All that is costly waits for `convert`, on any worker."""
+
+    media: str
+    """What `body` holds: a key of `convert.CONVERTERS`."""
+    body: bytes
+    place: str
+    """Where it is in its file, such as "line 12"."""
+    url: str | None = None
+    charset: str = ""
+    """Empty when it is not known."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """For `Kind.reject`: a WARC record's headers and the fields of its metadata record, by lower-case name."""
+
+
+class Drop(Exception):
+    """A record that gives no document. Readers yield it and converters raise it."""
+
+    def __init__(self, reason: str, cause: str = "", place: str = "") -> None:
+        super().__init__(reason, cause, place)
+        self.reason, self.cause, self.place = reason, cause, place
+
+
+class Damage(Drop):
+    def __init__(self, cause: str, place: str = "") -> None:
+        super().__init__(DAMAGED, cause, place)
+
+
+class MissingField(Damage):
+    """Damage in one record, but a mistake in the config when no record has the field."""
+
+
+class Unreadable(Exception):
+    """A whole file cannot be read as it is. `setting` is the key of the source that may mend that."""
+
+    def __init__(self, cause: str, setting: str | None = None) -> None:
+        super().__init__(cause)
+        self.setting = setting
+
+
+def describe_missing_field(wanted: str, fields: list[str]) -> str:
+    listed = ", ".join(name[:60] for name in fields[:30]) + (", ..." if len(fields) > 30 else "")
+    return f"there is no field '{wanted}'; the fields are: {listed or 'none'}"
