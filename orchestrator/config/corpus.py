@@ -6,9 +6,10 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
-from orchestrator.config.dedup import Dedup
+from orchestrator.config.dedup import Decontaminate, Dedup
+from orchestrator.config.edits import Files
 from orchestrator.config.filters import Filter
-from orchestrator.config.languages import LanguageCode, embedded_languages
+from orchestrator.config.languages import LanguageCode, LanguageModel, embedded_languages
 from orchestrator.config.section import How, Location, Section, did_you_mean
 from orchestrator.config.sources import Source
 
@@ -23,6 +24,12 @@ def _check_language(code: str, info: ValidationInfo) -> str:
     raise ValueError(f"{code!r:.60} is not a known language code; {did_you_mean(meant, sorted(set(known.values())))}")
 
 
+def _check_compared(corpora: list[str], info: ValidationInfo) -> list[str]:
+    if corpora and info.data.get("dedup") == []:
+        raise ValueError("has no effect while corpus.dedup is empty")
+    return corpora
+
+
 class CorpusConfig(Section):
     from_: Annotated[Location | None, How, Field(alias="from")] = None
     """The URL of a finished corpus, to use in place of building one."""
@@ -30,12 +37,20 @@ class CorpusConfig(Section):
     """Where the text comes from."""
     extractor: Literal["precise", "fast"] = "precise"
     """How the main text is taken from a web page: with trafilatura, or about ten times faster with resiliparse."""
+    language_model: Annotated[LanguageModel | None, How] = None
+    """A fastText model to identify languages with: a path, a URL or a hub name. By default, the embedded CLD2."""
     languages: list[Annotated[LanguageCode, AfterValidator(_check_language)]] = []
     """The languages to keep, as ISO 639 codes such as `nl`. An empty list keeps all."""
     filters: list[Filter] = Field(default=["fineweb"])
     """Presets or single filters, in order. An entry is a name, or `{name: {setting: value}}`."""
     dedup: list[Dedup] = Field(default=["exact", "minhash"])
     """The kinds of copies to remove, in order. The copy that comes first in the sources survives."""
+    dedup_against: Annotated[Files, AfterValidator(_check_compared)] = []
+    """The URLs of finished corpora. Whatever `dedup` finds to be a copy of their text is removed too."""
+    decontaminate: Decontaminate | None = None
+    """Cuts out text that overlaps with evaluation sets, after deduplication."""
+    shuffle_lines: bool = False
+    """Shuffles all lines of each source and language at the very end, so that no two neighbours are related."""
     max_damaged_share: Annotated[float, How, Field(ge=0, le=1)] = 0.05
     """A damaged record is counted and skipped. Above this share of a source's records, the run stops."""
     workers: Annotated[int | None, How, Field(ge=1)] = None

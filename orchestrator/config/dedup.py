@@ -1,4 +1,4 @@
-"""The entries of `corpus.dedup`."""
+"""The entries of `corpus.dedup`, and the settings of decontamination."""
 
 from __future__ import annotations
 
@@ -7,11 +7,8 @@ from typing import Annotated
 from pydantic import Field
 
 from orchestrator.config.choice import Choice
+from orchestrator.config.edits import Files, NoSettings
 from orchestrator.config.section import Section
-
-
-class NoSettings(Section):
-    pass
 
 
 class Spans(Section):
@@ -41,3 +38,16 @@ class Dedup(Choice):
     """Paragraphs, set apart by blank lines, that occur earlier in the corpus."""
     span: Spans | None = None
     """Runs of sentences that occur earlier in the corpus, as in C4."""
+
+
+class Decontaminate(Section):
+    against: Annotated[Files, Field(min_length=1)]
+    """Evaluation files: JSON, JSON Lines, Parquet, CSV, TSV or plain text. All text in them counts."""
+    words: Annotated[int, Field(ge=1, le=100)] = 13
+    """A run of this many words that also occurs in those files is cut out."""
+    margin: Annotated[int, Field(ge=0)] = 200
+    """This many characters on both sides go with it, and so does a piece that is left shorter than this."""
+    max_pieces: Annotated[int, Field(ge=0)] = 10
+    """A document that falls into more pieces is dropped. With 0, every document with a match is."""
+    max_documents: Annotated[int, Field(ge=1, le=10_000)] = 10
+    """A run that occurs in more documents than this is a stock phrase, and stays."""

@@ -3,14 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from pydantic import Field
 
 from orchestrator.config.choice import Choice
-from orchestrator.config.languages import Language
-from orchestrator.config.quality import C4Quality, FinewebQuality, GopherQuality, GopherRepetition
+from orchestrator.config.edits import (
+    Blocklist,
+    Files,
+    FixUnicode,
+    MaskPersonalData,
+    NoSettings,
+    PythonFilter,
+    QualityClassifier,
+)
+from orchestrator.config.languages import DocumentLanguage, Language, LanguageByLine, LinesInLanguage
+from orchestrator.config.quality import (
+    C4Quality,
+    CharacterRatios,
+    FinewebQuality,
+    GopherQuality,
+    GopherRepetition,
+    LongLines,
+)
 from orchestrator.config.section import Section
+
+
+class Annotations(Section):
+    drop: list[Literal["tiny", "short_sentences", "header", "footer", "noisy", "adult"]] = []
+    """Drops documents with any of these annotations. One that is both `tiny` and `noisy` is always dropped."""
+    adult_lists: Files = []
+    """Lists of domains and addresses, such as UT1's, whose pages are annotated `adult`."""
 
 
 class Preset(Section):
@@ -27,6 +50,8 @@ class GopherPreset(Preset):
 class C4Preset(Preset):
     c4_quality: C4Quality | None = Field(default={})
     """Keeps the lines that are sentences."""
+    word_blocklist: Blocklist | None = None
+    """Drops pages with offensive words, once it is given a list of them."""
 
 
 class C4InFineweb(C4Quality):
@@ -41,6 +66,25 @@ class FinewebPreset(GopherPreset):
     """Drops lists and pages with repeated lines."""
 
 
+class OscarPreset(Preset):
+    long_lines: LongLines | None = Field(default={})
+    """Trims menus and footers."""
+    language_by_line: LanguageByLine | None = Field(default={})
+    """Finds the language from those of the lines."""
+    annotations: Annotations | None = Field(default={})
+    """Adds quality warnings."""
+
+
+class Oscar2019Preset(Preset):
+    lines_in_language: LinesInLanguage | None = Field(default={})
+    """Keeps the long lines whose language is certain."""
+
+
+class FinbertPreset(Preset):
+    character_ratios: CharacterRatios | None = Field(default={})
+    """Drops text with too many capitals, digits, marks or foreign letters."""
+
+
 class Filter(Choice):
     fineweb: FinewebPreset | None = None
     """Preset: Gopher's, C4's and FineWeb's own rules, as FineWeb ran them."""
@@ -48,8 +92,18 @@ class Filter(Choice):
     """Preset: the repetition and quality rules of Gopher's MassiveWeb."""
     c4: C4Preset | None = None
     """Preset: C4's rules for lines and pages."""
-    language: Language | None = None
-    """Keeps the documents in `corpus.languages`. It runs first unless a language filter is listed."""
+    oscar: OscarPreset | None = None
+    """Preset: the documents of OSCAR 22.01 and 23.01, with annotations and multilingual documents."""
+    oscar2019: Oscar2019Preset | None = None
+    """Preset: the lines of OSCAR 2019."""
+    finbert: FinbertPreset | None = None
+    """Preset: the document rules of the Finnish BERT."""
+    language: DocumentLanguage | None = None
+    """Keeps the documents in `corpus.languages`. It runs first unless this or one of the next two is listed."""
+    language_by_line: LanguageByLine | None = None
+    """The same, but a document's language is that of most of its bytes, or `mul` if several share them."""
+    lines_in_language: LinesInLanguage | None = None
+    """Keeps only the long lines that are in `corpus.languages`."""
     gopher_repetition: GopherRepetition | None = None
     """Drops text with many repeated lines, paragraphs or phrases."""
     gopher_quality: GopherQuality | None = None
@@ -58,6 +112,28 @@ class Filter(Choice):
     """Removes lines that are not sentences, and drops code and placeholder text."""
     fineweb_quality: FinewebQuality | None = None
     """Drops lists and pages with repeated lines."""
+    character_ratios: CharacterRatios | None = None
+    """Drops text with too many capitals, digits, marks or foreign letters."""
+    long_lines: LongLines | None = None
+    """Trims short lines from both ends, and drops text that is mostly short lines."""
+    annotations: Annotations | None = None
+    """Stores OSCAR's quality warnings in the `annotations` column."""
+    url_blocklist: Blocklist | None = None
+    """Drops pages from listed domains, their subdomains and listed addresses."""
+    word_blocklist: Blocklist | None = None
+    """Drops text that holds a listed word or phrase."""
+    quality_classifier: QualityClassifier | None = None
+    """Keeps text that resembles a trusted corpus, as GPT-3's filter did."""
+    mask_personal_data: MaskPersonalData | None = None
+    """Replaces e-mail addresses, phone numbers and IP addresses."""
+    fix_unicode: FixUnicode | None = None
+    """Repairs text that was decoded wrongly, and removes control characters."""
+    normalize_tweets: NoSettings | None = None
+    """Lower-cases and puts tags for addresses, users, numbers and hashtags, as AlBERTo did."""
+    normalize_arabic: NoSettings | None = None
+    """Strips diacritics and tatweel, and puts placeholders for addresses and users, as AraBERT did."""
+    python: PythonFilter | None = None
+    """Calls a function of your own: `{python: "my_filters:keep"}`."""
 
 
 class ListedFilter(NamedTuple):
@@ -71,7 +147,7 @@ def single_filters(entries: Sequence[Filter]) -> list[ListedFilter]:
     """The filters that run, in order, with presets spelled out."""
     filters = list(_spell_out(entries))
     if not any(isinstance(listed.settings, Language) for listed in filters):
-        filters.insert(0, ListedFilter("language", Language(), "corpus.languages"))
+        filters.insert(0, ListedFilter("language", DocumentLanguage(), "corpus.languages"))
     return filters
 
 

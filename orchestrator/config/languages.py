@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
+import re
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from orchestrator.config.quality import Share
-from orchestrator.config.section import Section
+from orchestrator.config.quality import Count, Share
+from orchestrator.config.section import Location, Section
 
 UNKNOWN = "und"
 MULTILINGUAL = "mul"
@@ -42,3 +44,32 @@ class Language(Section):
     """The lowest score at which a document counts as one of `corpus.languages`."""
     min_score_of: dict[LanguageCode, Share] = {}
     """Other thresholds for single languages, such as `{af: 0.4}`."""
+
+
+class DocumentLanguage(Language):
+    label_lines: bool = False
+    """Also stores the language and score of each line."""
+
+
+class LanguageByLine(Language):
+    min_score: Share = 0.6
+    """The lowest confidence of a document: the mean score of its language's lines, over all its bytes."""
+    min_line_score: Share = 0.8
+    """A line with a lower score stays in the text, unidentified."""
+
+
+class LinesInLanguage(Language):
+    min_score: Share = 0.8
+    """The lowest score at which a line is kept."""
+    long_line_length: Count = 100
+    """Lines of up to this many characters are removed."""
+
+
+def _name_hub_model(value: Any) -> Any:
+    is_name = isinstance(value, str) and re.fullmatch(r"\w[\w-]*/\w[\w.-]*(?<!\.bin)(?<!\.ftz)", value)
+    if is_name and not os.path.exists(os.path.join(getattr(value, "base", ""), value.split("/")[0])):
+        return f"hf://{value}/model.bin"
+    return value
+
+
+LanguageModel = Annotated[Location, BeforeValidator(_name_hub_model)]

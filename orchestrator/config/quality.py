@@ -91,3 +91,25 @@ class FinewebQuality(Section):
     """The share of characters in lines that repeat an earlier one."""
     max_newlines: Ratio | None = 0.3
     """Line breaks for each word."""
+
+
+class CharacterRatios(Section):
+    min_sentences: Count | None = 3
+    """The fewest sentences."""
+    max_sentences: Count | None = 1000
+    """The most sentences."""
+    max_upper_case: Share | None = 0.1
+    """The share of characters that are capitals."""
+    max_digits: Share | None = 0.05
+    """The share of digits. A language's profile scales this limit and the next two."""
+    max_punctuation: Share | None = 0.05
+    """The share of punctuation marks."""
+    max_foreign_letters: Share | None = 0.01
+    """The share of letters outside the language's alphabet, where its profile gives one."""
+
+
+class LongLines(Section):
+    long_line_length: Count = 100
+    """Lines of up to this many characters of English are trimmed from both ends. A language's profile scales it."""
+    min_long_line_characters: Share | None = 0.6
+    """The share of the remaining characters that must be in long lines."""

@@ -6,75 +6,50 @@ number of workers or on the order in which tasks finish.
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any
 
+from orchestrator.config.corpus import CorpusConfig
+from orchestrator.config.edits import QualityClassifier
+from orchestrator.config.filters import single_filters
+from orchestrator.corpus import funnel
 from orchestrator.corpus.chain import Chain
-from orchestrator.corpus.dedup import documents, minhash, passages
-from orchestrator.corpus.dedup.method import Method
-from orchestrator.corpus.dedup.survivors import name_survivors
-from orchestrator.corpus.exchange import deliver
-from orchestrator.corpus.passes import Filtering, Handover, Judging, Piece, Removing
+from orchestrator.corpus.classifier import Training, model_name
+from orchestrator.corpus.context import Context
+from orchestrator.corpus.dedup.rounds import Rounds, methods_of
+from orchestrator.corpus.inputs import finished_corpus
+from orchestrator.corpus.passes import Filtering
+from orchestrator.corpus.pieces import Piece, pieces_of
 from orchestrator.corpus.rejects import write_samples
+from orchestrator.corpus.shuffling import shuffle_lines
 from orchestrator.corpus.steps import source_names
-from orchestrator.errors import InputError
-from orchestrator.steps.job import Done, Job
-
-SHARD_BYTES = 16 << 20
-SHARD_DOCUMENTS = 50_000
-
-METHODS: dict[str, type[Method]] = {
-    "url": documents.Url,
-    "exact": documents.Exact,
-    "minhash": minhash.MinHash,
-    "line": passages.Lines,
-    "paragraph": passages.Paragraphs,
-    "span": passages.Spans,
-}
+from orchestrator.steps.job import Job
 
 
 def build(job: Job) -> dict[str, Any]:
     corpus = job.config.corpus
     assert corpus
-    workers = corpus.workers
+    earlier = [
+        piece
+        for index, url in enumerate(corpus.dedup_against)
+        for piece in pieces_of(finished_corpus(url, f"corpus.dedup_against.{index}"), index)
+    ]
     names = source_names(corpus)
-    pieces, sources, sizes = [], [], []
-    for index, result in enumerate(job.needs.values()):
-        for shard in result.summary["shards"]:
-            for rows in _split(shard):
-                pieces.append(Piece(result.files[shard["name"]], rows, names[index]))
-                sources.append(index)
-                sizes.append(shard["bytes"] * len(rows) // shard["documents"])
-    methods = [METHODS[entry.name](entry.name, entry.settings, job.config.data_seed) for entry in corpus.dedup]
-    handovers = [Handover(number, len(pieces), method, not method) for number, method in enumerate([*methods, None])]
-    filtering = Filtering(Chain.of(job.config), handovers[0])
-    done = job.map("filtering", filtering, list(enumerate(pieces)), workers=workers, sizes=sizes, unit="bytes")
-    history = list(done)
-    ledgers = defaultdict(list)
-    current = {shard: task for shard, task in enumerate(done) if task.value["documents"]}
-    for number, method in enumerate(methods, 1):
-        label = f"{method.name} {number}"
-        keys = deliver(job, f"keys {label}", current.values(), "keys", workers)
-        judged = job.map(
-            f"comparing {label}", Judging(method, number, len(pieces), 0), list(keys.items()), workers=workers
-        )
-        found = deliver(job, f"verdicts {label}", [*current.values(), *judged], "verdicts", workers)
-        tasks = [(shard, task.files[task.value["file"]], found.get(shard, [])) for shard, task in current.items()]
-        done = job.map(f"removing {label}", Removing(method, handovers[number]), tasks, workers=workers)
-        history += done
-        for shard, task in zip(current, done, strict=True):
-            ledgers[shard].append(task.files[task.value["ledger"]])
-        current = {shard: task for shard, task in zip(current, done, strict=True) if task.value["documents"]}
-    stats = _statistics(job, history, list(current.values()))
-    if not current:
-        reason, most = Counter(stats["dropped"]).most_common(1)[0]
-        raise InputError(
-            f"no document is left of {stats['documents_in']}: {reason} dropped most, {most}", "corpus.filters"
-        )
-    name_survivors(job, history, [ledgers[shard] for shard in range(len(pieces))], [None] * len(pieces), workers)
-    write_samples(job, history)
+    own = [piece for index, result in enumerate(job.needs.values()) for piece in pieces_of(result, index, names[index])]
+    pieces = dict(enumerate(own, len(earlier)))
+    chain = Chain(single_filters(corpus.filters), Context.of(job.config, job.inputs))
+    _train_classifiers(job, corpus, chain, own)
+
+    rounds = Rounds(job, corpus, methods_of(corpus, chain.context), earlier, len(earlier) + len(own))
+    filtering, sizes = Filtering(chain, rounds.handover(0)), [piece.size for piece in own]
+    filtered = job.map("filtering", filtering, list(pieces.items()), workers=corpus.workers, sizes=sizes, unit="bytes")
+    final = rounds.run(dict(zip(pieces, filtered, strict=True)))
+    sources = {shard: pieces[shard].origin for shard in final}
+    if corpus.shuffle_lines and final:
+        final = shuffle_lines(job, final, sources, corpus.workers)
+
+    stats = funnel.statistics(job, corpus, rounds.history, list(final.values()))
+    funnel.check(job, corpus, stats, set(sources.values()))
+    write_samples(job, rounds.history, chain.redact)
     job.output.write_json("stats.json", stats)
     shards = [
         {
@@ -83,23 +58,14 @@ def build(job: Job) -> dict[str, Any]:
             "bytes": task.value["bytes"],
             "source": sources[shard],
         }
-        for shard, task in current.items()
+        for shard, task in final.items()
     ]
     return stats | {"shards": shards}
 
 
-def _split(shard: dict[str, Any]) -> Iterator[range]:
-    rows = shard["documents"]
-    count = min(rows, max(-(-shard["bytes"] // SHARD_BYTES), -(-rows // SHARD_DOCUMENTS)))
-    return (range(*edges) for edges in pairwise(rows * index // max(count, 1) for index in range(count + 1)))
-
-
-def _statistics(job: Job, history: list[Done], final: list[Done]) -> dict[str, Any]:
-    dropped: Counter[str] = Counter()
-    for counts in (*(result.summary for result in job.needs.values()), *(task.value for task in history)):
-        dropped.update(counts["dropped"])
-    return {
-        "documents_in": sum(result.summary["documents_in"] for result in job.needs.values()),
-        "documents_out": sum(task.value["documents"] for task in final),
-        "dropped": dict(dropped),
-    }
+def _train_classifiers(job: Job, corpus: CorpusConfig, chain: Chain, pieces: list[Piece]) -> None:
+    listed = (settings for _, settings, _ in chain.filters if isinstance(settings, QualityClassifier))
+    if wanted := {model_name(settings, chain.context): settings for settings in listed}:
+        training = Training(chain.context, pieces, corpus.extractor)
+        for task in job.map("training the classifier", training, list(wanted.values()), workers=corpus.workers):
+            chain.context.classifiers |= task.files

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 
-from orchestrator.config.filters import ListedFilter, single_filters
-from orchestrator.config.schema import Config
+from orchestrator.config.edits import MaskPersonalData
+from orchestrator.config.filters import ListedFilter
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document
+from orchestrator.corpus.filters.mask_personal_data import mask
 
 
 @dataclass
 class Chain:
     filters: list[ListedFilter]
     context: Context
-
-    @classmethod
-    def of(cls, config: Config) -> Chain:
-        assert config.corpus
-        return cls(single_filters(config.corpus.filters), Context(tuple(config.corpus.languages), config.data_seed))
 
     def failure(self, document: Document, edits: Counter[str]) -> Check | None:
         """The rule that drops the document, named `filter.rule`, or None. `edits` counts the filters that change it."""
@@ -31,12 +28,19 @@ class Chain:
         finally:
             document.forget_words()
 
+    def redact(self, text: str) -> str:
+        """Masks in the text of a reject what would have been masked, had it got that far."""
+        for _, settings, _ in self.filters:
+            if isinstance(settings, MaskPersonalData):
+                text = mask(text, settings)
+        return text
+
     def _failures(self, document: Document, edits: Counter[str]) -> Iterator[Check]:
         if not document.text.strip():
             yield Check("empty", False)
         for name, settings, _ in self.filters:
             before = document.text
-            for check in self.context.once(_load_filter, name)(document, settings, self.context):
+            for check in _filter_named(name)(document, settings, self.context) or ():
                 if not check.passed:
                     yield check._replace(rule=f"{name}.{check.rule}")
             if document.text != before:
@@ -46,5 +50,6 @@ class Chain:
                 edits[name] += 1
 
 
-def _load_filter(name: str):  # type: ignore[no-untyped-def]
+@cache
+def _filter_named(name: str) -> Callable[..., Iterable[Check] | None]:
     return import_module(f"orchestrator.corpus.filters.{name}").apply

@@ -17,10 +17,16 @@ SKIP, BREAK, ALONE = 0, 32, 1 << 30
 
 IDEOGRAPHS = r"\p{Han}\p{Hiragana}\p{Katakana}ー"
 UNSPACED_LETTERS = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+UNSPACED_RANGES = r"\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+"""Roughly those two and Hangul, for the standard `re`."""
 # Vowel signs of Indic scripts are marks too, but they spell the word.
 _DIACRITICS = r"[\u0300-\u036f\u0591-\u05bd\u0640\u064b-\u065f\u0670\p{Cf}]"
 # The planes above hold only tags, variation selectors and private use.
 _ASSIGNED = 0x40000
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
 
 
 @cache
@@ -42,6 +48,18 @@ def character_classes() -> np.ndarray:
     _assign(table, r"\p{N}", DIGIT)
     _assign(table, r"[\p{P}\p{Cc}$+<=>^`|~´]", PUNCTUATION)
     _assign(table, r"[\s\x1c-\x1f]", SPACE)
+    return table
+
+
+def count_classes(text: str) -> np.ndarray:
+    return np.bincount(character_classes()[code_points(text)], minlength=UNSPACED + 1)
+
+
+@cache
+def members_of(pattern: str) -> np.ndarray:
+    """Whether each code point matches a character class."""
+    table = np.zeros(sys.maxunicode + 1, bool)
+    _assign(table, pattern, True)
     return table
 
 
@@ -67,8 +85,8 @@ def loose_folding() -> np.ndarray:
 
 
 @cache
-def strict_folding() -> np.ndarray:
-    """For overlap with evaluation sets: words are what spaces set apart, in lower case and without punctuation."""
+def case_folding(punctuation: int) -> np.ndarray:
+    """Only case makes no difference. `punctuation` is SKIP or BREAK."""
     table = _lower_case(plain=False)
-    table[character_classes() == PUNCTUATION] = SKIP
+    table[character_classes() == PUNCTUATION] = punctuation
     return table

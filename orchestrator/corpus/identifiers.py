@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
 import pycld2
 import regex
 
-from orchestrator.config.languages import standard_code
+from orchestrator.config.languages import MULTILINGUAL, UNKNOWN, standard_code
+from orchestrator.config.section import did_you_mean
 from orchestrator.corpus.document import UNIDENTIFIED, Label
+from orchestrator.corpus.fasttext_file import labels_of
+from orchestrator.corpus.inputs import Input
+from orchestrator.corpus.reading import opened
+from orchestrator.errors import InputError
+from orchestrator.store.filesystem import is_local
 
 _REFUSED_BY_CLD2 = regex.compile(r"[\p{Cc}\p{Cs}\p{Noncharacter_Code_Point}]")
+# lid.176 has Wikipedia's codes, and in ISO 639 `als` is Tosk Albanian.
+_WIKIPEDIA_CODES = {"als": "gsw", "eml": "egl"}
+_STRETCHES, _STRETCH_CHARACTERS = 8, 250
 
 
 def identify_with_cld2(text: str) -> Label:
@@ -22,3 +36,61 @@ def identify_with_cld2(text: str) -> Label:
         return UNIDENTIFIED
     # Simplified and traditional Chinese are two guesses for one language.
     return Label(language, sum(percent for _, code, percent, _ in guesses if standard_code(code) == language) / 100)
+
+
+def load_fasttext(found: list[Input], wanted: Sequence[str]) -> Callable[[str], Label]:
+    import fasttext
+
+    given = found[0]
+    if len(found) > 1:
+        raise InputError(f"should name one file, not {len(found)}", given.key)
+    with _on_disk(given) as path:
+        try:
+            codes = {label: code_of_label(label) for label in labels_of(path)}
+            model = fasttext.load_model(path)
+        except ValueError as error:
+            raise given.error(str(error)) from None
+    known = sorted({*codes.values(), UNKNOWN, MULTILINGUAL})
+    for index, language in enumerate(wanted):
+        if language not in known:
+            advice = did_you_mean(code_of_label(language), known)
+            raise InputError(f"{given.file.url} has no label for '{language}'; {advice}", f"corpus.languages.{index}")
+
+    def identify(text: str) -> Label:
+        labels, scores = model.predict(_excerpt(text).replace("\n", " "))
+        return Label(codes[labels[0]], round(min(scores[0], 1.0), 4)) if labels and text.strip() else UNIDENTIFIED
+
+    return identify
+
+
+def code_of_label(label: str) -> str:
+    """The shortest ISO 639 code for a label such as `__label__nl` or GlotLID's `__label__nld_Latn`."""
+    import langcodes
+
+    name = label.removeprefix("__label__")
+    if name in _WIKIPEDIA_CODES:
+        return _WIKIPEDIA_CODES[name]
+    code = name.split("_")[0]
+    if len(code) == 3 and langcodes.tag_is_valid(code):
+        code = langcodes.Language.get(code).prefer_macrolanguage().language or code
+    return standard_code(code)
+
+
+def _excerpt(text: str) -> str:
+    """Stretches from all over a long text, which tell as much as the whole in a fraction of the time."""
+    if len(text) <= _STRETCHES * _STRETCH_CHARACTERS:
+        return text
+    starts = (len(text) * index // _STRETCHES for index in range(_STRETCHES))
+    return " ".join(text[start : start + _STRETCH_CHARACTERS] for start in starts)
+
+
+@contextmanager
+def _on_disk(given: Input) -> Iterator[str]:
+    with opened(given) as stream:
+        if is_local(given.file.url):
+            yield given.file.url
+            return
+        with tempfile.NamedTemporaryFile() as copy:
+            shutil.copyfileobj(stream, copy, 16 << 20)
+            copy.flush()
+            yield copy.name

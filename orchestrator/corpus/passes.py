@@ -4,34 +4,22 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.corpus.chain import Chain
-from orchestrator.corpus.dedup.method import NOWHERE, Keys, Method
+from orchestrator.corpus.dedup.method import NO_VERDICTS, NOWHERE, Keys, Method
 from orchestrator.corpus.dedup.survivors import ask, ledger
 from orchestrator.corpus.document import Check, Document
 from orchestrator.corpus.exchange import Parcel, receive, send
+from orchestrator.corpus.pieces import Piece
 from orchestrator.corpus.rejects import Tally
-from orchestrator.corpus.tables import parquet_bytes, read_table, to_documents, to_table
+from orchestrator.corpus.tables import parquet_bytes, read_table, to_table
 from orchestrator.steps.job import WORK
 from orchestrator.store.folder import Folder, StoredFile
-
-
-class Piece(NamedTuple):
-    """The rows of a stored file that make one shard."""
-
-    file: StoredFile
-    rows: range
-    source: str = ""
-
-    def read(self, columns: list[str]) -> pa.Table:
-        # A copy, so that the rest of the file is freed.
-        table = read_table(self.file, columns).take(np.arange(self.rows.start, self.rows.stop))
-        return table.append_column("row", pa.array(np.arange(len(table), dtype=np.uint32)))
 
 
 @dataclass
@@ -93,7 +81,7 @@ class Filtering:
         shard, piece = task
         tally, kept = Tally(), [to_table([])]
         for batch in piece.read(["id", "text", "url"]).to_batches(max_chunksize=256):
-            documents = [Document(source=piece.source, **row) for row in batch.to_pylist()]
+            documents = [Document(source=piece.name, **row) for row in batch.to_pylist()]
             kept.append(to_table([document for document in documents if self._keeps(document, tally)]))
         return self.handover(pa.concat_tables(kept), shard, tally, output)
 
@@ -129,41 +117,30 @@ class Removing:
 
     def __call__(self, task: tuple[int, StoredFile, list[Parcel]], output: Folder) -> dict[str, Any]:
         shard, file, parcels = task
-        table, tally = read_table(file), Tally()
-        originals = np.full(len(table), NOWHERE)
-        stays, result = np.ones(len(table), bool), table
-        if parcels:
-            result = self._remove(table, receive(parcels), stays, originals, tally)
+        left, edited, dropped, originals = self.method.remove(
+            read_table(file), receive(parcels) if parcels else NO_VERDICTS
+        )
+        tally = Tally()
+        tally.edited[self.method.reason] = edited
+        for document in dropped:
+            tally.drop(document, Check(self.method.reason, False))
+        gone = ledger(to_table(dropped), originals)
         # A document enters a ledger when it goes, or else in the last round.
-        listed = ~stays if self.handover.next_method else np.ones(len(table), bool)
-        value = self.handover.write_ledger(ledger(table, originals).filter(listed), shard, output)
-        copies = ledger(table, originals).filter(originals != NOWHERE)
+        entries = gone if self.handover.next_method else pa.concat_tables([gone, ledger(left)])
+        value = self.handover.write_ledger(entries, shard, output)
+        copies = gone.filter(pc.not_equal(gone["original"], NOWHERE))
         copies = copies.append_column("reason", pa.array([self.method.reason] * len(copies), pa.string()))
         value["questions"] = ask(copies, self.handover.shards, output, self.handover.name("questions", shard))
-        return value | self.handover(result, shard, tally, output)
+        return value | self.handover(left, shard, tally, output)
 
-    def _remove(
-        self, table: pa.Table, found: pa.Table, stays: np.ndarray, originals: np.ndarray, tally: Tally
-    ) -> pa.Table:
-        """Returns what is left, and notes in `stays` and `originals` which documents went and what they copy."""
-        indices = np.searchsorted(table["row"].to_numpy(), found["position"].to_numpy() & 0xFFFFFFFF)
-        order = np.argsort(indices)
-        touched, starts = np.unique(indices[order], return_index=True)
-        parts = np.split(found["part"].to_numpy()[order], starts[1:])
-        earliest = np.minimum.reduceat(found["original"].to_numpy()[order], starts)
-        edited = []
-        for index, document, cuts, original in zip(
-            touched, to_documents(table.take(touched)), parts, earliest, strict=True
-        ):
-            left = self.method.cut(document, sorted(set(cuts.tolist())))
-            if left.strip():
-                document.text = left
-                edited.append(document)
-                tally.edited[self.method.reason] += 1
-            else:
-                stays[index], originals[index] = False, original
-                tally.drop(document, Check(self.method.reason, False))
-        untouched = np.ones(len(table), bool)
-        untouched[touched] = False
-        rest = table.filter(untouched)
-        return pa.concat_tables([rest, to_table(edited).cast(rest.schema)]).sort_by("row") if edited else rest
+
+@dataclass
+class Recalling:
+    """Sends out the keys of a shard of an earlier corpus."""
+
+    handover: Handover
+
+    def __call__(self, task: tuple[int, Piece], output: Folder) -> dict[str, Any]:
+        shard, piece = task
+        table = piece.read(["id", "text", "url", "source"])
+        return self.handover.write_ledger(ledger(table), shard, output) | self.handover.send_keys(table, shard, output)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
@@ -49,7 +50,7 @@ class Tally:
         return {"dropped": self.dropped, "edited": self.edited, "rejects": file}
 
 
-def write_samples(job: Job, tasks: Sequence[Done]) -> None:
+def write_samples(job: Job, tasks: Sequence[Done], redact: Callable[[str], str]) -> None:
     holders = defaultdict(list)
     for task in tasks:
         for reason in task.value["dropped"]:
@@ -57,15 +58,17 @@ def write_samples(job: Job, tasks: Sequence[Done]) -> None:
     # A few shards from all over the corpus are enough to draw from.
     chosen = {reason: files[:: max(len(files) // SAMPLE_SIZE, 1)] for reason, files in holders.items()}
     if chosen:
-        job.call("sampling rejects", _merge, chosen)
+        job.call("sampling rejects", partial(_merge, redact), chosen)
 
 
-def _merge(chosen: dict[str, list[StoredFile]], output: Folder) -> None:
+def _merge(redact: Callable[[str], str], chosen: dict[str, list[StoredFile]], output: Folder) -> None:
     samples: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for file in dict.fromkeys(file for files in chosen.values() for file in files):
         for reason, found in json.loads(file.read()).items():
             samples[reason] = _draw(samples[reason] + found)
     for reason, sample in samples.items():
+        for reject in sample:
+            reject.update({key: redact(reject[key]) for key in ("text", "value") if isinstance(reject[key], str)})
         lines = (json.dumps(reject, ensure_ascii=False) + "\n" for reject in sample)
         output.write(f"rejects/{reason}.jsonl", "".join(lines).encode())
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from orchestrator.config.corpus import CorpusConfig
 from orchestrator.config.schema import Config
+from orchestrator.corpus.inputs import find_inputs
 from orchestrator.sources.steps import source_steps
 from orchestrator.steps.step import Step
 
@@ -21,6 +24,7 @@ def corpus_step(config: Config) -> Step:
         settings=settings | {"data_seed": config.data_seed},
         build="orchestrator.corpus.build:build",
         needs=() if corpus.from_ else tuple(source_steps(config)),
+        find_inputs=partial(find_inputs, corpus),
         adopted_from=corpus.from_,
     )
 

@@ -11,7 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from orchestrator.corpus.characters import DIGIT, IDEOGRAPH, LETTER, PUNCTUATION, SPACE, UNSPACED, character_classes
+from orchestrator.corpus.characters import (
+    DIGIT,
+    IDEOGRAPH,
+    LETTER,
+    PUNCTUATION,
+    SPACE,
+    UNSPACED,
+    character_classes,
+    code_points,
+)
 
 HASH_START = np.uint64(0xCBF29CE484222325)
 HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
@@ -34,10 +43,6 @@ class Words(NamedTuple):
 
 def split_words(text: str) -> Words:
     return Words(*_split(code_points(text), character_classes()))
-
-
-def code_points(text: str) -> np.ndarray:
-    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
 
 
 @njit(cache=True)
@@ -74,9 +79,9 @@ def _end_of_word(text: np.ndarray, classes: np.ndarray, start: int) -> int:
         return end
     if kind > DIGIT:
         follows_word = start > 0 and classes[text[start - 1]] == LETTER
-        is_clitic = (first == _APOSTROPHE or first == _CURLY_APOSTROPHE) and follows_word
+        is_clitic = first in (_APOSTROPHE, _CURLY_APOSTROPHE) and follows_word
         if not (is_clitic and end < size and classes[text[end]] == LETTER):
-            while end < size and text[end] == first and (first == _DOT or first == _HYPHEN):
+            while end < size and text[end] == first and first in (_DOT, _HYPHEN):
                 end += 1
             return end
     is_address = False
@@ -105,8 +110,8 @@ def _joins(mark: int, before: int, after: int) -> bool:
     """Whether a mark between two letters or digits leaves them one word."""
     if mark == _HYPHEN:
         return before == LETTER and after == DIGIT
-    if mark == _APOSTROPHE or mark == _CURLY_APOSTROPHE or mark == _ELLIPSIS:
+    if mark in (_APOSTROPHE, _CURLY_APOSTROPHE, _ELLIPSIS):
         return False
-    if mark == _COMMA or mark == _SLASH or mark == _COLON or mark == _EN_DASH or mark == _EM_DASH:
+    if mark in (_COMMA, _SLASH, _COLON, _EN_DASH, _EM_DASH):
         return after == DIGIT
     return True

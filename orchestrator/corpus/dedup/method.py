@@ -4,15 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
+from orchestrator.corpus.tables import to_documents, to_table
 
 NOWHERE = -1
 """The original of something that is no copy. Other positions are `shard << 32 | row`, and so in corpus order."""
+ROW_MASK = 0xFFFFFFFF
+
+
+class Removal(NamedTuple):
+    left: pa.Table
+    edited: int
+    dropped: list[Document]
+    originals: list[int]
+    """For each dropped document, the position of the earliest that it copies."""
 
 
 class Keys(NamedTuple):
@@ -45,13 +56,17 @@ def verdicts(keys: Keys, originals: np.ndarray) -> pa.Table:
     return pa.table({"position": keys.position, "part": keys.part, "original": originals})
 
 
+NO_VERDICTS = verdicts(Keys(*np.empty((3, 0), np.int64)), np.empty(0, np.int64))
+
+
 @dataclass
 class Method:
     """By default it drops whole documents. One that cuts parts out of them overrides `cut`."""
 
     name: str
     settings: Any
-    seed: int
+    context: Context
+    finds_copies: ClassVar[bool] = True
 
     @property
     def reason(self) -> str:
@@ -64,6 +79,27 @@ class Method:
     def cut(self, document: Document, parts: list[int]) -> str:
         """What is left of the text without these parts, which are sorted."""
         return ""
+
+    def remove(self, table: pa.Table, found: pa.Table) -> Removal:
+        """Carries out the verdicts on a shard."""
+        indices = np.searchsorted(table["row"].to_numpy(), found["position"].to_numpy() & ROW_MASK)
+        order = np.argsort(indices)
+        touched, starts = np.unique(indices[order], return_index=True)
+        parts = np.split(found["part"].to_numpy()[order], starts[1:])
+        earliest = np.minimum.reduceat(found["original"].to_numpy()[order], starts)
+        edited, dropped, originals = [], [], []
+        for index, document in enumerate(to_documents(table.take(touched))):
+            left = self.cut(document, sorted(set(parts[index].tolist())))
+            if left.strip():
+                document.text = left
+                edited.append(document)
+            else:
+                dropped.append(document)
+                originals.append(int(earliest[index]))
+        rest = table.take(np.setdiff1d(np.arange(len(table)), touched)) if len(touched) else table
+        if edited:
+            rest = pa.concat_tables([rest, to_table(edited).cast(rest.schema)]).sort_by("row")
+        return Removal(rest, len(edited), dropped, originals)
 
     def keys(self, table: pa.Table, shard: int) -> Keys:
         keys, parts = [np.empty(0, np.uint64)], [np.empty(0, np.uint32)]

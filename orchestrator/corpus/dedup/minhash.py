@@ -8,10 +8,10 @@ import numpy as np
 from numba import njit
 from xxhash import xxh3_64_intdigest
 
-from orchestrator.corpus.characters import loose_folding
+from orchestrator.corpus.characters import code_points, loose_folding
 from orchestrator.corpus.dedup.method import Method
-from orchestrator.corpus.dedup.shingles import folded_words, shingles
-from orchestrator.corpus.words import HASH_FACTOR, code_points
+from orchestrator.corpus.shingles import folded_words, shingles
+from orchestrator.corpus.words import HASH_FACTOR
 
 
 class MinHash(Method):
@@ -28,7 +28,7 @@ class MinHash(Method):
     def _permutations(self) -> tuple[np.ndarray, np.ndarray]:
         # Not from NumPy's generators, whose streams may change between its releases.
         count = self.settings.bands * self.settings.hashes_per_band
-        drawn = np.array([xxh3_64_intdigest(b"%d" % index, self.seed) for index in range(count)], np.uint64)
+        drawn = np.array([xxh3_64_intdigest(b"%d" % index, self.context.seed) for index in range(count)], np.uint64)
         return drawn.astype(np.uint32) | np.uint32(1), (drawn >> np.uint64(32)).astype(np.uint32)
 
 

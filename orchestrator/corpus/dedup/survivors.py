@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.corpus.dedup.method import NOWHERE
+from orchestrator.corpus.dedup.method import NOWHERE, ROW_MASK
 from orchestrator.corpus.exchange import Parcel, deliver, receive, send
 from orchestrator.corpus.tables import parquet_bytes, read_table
 from orchestrator.steps.job import Done, Job
@@ -30,9 +30,10 @@ class _Questions(NamedTuple):
     earlier_corpus: int | None
 
 
-def ledger(table: pa.Table, originals: np.ndarray) -> pa.Table:
-    """What is remembered of documents: who they are, and the position of what they copy."""
-    return table.select(["row", "id", "source"]).append_column("original", pa.array(originals, pa.int64()))
+def ledger(table: pa.Table, originals: Sequence[int] | None = None) -> pa.Table:
+    """What is remembered of documents: who they are, and the position of what they copy, if anything."""
+    column = np.full(len(table), NOWHERE) if originals is None else originals
+    return table.select(["row", "id", "source"]).append_column("original", pa.array(column, pa.int64()))
 
 
 def ask(copies: pa.Table, shards: int, output: Folder, name: str) -> dict[str, Any]:
@@ -60,9 +61,9 @@ def _answer(task: _Questions, output: Folder) -> dict[str, Any]:
     known = pa.concat_tables(map(read_table, task.ledgers)).sort_by("row")
     rows, onward = known["row"].to_numpy(), known["original"].to_numpy()
     questions = receive(task.parcels)
-    entries = np.searchsorted(rows, questions["original"].to_numpy() & 0xFFFFFFFF)
+    entries = np.searchsorted(rows, questions["original"].to_numpy() & ROW_MASK)
     # Where each document's chain leaves this shard or ends, by doubling.
-    last = np.where(onward >> 32 == task.shard, np.searchsorted(rows, onward & 0xFFFFFFFF), np.arange(len(rows)))
+    last = np.where(onward >> 32 == task.shard, np.searchsorted(rows, onward & ROW_MASK), np.arange(len(rows)))
     while not np.array_equal(further := last[last], last):
         last = further
     entries = last[entries]

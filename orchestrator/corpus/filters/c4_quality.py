@@ -18,7 +18,7 @@ _CLOSING_QUOTES = "\"'”’“»«」』"
 
 def apply(document: Document, settings: C4Quality, context: Context) -> Iterator[Check]:
     profile = document.profile
-    phrases = [phrase for phrase in context.once(_phrases, settings)]
+    phrases = [phrase.lower() for phrase in settings.remove_lines_with]
     kept, sentences = [], 0
     for raw in document.text.splitlines():
         line = raw.strip()
@@ -43,10 +43,6 @@ def apply(document: Document, settings: C4Quality, context: Context) -> Iterator
         kept.append(line)
     yield at_least("min_sentences", sentences, settings.min_sentences)
     document.text = "\n".join(kept).strip()
-
-
-def _phrases(settings: C4Quality) -> list[str]:
-    return [phrase.lower() for phrase in settings.remove_lines_with]
 
 
 def _has_fitting_words(line: str, settings: C4Quality, profile: Profile) -> bool:

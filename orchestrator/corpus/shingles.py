@@ -44,3 +44,10 @@ def shingles(words: np.ndarray, n: int) -> np.ndarray:
             digest ^= digest >> np.uint64(32)
         hashes[start] = digest
     return hashes
+
+
+def are_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Whether each hash is in the sorted array `known`."""
+    return (
+        known.take(np.searchsorted(known, hashes), mode="clip") == hashes if len(known) else np.zeros(len(hashes), bool)
+    )

@@ -1,0 +1,35 @@
+"""The document rules of the Finnish BERT (Virtanen et al. 2019)."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+
+from orchestrator.config.quality import CharacterRatios
+from orchestrator.corpus.characters import DIGIT, PUNCTUATION, code_points, count_classes, members_of
+from orchestrator.corpus.context import Context
+from orchestrator.corpus.document import Check, Document, at_least, at_most
+from orchestrator.corpus.sentences import sentence_starts
+
+
+def apply(document: Document, settings: CharacterRatios, context: Context) -> Iterator[Check]:
+    text, profile = document.text, document.profile
+    sentences = sum(len(sentence_starts(line)) for line in text.split("\n") if line.strip())
+    yield at_least("min_sentences", sentences, settings.min_sentences)
+    yield at_most("max_sentences", sentences, settings.max_sentences)
+    points = code_points(text)
+    yield at_most("max_upper_case", float(members_of(r"\p{Lu}")[points].mean()), settings.max_upper_case)
+    counts = count_classes(text)
+    shares = {"max_digits": counts[DIGIT] / len(text), "max_punctuation": counts[PUNCTUATION] / len(text)}
+    if profile.letters:
+        shares["max_foreign_letters"] = _foreign_letters(profile.letters)[points].mean()
+    for rule, share in shares.items():
+        limit = getattr(settings, rule)
+        yield at_most(rule, float(share), limit and limit * profile.density)
+
+
+@cache
+def _foreign_letters(native: str) -> np.ndarray:
+    return members_of(r"\p{L}") & ~members_of(f"(?i:[{native}])")

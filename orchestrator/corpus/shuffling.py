@@ -1,0 +1,99 @@
+"""Shuffles the lines of each source and language over all its shards, as in the OSCAR that RobBERT was trained on.
+
+A document keeps its id and its number of lines, and gets other lines. Multiplying a line's number by a stride deals
+each shard exactly as many lines as it gave, evenly from the whole corpus, and the shard then shuffles those.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from xxhash import xxh3_64_intdigest
+
+from orchestrator.corpus.exchange import Parcel, deliver, receive, send
+from orchestrator.corpus.passes import describe
+from orchestrator.corpus.tables import SCHEMA, parquet_bytes, read_table
+from orchestrator.steps.job import Done, Job
+from orchestrator.store.folder import Folder, StoredFile
+
+Group = tuple[int, str]
+"""A source and a language."""
+
+
+def shuffle_lines(job: Job, shards: dict[int, Done], sources: dict[int, int], workers: int | None) -> dict[int, Done]:
+    files = {shard: task.files[task.value["file"]] for shard, task in shards.items()}
+    counted = job.map("counting lines", _count, list(files.values()), workers=workers)
+    groups: dict[Group, dict[int, int]] = defaultdict(dict)
+    for shard, task in zip(files, counted, strict=True):
+        for language, lines in task.value.items():
+            groups[sources[shard], language][shard] = lines
+    tasks = [(shard, sources[shard], file) for shard, file in files.items()]
+    dealt = job.map("dealing lines", _Dealing(groups, max(files) + 1, job.config.data_seed), tasks, workers=workers)
+    mail = deliver(job, "lines", dealt, "lines", workers)
+    gathered = job.map(
+        "shuffling lines", _gather, [(shard, files[shard], mail[shard]) for shard in files], workers=workers
+    )
+    return dict(zip(files, gathered, strict=True))
+
+
+def _lines_by_document(table: pa.Table) -> list[tuple[str, list[str]]]:
+    pairs = zip(table["language"].to_pylist(), table["text"].to_pylist(), strict=True)
+    return [(language, [line for line in text.split("\n") if line.strip()]) for language, text in pairs]
+
+
+def _count(file: StoredFile, output: Folder) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for language, lines in _lines_by_document(read_table(file, ["language", "text"])):
+        counts[language] += len(lines)
+    return counts
+
+
+@dataclass
+class _Dealing:
+    groups: dict[Group, dict[int, int]]
+    """The number of lines in each shard."""
+    shards: int
+    seed: int
+
+    def __call__(self, task: tuple[int, int, StoredFile], output: Folder) -> dict[str, Any]:
+        shard, source, file = task
+        by_language = defaultdict(list)
+        for language, lines in _lines_by_document(read_table(file, ["language", "text"])):
+            by_language[language] += lines
+        tables, targets = [], []
+        for language, lines in by_language.items():
+            holders = self.groups[source, language]
+            ends = np.cumsum(list(holders.values()))
+            total, first = int(ends[-1]), int(ends[list(holders).index(shard)]) - len(lines)
+            stride = next(n for n in count(total * 618 // 1000) if math.gcd(n, total) == 1)
+            places = [(number * stride + self.seed) % total for number in range(first, first + len(lines))]
+            targets.append(np.array(list(holders))[np.searchsorted(ends, places, side="right")])
+            ranks = pa.array([xxh3_64_intdigest(b"%d" % place, self.seed) for place in places], pa.uint64())
+            tables.append(pa.table({"language": [language] * len(lines), "line": lines, "rank": ranks}))
+        return {
+            "lines": send(
+                pa.concat_tables(tables), np.concatenate(targets), range(self.shards), output, f"lines/{shard}"
+            )
+        }
+
+
+def _gather(task: tuple[int, StoredFile, list[Parcel]], output: Folder) -> dict[str, Any]:
+    shard, file, parcels = task
+    table, arrived = read_table(file), receive(parcels).sort_by("rank")
+    pools = defaultdict(list)
+    for language, line in zip(arrived["language"].to_pylist(), arrived["line"].to_pylist(), strict=True):
+        pools[language].append(line)
+    supplies = {language: iter(pool) for language, pool in pools.items()}
+    texts = ["\n".join(islice(supplies[language], len(lines))) for language, lines in _lines_by_document(table)]
+    # Addresses, scores and annotations described the text that a document had before.
+    columns = {name: pa.nulls(len(table), SCHEMA.field(name).type) for name in SCHEMA.names}
+    columns |= {name: table[name] for name in ("id", "language", "source")} | {"text": texts}
+    shuffled, name = pa.table(columns, schema=SCHEMA), f"documents/{shard:06d}.parquet"
+    output.write(name, parquet_bytes(shuffled))
+    return describe(shuffled) | {"file": name}
