@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from orchestrator.cli.options import ConfigArgument, Json, Overrides, show
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
@@ -16,11 +17,11 @@ if TYPE_CHECKING:
 
 
 def explain(
-    config: Annotated[str, typer.Argument(help="A file, a URL or the name of a shipped config.")],
-    file: Annotated[str, typer.Argument(help="Documents, in any format that a source may have.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Override keys.")] = None,
+    config: ConfigArgument,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Documents, in any format that a source may have.")],
+    overrides: Overrides = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Read only this many documents.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON value.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Show which rule drops each document of a file, with the value and the threshold."""
     from orchestrator.config.loading import load
@@ -36,16 +37,12 @@ def explain(
         raise InputError(settings.blame(error.key, str(error))) if error.key else error from None
     dropped = Counter(fate.rule for fate in fates if not fate.kept)
     kept = len(fates) - dropped.total()
-    if as_json:
-        counts = {"documents_in": len(fates), "documents_out": kept, "dropped": dict(dropped.most_common())}
-        print(json.dumps(counts | {"documents": [asdict(fate) for fate in fates]}, indent=1))
-        return
+    counts = {"documents_in": len(fates), "documents_out": kept, "dropped": dict(dropped.most_common())}
     several_files = len({fate.file for fate in fates}) > 1
-    for fate in fates:
-        print(_describe(fate, several_files))
-    print(f"\nKept {kept:,} of {len(fates):,} documents.")
-    for rule, count in dropped.most_common():
-        print(f"{count:>8,}  {rule}")
+    lines = [_describe(fate, several_files) for fate in fates]
+    lines.append(f"\nKept {kept:,} of {len(fates):,} documents.")
+    lines += [f"{count:>8,}  {rule}" for rule, count in dropped.most_common()]
+    show(counts | {"documents": [asdict(fate) for fate in fates]}, "\n".join(lines), as_json)
 
 
 def _classifiers(config: Config) -> dict[str, StoredFile]:

@@ -51,7 +51,9 @@ class CorpusConfig(Section):
     """Cuts out text that overlaps with evaluation sets, after deduplication."""
     shuffle_lines: bool = False
     """Shuffles all lines of each source and language at the very end, so that no two neighbours are related."""
-    max_damaged_share: Annotated[float, How, Field(ge=0, le=1)] = 0.05
-    """A damaged record is counted and skipped. Above this share of a source's records, the run stops."""
+    max_damaged_share: Annotated[float | None, How, Field(ge=0, le=1)] = None
+    """A damaged record is counted and skipped. Above this share of a source's records, the run stops. By default 5%,
+    though up to five damaged records pass in a source that is mostly sound, and a mostly damaged file always stops it.
+    """
     workers: Annotated[int | None, How, Field(ge=1)] = None
     """The number of Ray actors. By default, one for each CPU of the cluster."""

@@ -22,11 +22,12 @@ from orchestrator.store.filesystem import is_local
 _REFUSED_BY_CLD2 = regex.compile(r"[\p{Cc}\p{Cs}\p{Noncharacter_Code_Point}]")
 # lid.176 has Wikipedia's codes, and in ISO 639 `als` is Tosk Albanian.
 _WIKIPEDIA_CODES = {"als": "gsw", "eml": "egl"}
-_STRETCHES, _STRETCH_CHARACTERS = 8, 250
+_STRETCHES, _STRETCH_CHARACTERS = 12, 250
 
 
 def identify_with_cld2(text: str) -> Label:
     """The score is the share of the text that is in the language."""
+    text = _excerpt(text)
     try:
         _, _, guesses = pycld2.detect(text, isPlainText=True)
     except (pycld2.error, ValueError):

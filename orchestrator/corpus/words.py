@@ -1,4 +1,4 @@
-"""Splits UTF-8 text into words for the quality filters.
+"""Splits text into words for the quality filters.
 
 FineWeb's thresholds were set on spaCy's English tokens, so this follows its main habits: punctuation is peeled off
 the ends of a word, hyphenated words and contractions are split, and numbers and addresses stay whole.
@@ -25,8 +25,14 @@ from orchestrator.corpus.characters import (
 HASH_START = np.uint64(0xCBF29CE484222325)
 HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
 
-_DOT, _COMMA, _HYPHEN, _SLASH, _COLON, _APOSTROPHE, _CURLY_APOSTROPHE = map(ord, ".,-/:'’")
-_EN_DASH, _EM_DASH, _ELLIPSIS, _N, _S, _T = map(ord, "–—…nst")
+_HYPHEN, _SLASH, _BRACKET, _COLON = map(ord, "-/):")
+_STOP, _APOSTROPHE, _SEPARATOR = 1, 2, 3
+_MARKS = dict.fromkeys("'’", _APOSTROPHE) | dict.fromkeys(",/:<>=–—…", _SEPARATOR) | {".": _STOP}
+_OTHER = ord(max(_MARKS)) + 1
+_ROLES = np.array([_MARKS.get(chr(point), 0) for point in range(_OTHER + 1)], np.uint8)
+# These keep their full stop, as initials do.
+_ABBREVIATED = b"Mr Mrs Ms Dr St Jr Prof Gen Gov Rep Sen Rev Mt Co Corp Inc Ltd Bros vs Jan Feb Aug Sept Oct Nov Dec"
+_ABBREVIATIONS = np.array([int.from_bytes(word) for word in _ABBREVIATED.split()])
 # Without a dictionary, unspaced text is cut into pieces of its usual word length.
 _IDEOGRAPHS_PER_WORD = 2
 _UNSPACED_LETTERS_PER_WORD = 5
@@ -69,7 +75,7 @@ def _split(text: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return hashes[:count], lengths[:count], kinds[:count]
 
 
-@njit(cache=True)
+@njit(cache=True, inline="always")
 def _end_of_word(text: np.ndarray, classes: np.ndarray, start: int) -> int:
     size, first, kind, end = len(text), text[start], classes[text[start]], start + 1
     if kind >= IDEOGRAPH:
@@ -78,40 +84,47 @@ def _end_of_word(text: np.ndarray, classes: np.ndarray, start: int) -> int:
             end += 1
         return end
     if kind > DIGIT:
-        follows_word = start > 0 and classes[text[start - 1]] == LETTER
-        is_clitic = first in (_APOSTROPHE, _CURLY_APOSTROPHE) and follows_word
-        if not (is_clitic and end < size and classes[text[end]] == LETTER):
-            while end < size and text[end] == first and first in (_DOT, _HYPHEN):
+        before = classes[text[start - 1]] if start else SPACE
+        after = classes[text[end]] if end < size else SPACE
+        is_clitic = _ROLES[min(first, _OTHER)] == _APOSTROPHE and after == LETTER and LETTER <= before <= DIGIT
+        is_sign = (first == _HYPHEN or _ROLES[min(first, _OTHER)] == _STOP) and after == DIGIT and before != DIGIT
+        if end < size and ((first == _BRACKET and text[end] == _COLON) or (first == _SLASH and text[end] == _HYPHEN)):
+            return end + 1
+        if not (is_clitic or is_sign):
+            while end < size and text[end] == first and (first == _HYPHEN or _ROLES[min(first, _OTHER)] == _STOP):
                 end += 1
             return end
     is_address = False
-    while end < size:
-        here = classes[text[end]]
-        if here in (LETTER, DIGIT):
+    while True:
+        while end < size and LETTER <= classes[text[end]] <= DIGIT:
             end += 1
-            continue
-        if here == SPACE or here >= IDEOGRAPH or end + 1 == size:
-            break
-        mark, before, after = text[end], classes[text[end - 1]], classes[text[end + 1]]
-        is_address = is_address or (mark == _COLON and text[end + 1] == _SLASH)
+        resume = end
+        while resume < size and DIGIT < classes[text[resume]] < IDEOGRAPH:
+            resume += 1
+        if resume == end:
+            return end
+        mark, before = text[end], classes[text[end - 1]]
+        role = _ROLES[min(mark, _OTHER)]
+        after = classes[text[resume]] if resume < size else SPACE
         if after == SPACE or after >= IDEOGRAPH:
-            # An initial or a dotted abbreviation keeps its full stop.
-            if mark == _DOT and before == LETTER and (end == start + 1 or text[end - 2] == _DOT):
-                end += 1
-            break
-        if not is_address and (after > DIGIT or not _joins(mark, before, after)):
-            break
-        end += 1
-    return end
-
-
-@njit(cache=True)
-def _joins(mark: int, before: int, after: int) -> bool:
-    """Whether a mark between two letters or digits leaves them one word."""
-    if mark == _HYPHEN:
-        return before == LETTER and after == DIGIT
-    if mark in (_APOSTROPHE, _CURLY_APOSTROPHE, _ELLIPSIS):
-        return False
-    if mark in (_COMMA, _SLASH, _COLON, _EN_DASH, _EM_DASH):
-        return after == DIGIT
-    return True
+            if mark == _HYPHEN or text[resume - 1] == _HYPHEN:
+                return resume if text[resume - 1] == _HYPHEN else end
+            if role != _STOP or before != LETTER or (resume > end + 1 and text[end + 1] == mark):
+                return end
+            spelling = 0
+            for index in range(max(start, end - 5), end):
+                spelling = spelling << 8 | min(text[index], 255)
+            is_abbreviation = end == start + 1 or text[end - 2] == mark
+            for known in _ABBREVIATIONS:
+                is_abbreviation |= known == spelling
+            return end + is_abbreviation
+        if resume > end + 1:
+            is_address |= role == _SEPARATOR and text[end + 1] == _SLASH
+            splits = text[end + 1] == mark
+        elif mark == _HYPHEN:
+            splits = after == LETTER or before == DIGIT
+        else:
+            splits = role == _APOSTROPHE or (role == _SEPARATOR and after == LETTER)
+        if splits and not is_address:
+            return end
+        end = resume

@@ -18,7 +18,8 @@ _CLOSING_QUOTES = "\"'”’“»«」』"
 
 def apply(document: Document, settings: C4Quality, context: Context) -> Iterator[Check]:
     profile = document.profile
-    phrases = [phrase.lower() for phrase in settings.remove_lines_with]
+    whole = document.text.lower()
+    phrases = [phrase for phrase in map(str.lower, settings.remove_lines_with) if phrase in whole]
     kept, sentences = [], 0
     for raw in document.text.splitlines():
         line = raw.strip()
@@ -35,7 +36,7 @@ def apply(document: Document, settings: C4Quality, context: Context) -> Iterator
             continue
         if settings.drop_code and "{" in line:
             yield Check("drop_code", False, line)
-        if any(phrase in lowered for phrase in phrases):
+        if phrases and any(phrase in lowered for phrase in phrases):
             continue
         # Counting stops at the threshold, since it is the slowest part.
         if sentences < (settings.min_sentences or 0):

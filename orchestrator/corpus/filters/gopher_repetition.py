@@ -13,8 +13,9 @@ from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document, at_most
 from orchestrator.corpus.words import HASH_FACTOR
 
-_PARAGRAPH_BREAK = re.compile(r"\n\n+")
-_LINE_BREAK = re.compile(r"\n+")
+# Spelled with a literal start, which `re` finds several times faster.
+_PARAGRAPH_BREAK = re.compile(r"\n\n\n*")
+_LINE_BREAK = re.compile(r"\n\n*")
 
 
 def apply(document: Document, settings: GopherRepetition, context: Context) -> Iterator[Check]:
@@ -31,7 +32,9 @@ def apply(document: Document, settings: GopherRepetition, context: Context) -> I
     for n, limit in sorted(settings.max_top_ngram.items()):
         yield at_most(f"max_top_ngram.{n}", _ngram_characters(hashes, lengths, n, True) / size, limit)
     for n, limit in sorted(settings.max_repeated_ngrams.items()):
-        yield at_most(f"max_repeated_ngrams.{n}", _ngram_characters(hashes, lengths, n, False) / size, limit)
+        if not (characters := _ngram_characters(hashes, lengths, n, False)):
+            break  # No longer run can repeat either.
+        yield at_most(f"max_repeated_ngrams.{n}", characters / size, limit)
 
 
 def repeats(pieces: list[str]) -> tuple[int, int]:
