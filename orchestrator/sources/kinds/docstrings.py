@@ -41,7 +41,8 @@ class Docstrings(Kind[DocstringsSource]):
                 installed[name] = InputFile(release, sum(size for _, size in _modules(library)), release)
         wanted = self.source.docstrings
         names = set(map(_normalise, wanted)) if isinstance(wanted, list) else set(installed)
-        for name in sorted(names - set(installed)):
+        if missing := sorted(names - set(installed)):
+            name = missing[0]
             raise InputError(
                 f"no library '{name}' is installed; {did_you_mean(name, installed)}", self.key("docstrings")
             )
@@ -79,14 +80,14 @@ def _modules(library: metadata.Distribution) -> list[tuple[str, int]]:
 
 def long_docstrings(code: bytes) -> Iterator[str]:
     """Triple-quoted strings that open a module, a class or a function."""
-    parts = code.replace(b"\r\n", b"\n").split(_QUOTES)
+    parts = code.split(_QUOTES)
     for before, string in zip(parts[:-2:2], parts[1::2], strict=False):
         if len(string) < MIN_CHARACTERS:
             continue
         above, _, prefix = before.rpartition(b"\n")
         above = above.rstrip().rpartition(b"\n")[2]
         if prefix.strip() in (b"", b"r") and (above.endswith(b":") or above[:1] in (b"", b"#")):
-            text = string.decode(errors="replace")
+            text = string.decode(errors="replace").replace("\r", "")
             text = inspect.cleandoc(text if prefix.strip() else text.replace("\\\n", "")).strip()
             if len(text) >= MIN_CHARACTERS:
                 yield text
