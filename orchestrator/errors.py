@@ -20,6 +20,12 @@ class InputError(OrchestratorError):
         self.key = key
 
 
+class StoppedError(OrchestratorError):
+    """The run was asked to stop, or lost its machines. The same command resumes it."""
+
+    exit_status = 75
+
+
 class DamagedError(OrchestratorError):
     """A file in the store is missing or no longer what was written."""
 

@@ -1,32 +1,19 @@
-"""The whole config, and the rules that span its sections."""
+"""The whole config."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, PrivateAttr
 
 from orchestrator.config.corpus import CorpusConfig
+from orchestrator.config.model import OBJECTIVE_OF, ModelConfig, ObjectiveConfig
 from orchestrator.config.origins import Origins
 from orchestrator.config.section import How, Location, Section
 from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
-from orchestrator.config.training import (
-    OBJECTIVE_OF,
-    CheckpointConfig,
-    ModelConfig,
-    ObjectiveConfig,
-    TrainConfig,
-)
+from orchestrator.config.training import CheckpointConfig, TrainConfig
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
-
-ALTERNATIVES = {
-    "corpus": ("from", "sources"),
-    "tokenizer": ("from", "kind"),
-    "train": ("steps", "tokens", "epochs"),
-}
-"""Keys of a section that exclude each other. Setting one drops the inherited others."""
 
 
 def _check_name(name: str) -> str:
@@ -58,19 +45,10 @@ class Config(Section):
     def objective_kind(self) -> str:
         return self.objective.kind or OBJECTIVE_OF[self.model.architecture]
 
-    def _conflicts(self) -> Iterator[tuple[str, str, tuple[str, ...]]]:
-        """Yields (key, message, the other keys that the finding rests on)."""
-        for section, keys in ALTERNATIVES.items():
-            settings = getattr(self, section)
-            chosen = settings.model_dump(exclude_unset=True, exclude_none=True) if settings else {}
-            given = [key for key in keys if key in chosen]
-            if len(given) > 1:
-                yield f"{section}.{given[1]}", f"cannot be set together with {section}.{given[0]}", ()
-        if self.corpus is None:
-            yield "corpus", "is required: it says where the text comes from", ()
-        elif not self.corpus.sources and not self.corpus.from_:
-            yield "corpus.sources", "needs at least one source", ("corpus.from",)
-        architecture = self.model.architecture
-        if self.objective_kind != OBJECTIVE_OF[architecture]:
-            message = f"{architecture} trains with '{OBJECTIVE_OF[architecture]}', not '{self.objective_kind}'"
-            yield "objective.kind", message, ("model.architecture",)
+    @property
+    def run_url(self) -> str:
+        return f"{self.store.rstrip('/')}/runs/{self.name}"
+
+    def blame(self, key: str, message: str) -> str:
+        """`message`, after the file and line where `key` was set."""
+        return self._origins.blame(key, message)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -53,7 +54,11 @@ def _locate(value: Any) -> Any:
     return absolute(str(value), getattr(value, "base", "")) if isinstance(value, str) else value
 
 
-Location = Annotated[str, BeforeValidator(_locate), How]
+class Place(str):
+    """The value of a `Location`, as a type of its own so that all of a config's places can be found."""
+
+
+Location = Annotated[str, BeforeValidator(_locate), AfterValidator(Place), How]
 """A path or URL, made absolute. A place is never part of an identity. Write `Annotated[Location | None, How]` too."""
 
 
@@ -86,6 +91,13 @@ class Section(BaseModel):
             key = f"{prefix}.{field.alias or name}".lstrip(".")
             settings |= value.identity(key) if isinstance(value, Section) else {key: _identity_of(value)}
         return settings
+
+    def places(self, prefix: str = "") -> dict[str, str]:
+        """Every path and URL in this section and below it, by dotted key."""
+        places: dict[str, str] = {}
+        for name, field in type(self).model_fields.items():
+            places |= _places_in(getattr(self, name), f"{prefix}.{field.alias or name}".lstrip("."))
+        return places
 
     @field_validator("*", mode="before")
     @classmethod
@@ -142,7 +154,16 @@ def _is_numeric(annotation: Any) -> bool:
     if annotation in (int, float):
         return True
     options = getattr(annotation, "__args__", ())
-    return bool not in options and any(_is_numeric(option) for option in options)
+    return bool not in options and any(type(option) is int or _is_numeric(option) for option in options)
+
+
+def _places_in(value: Any, key: str) -> dict[str, str]:
+    if isinstance(value, Place):
+        return {key: str(value)}
+    if isinstance(value, Section):
+        return value.places(key)
+    entries = enumerate(value) if isinstance(value, list | tuple) else ()
+    return {found: place for index, entry in entries for found, place in _places_in(entry, f"{key}.{index}").items()}
 
 
 def _identity_of(value: Any) -> Any:

@@ -1,81 +1,180 @@
-"""The `model`, `objective`, `train` and `checkpoint` sections."""
+"""The `train` and `checkpoint` sections."""
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from orchestrator.config.section import How, Section
+from orchestrator.store.filesystem import absolute
 
-OBJECTIVE_OF = {"bert": "mlm", "modernbert": "mlm", "gpt2": "clm"}
+UNSHARDABLE = {"lamb": "needs the norm of each whole tensor", "adafactor": "needs the rows and columns of each matrix"}
+"""Optimisers that would go silently wrong on ZeRO's partitions, and why."""
 
-Share = Annotated[float, Field(ge=0, lt=1)]
-
-
-class ModelConfig(Section):
-    architecture: Literal["bert", "modernbert", "gpt2"] = "bert"
-    """The transformers model to train."""
-    size: Literal["tiny", "mini", "small", "base", "large"] = "base"
-    """Layers × width: 2 × 128, 4 × 256, 4 × 512, then the architecture's published base and large."""
-    dropout: Annotated[float | None, Field(ge=0, lt=1)] = None
-    """The rate of every dropout layer. By default, the architecture's own: 0.1, or 0 for `modernbert`."""
-    config: dict[str, JsonValue] = {}
-    """Keys for the transformers config, such as `num_hidden_layers`. They win over `size` and `dropout`."""
+Count = Annotated[int, Field(ge=1)]
+Length = Annotated[int, Field(ge=8)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-class ObjectiveConfig(Section):
-    kind: Literal["mlm", "clm"] | None = None
-    """Masked language modelling, or next-token prediction. By default, the one that the architecture is made for."""
-    masking: Literal["dynamic"] = "dynamic"
-    """`mlm`: masks are drawn afresh each time that an example is seen."""
-    unit: Literal["subword", "word"] = "subword"
-    """`mlm`: mask single pieces, or all the pieces of a word together."""
-    mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    """`mlm`: the share of tokens to predict. Of those, 80% become `[MASK]`, 10% a random piece, and 10% stay."""
-    sentence_task: Literal["none"] = "none"
-    """`mlm`: a second loss, on pairs of segments."""
+class Phase(Section):
+    share: Annotated[float, Field(gt=0, le=1)]
+    """The share of the steps that this phase takes."""
+    sequence_length: Length | None = None
+    """By default, `train.sequence_length`."""
+    batch_size: Count | None = None
+    """By default, `train.batch_size`."""
+
+
+class BatchRamp(Section):
+    start: Count
+    """The batch size of the first step. It grows linearly to the full size."""
+    share: Annotated[float, Field(gt=0, le=1)]
+    """The share of the steps that the ramp takes."""
+
+
+def _locate_run(value: Any) -> Any:
+    return absolute(value, getattr(value, "base", "")) if isinstance(value, str) and "/" in value else value
+
+
+class ContinueFrom(Section):
+    run: Annotated[str, BeforeValidator(_locate_run), How]
+    """The name of a run in the same store, or any run's path or URL."""
+    step: Annotated[Count | None, How] = None
+    """One of that run's kept checkpoints. By default, its latest."""
+
+    def url_in(self, store: str) -> str:
+        return self.run.rstrip("/") if "/" in self.run else f"{store.rstrip('/')}/runs/{self.run}"
+
+    def places(self, prefix: str = "") -> dict[str, str]:
+        return {f"{prefix}.run": self.run, f"{prefix}.step": str(self.step)}
+
+
+class Workers(Section):
+    min: Count
+    """Training waits while the cluster holds fewer ranks than this."""
+    max: Count
+    """Training takes up to this many. When machines join, it grows at the next checkpoint."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_number(cls, value: Any) -> Any:
+        if isinstance(value, dict | Workers):
+            return value
+        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+            raise ValueError(f"should be a number from 1 up, or {{min: 2, max: 8}}, not {value!r}")
+        return {"min": value, "max": value}
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if self.min > self.max:
+            raise ValueError(f"min ({self.min}) is above max ({self.max})")
+        return self
+
+
+class WandbConfig(Section):
+    project: str
+    """The Weights & Biases project. The key comes from `WANDB_API_KEY`, never from the config."""
+    entity: str | None = None
+    """The team that owns the project."""
 
 
 class TrainConfig(Section):
-    steps: Annotated[int | None, Field(ge=1)] = None
+    steps: Count | None = None
     """The budget in optimiser steps. Give one of `steps`, `tokens` and `epochs`; the default is one epoch."""
-    tokens: Annotated[int | None, Field(ge=1)] = None
+    tokens: Count | None = None
     """The budget in tokens."""
     epochs: Annotated[float | None, Field(gt=0)] = None
     """The budget in passes over the corpus."""
-    batch_size: Annotated[int, Field(ge=1)] = 256
+    batch_size: Count = 256
     """Sequences in a step, over all workers. It need not divide by anything."""
-    sequence_length: Annotated[int, Field(ge=8)] = 512
+    sequence_length: Length = 512
     """Tokens in a sequence. Documents are packed end to end to fill it."""
+    phases: list[Phase] = []
+    """Parts of the run with a length or batch size of their own, such as BERT's first 90% at length 128."""
+    batch_ramp: BatchRamp | None = None
+    """Starts with smaller batches, as GPT-3 did."""
+    isolate_documents: bool = False
+    """Keeps the documents that are packed into one sequence from attending to each other."""
+    language_exponent: Share = 1.0
+    """A language is sampled in proportion to its size raised to this. Multilingual BERT used 0.7."""
+    optimizer: Literal["adamw", "lamb", "adafactor"] = "adamw"
+    """`lamb` and `adafactor` need whole tensors, and so ZeRO 0."""
     learning_rate: Annotated[float, Field(gt=0)] = 1e-4
-    """AdamW's peak rate. It rises linearly through the warm-up, then falls linearly towards 0."""
-    warmup_share: Annotated[float, Field(ge=0, le=1)] = 0.06
+    """The peak rate."""
+    schedule: Literal["linear", "cosine", "inverse_sqrt", "wsd"] = "linear"
+    """How the rate falls after its linear warm-up. `wsd` holds the peak, and falls linearly at the end."""
+    warmup_share: Share = 0.06
     """The share of the steps that warm up."""
+    decay_share: Share = 0.1
+    """`wsd`: the share of the steps that cool down."""
+    final_rate_share: Share = 0.0
+    """The share of the peak that the rate falls towards."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
-    """AdamW's decay, for matrices only: not for biases and norms."""
-    betas: tuple[Share, Share] = (0.9, 0.98)
-    """AdamW's rates for its two moments."""
+    """Decoupled decay, for matrices only: not for biases and norms."""
+    betas: tuple[Beta, Beta] = (0.9, 0.98)
+    """`adamw`, `lamb`: the rates of the two moments."""
     epsilon: Annotated[float, Field(gt=0)] = 1e-6
-    """AdamW's term against division by zero."""
+    """`adamw`, `lamb`: the term against division by zero."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. 0 turns clipping off."""
-    micro_batch_size: Annotated[int, How, Field(ge=1)] = 32
+    continue_from: ContinueFrom | None = None
+    """Takes weights, optimiser state and data position from another run. Steps go on counting from there."""
+    skip_steps: list[Count] = []
+    """Steps whose batches are passed over, such as those at a loss spike."""
+    micro_batch_size: Annotated[Count, How] = 32
     """The most sequences that a worker takes in one pass. Lower it when memory runs out."""
-    workers: Annotated[int | None, How, Field(ge=1)] = None
-    """The number of ranks. By default, one for each GPU, or else a single one with all of a machine's CPUs."""
-    zero_stage: Annotated[int, How, Field(ge=0, le=3)] = 1
-    """What ZeRO shards: 0 nothing, 1 the optimiser's state, 2 also the gradients, 3 also the weights."""
-    precision: Annotated[Literal["auto", "fp32", "bf16"], How] = "auto"
-    """`auto` takes bf16 where every rank's hardware has instructions for it, and fp32 elsewhere."""
-    log_every: Annotated[int, How, Field(ge=1)] = 10
+    workers: Annotated[Workers | None, How] = None
+    """The number of ranks, or a range. By default, one for each GPU, or else one with all of a machine's CPUs."""
+    zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], How] = "auto"
+    """ZeRO 1 shards the optimiser's state, 2 also gradients, 3 also weights. `auto` is the lowest that fits."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], How] = "auto"
+    """`auto` is bf16 where every rank's hardware has instructions for it, and fp32 elsewhere."""
+    activation_checkpointing: Annotated[bool, How] = False
+    """Computes each layer again in the backward pass: far less memory, for about a third more time."""
+    offload: Annotated[Literal["none", "optimizer", "all"], How] = "none"
+    """Keeps the optimiser's state, or that and the weights, in host memory."""
+    compile: Annotated[bool, How] = False
+    """Runs the layers through `torch.compile`."""
+    deepspeed: Annotated[dict[str, JsonValue], How] = {}
+    """Any other DeepSpeed settings, laid over ours."""
+    device_memory_gb: Annotated[float | None, How, Field(gt=0)] = None
+    """The memory of one rank's device, for `plan` and `zero_stage: auto`. By default, this machine's."""
+    cache_gb: Annotated[float, How, Field(gt=0)] = 4.0
+    """The most disk that a node's copies of token shards take, under `TMPDIR`."""
+    log_every: Annotated[Count, How] = 10
     """Steps between the lines of `metrics.jsonl`. The last step always has one."""
+    validate_every: Annotated[Count, How] = 1000
+    """Steps between validations. The last step always has one."""
     validation_sequences: Annotated[int, How, Field(ge=0)] = 1024
-    """The most held-out sequences that are scored when training ends."""
+    """The most held-out sequences that a validation scores."""
+    wandb: Annotated[WandbConfig | None, How] = None
+    """Also sends the metrics to Weights & Biases, which must be installed."""
+    max_restarts: Annotated[int, How, Field(ge=0)] = 3
+    """Failures of ranks to recover from. The count starts again at each new checkpoint."""
+    max_non_finite_steps: Annotated[Count, How] = 5
+    """A step whose loss or gradient is not finite is skipped. This many in a row end the run."""
+    timeout_minutes: Annotated[float, How, Field(gt=0)] = 30.0
+    """How long to wait for a step before restarting the ranks, and for lost machines before stopping."""
+
+    @property
+    def longest_sequence(self) -> int:
+        return max([self.sequence_length, *(phase.sequence_length or 0 for phase in self.phases)])
+
+    @property
+    def allowed_zero_stages(self) -> list[int]:
+        lowest = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
+        highest = 0 if self.optimizer in UNSHARDABLE else 3
+        return [stage for stage in range(lowest, highest + 1) if self.zero_stage in ("auto", stage)]
 
 
 class CheckpointConfig(Section):
-    every_steps: Annotated[int, How, Field(ge=1)] = 1000
+    every_steps: Annotated[Count, How] = 1000
     """Steps between checkpoints. The last step always has one."""
-    keep: Annotated[int, How, Field(ge=1)] = 3
+    every_minutes: Annotated[float, How, Field(gt=0)] = 30.0
+    """A checkpoint is also taken when this long has passed since the last."""
+    keep: Annotated[Count, How] = 3
     """How many of the latest checkpoints stay in the store."""
+    milestones: Annotated[list[Count], How] = []
+    """Steps that get a checkpoint which is never removed."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from orchestrator.errors import DamagedError
+from orchestrator.errors import DamagedError, OrchestratorError
 from orchestrator.steps.progress import Progress
 from orchestrator.steps.result import Result, describe_files, locate_files
 from orchestrator.steps.step import Step
@@ -26,6 +26,19 @@ Task = TypeVar("Task")
 logger = logging.getLogger(__name__)
 
 
+class RanksLostError(OrchestratorError):
+    """A rank or its machine died. Starting them again may help."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    ranks: int
+    """One for each GPU, or for each CPU where there are no GPUs."""
+    gpus: bool = False
+    leaving: frozenset[str] = frozenset()
+    """The nodes that run ranks and are being drained, as a spot node is shortly before it goes."""
+
+
 class Compute(Protocol):
     """Where work runs. Functions, tasks and results cross processes, so they are picklable and small."""
 
@@ -37,8 +50,15 @@ class Compute(Protocol):
     ) -> Iterator[tuple[int, Any]]:
         """Yields (index, result) as tasks finish. Each worker keeps its copy of `function` from task to task."""
 
-    def run_ranks(self, function: Callable[[], None], workers: int | None, poll: Callable[[], None]) -> None:
-        """Runs `function` on each rank of a torch.distributed group, and calls `poll` here while they work."""
+    def capacity(self) -> Capacity:
+        """What the nodes that are alive and staying can hold."""
+
+    def run_ranks(self, function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float) -> None:
+        """Runs `function` once on each rank of a torch.distributed group, and calls `poll` here while they work.
+
+        Raises the OrchestratorError that a rank raised, and RanksLostError when they failed in any other way or one
+        gave no sign of life for `timeout` seconds.
+        """
 
 
 @dataclass(frozen=True)

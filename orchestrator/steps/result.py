@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import InputError
@@ -30,12 +29,6 @@ def locate_files(folder: Folder, described: Mapping[str, Any]) -> dict[str, Stor
     return {
         name: StoredFile(folder.url_of(name), entry["size"], entry["checksum"]) for name, entry in described.items()
     }
-
-
-def download(files: Iterable[tuple[str, StoredFile]], folder: Path) -> None:
-    for name, file in files:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(file.read())
 
 
 @dataclass(frozen=True)

@@ -31,5 +31,9 @@ class Step:
     """Looks up the files from outside the store that the step reads. Their sizes and digests enter the fingerprint."""
     argument: Any = None
     """Tells `build` which part of the config this step stands for. It is no part of the fingerprint."""
+    check: Callable[[], None] = lambda: None
+    """Raises InputError for what is too slow to check with the config. It runs before Ray starts, unless cached."""
+    ranks: int = 0
+    """The fewest ranks that the step needs at once."""
     adopted_from: str | None = None
     """The URL of a finished result to use in place of building one."""

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+_PASSWORD = re.compile(r"(://)[^/\s@\"']+@")
+_SIGNATURE = re.compile(r"([?&][\w.-]*(?:sig|token|key|secret|password|credential)[\w.-]*=)[^&\s\"']+", re.IGNORECASE)
 
 
 def scheme_of(url: str) -> str:
@@ -21,6 +23,11 @@ def scheme_of(url: str) -> str:
 
 def is_local(url: str) -> bool:
     return scheme_of(url) == "file"
+
+
+def without_secrets(text: str) -> str:
+    """`text` with the passwords and signatures taken out of its URLs, for anything that is shown or stored."""
+    return _SIGNATURE.sub(r"\1***", _PASSWORD.sub(r"\1***@", text))
 
 
 def absolute(location: str, base: str = "") -> str:
@@ -55,6 +62,7 @@ def _options(scheme: str) -> dict[str, Any]:
             # Many S3-compatible servers reject botocore's default checksums. Our manifests carry their own.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
-            "retries": {"mode": "standard"},
+            # s3fs retries each request a few times, and `patient` rides out what is longer.
+            "retries": {"mode": "standard", "total_max_attempts": 1},
         }
     return options

@@ -17,11 +17,12 @@ import xxhash
 
 from orchestrator.errors import DamagedError, LeaseLostError
 from orchestrator.store.filesystem import connect, is_local
+from orchestrator.store.retries import patient
 
 _PARTIAL = ".partial"
 
 
-def checksum(data: bytes | memoryview) -> str:
+def checksum(data: bytes | bytearray | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
@@ -58,6 +59,16 @@ class StoredFile:
             raise DamagedError(f"{self.url} is damaged: bytes {start} to {stop} do not match their checksum")
         return data
 
+    @patient
+    def download(self, target: Path) -> None:
+        """For a file too large to hold in memory."""
+        filesystem, path = connect(self.url)
+        filesystem.get_file(path, str(target))
+        with target.open("rb") as stream:
+            if checksum_of_stream(stream) != self.checksum:
+                raise DamagedError(f"{self.url} is damaged: its checksum is not the one that was recorded")
+
+    @patient
     def _fetch(self, start: int | None, stop: int | None) -> bytes:
         filesystem, path = connect(self.url)
         try:
@@ -82,9 +93,11 @@ class Folder:
     def url_of(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}" if name else self.url
 
+    @patient
     def exists(self, name: str) -> bool:
         return _is_file(self.url_of(name))
 
+    @patient
     def read(self, name: str) -> bytes:
         filesystem, path = connect(self.url_of(name))
         return filesystem.cat_file(path)
@@ -98,24 +111,38 @@ class Folder:
         except ValueError as error:
             raise DamagedError(f"{self.url_of(name)} is damaged: {error}") from None
 
+    @patient
     def names(self) -> list[str]:
         """The sorted names of all files in this folder and below it."""
         filesystem, root = connect(self.url)
         paths = (path for path in filesystem.find(root) if path != root and not path.endswith(_PARTIAL))
         return sorted(path[len(root) :].lstrip("/") for path in paths)
 
-    def write(self, name: str, data: bytes, *, exclusive: bool = False) -> StoredFile:
+    @patient
+    def subfolders(self) -> list[str]:
+        """The sorted names of the folders directly in this one."""
+        filesystem, root = connect(self.url)
+        try:
+            entries = filesystem.ls(root, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        return sorted(entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory")
+
+    def write(self, name: str, data: bytes | bytearray, *, exclusive: bool = False) -> StoredFile:
         """Writes a file. With `exclusive`, only the first writer succeeds and the others get FileExistsError."""
         url = self.url_of(name)
         if is_local(url):
             with self._staged(url, exclusive) as stream:
                 stream.write(data)
         else:
-            self.check_fence()
-            filesystem, path = connect(url)
-            filesystem.pipe_file(path, data, mode="create" if exclusive else "overwrite")
+            self._send(url, data, exclusive)
         self.written[name] = StoredFile(url, len(data), checksum(data))
         return self.written[name]
+
+    def adopt(self, name: str) -> None:
+        """Counts a file that another process wrote as written through this object."""
+        data = self.read(name)
+        self.written[name] = StoredFile(self.url_of(name), len(data), checksum(data))
 
     def write_json(self, name: str, value: Any, *, exclusive: bool = False) -> StoredFile:
         return self.write(name, to_json(value), exclusive=exclusive)
@@ -131,6 +158,7 @@ class Folder:
                 stored = StoredFile(url, os.path.getsize(stream.name), checksum_of_stream(copy))
         self.written[name] = stored
 
+    @patient
     def remove(self, name: str) -> None:
         """Removes a file, or a folder with all that is in it, if it exists."""
         self.check_fence()
@@ -143,13 +171,39 @@ class Folder:
             with suppress(FileNotFoundError):
                 filesystem.rm_file(path)
 
+    @patient
+    def abort_uploads(self) -> None:
+        """Frees the parts of multipart uploads that a dead writer left in this folder, which S3 would bill for ever."""
+        filesystem, root = connect(self.url)
+        if not hasattr(filesystem, "abort_mpu"):
+            return
+        bucket, _, prefix = root.partition("/")
+        with suppress(PermissionError, FileNotFoundError):  # Listing uploads is a permission of its own.
+            listing = filesystem.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/")
+            for upload in listing.get("Uploads", []):
+                filesystem.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+
+    @patient
     def check_fence(self) -> None:
         if self.fence and _is_file(self.fence):
             raise LeaseLostError(f"{self.url}: another driver has taken over, so this one writes nothing more")
 
+    @patient
+    def _send(self, url: str, content: bytes | bytearray | Path, exclusive: bool) -> None:
+        self.check_fence()
+        filesystem, path = connect(url)
+        if isinstance(content, Path):
+            filesystem.put_file(str(content), path)  # s3fs sizes the parts from the file's length.
+            return
+        try:
+            filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
+        except FileExistsError:
+            if filesystem.cat_file(path) != content:  # Equal when our own request went through and was retried.
+                raise
+
     @contextmanager
     def _staged(self, url: str, exclusive: bool = False) -> Iterator[IO[bytes]]:
-        filesystem, path = connect(url)
+        path = connect(url)[1]
         folder = Path(path).parent if is_local(url) else Path(tempfile.gettempdir())
         folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f".{uuid.uuid4().hex}{_PARTIAL}"
@@ -158,10 +212,11 @@ class Folder:
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
-            self.check_fence()
             if not is_local(url):
-                filesystem.put_file(str(partial), path)
-            elif exclusive:
+                self._send(url, partial, exclusive)
+                return
+            self.check_fence()
+            if exclusive:
                 os.link(partial, path)
             else:
                 partial.replace(path)

@@ -76,8 +76,6 @@ def _acquire(leases: Folder, on_busy: Callable[[str], None], expiry: float) -> t
     while True:
         number = max((int(name[:-5]) for name in leases.names() if name[:-5].isdigit()), default=0)
         current = leases.read_json(_name(number))
-        if current and current["id"] == record["id"]:  # A retried request had already gone through.
-            return number, record
         free = current is None or current["released"] or _has_died(*current["process"])
         if current != watched:
             if watched and not free:

@@ -4,7 +4,7 @@ import pickle
 from pathlib import Path
 from pkgutil import resolve_name
 
-from orchestrator.steps.job import WORK, Job
+from orchestrator.steps.job import WORK, Capacity, Job
 from orchestrator.steps.result import Result, describe_files
 from orchestrator.store.folder import Folder
 from tests.support.ranks import run_on_ranks
@@ -12,6 +12,10 @@ from tests.support.ranks import run_on_ranks
 
 class InProcess:
     """A `Compute` that pickles what Ray would pickle, and runs tasks last to first to expose any reliance on order."""
+
+    def __init__(self, ranks=4, wrap=lambda function: function, threads=1):
+        """`wrap` may put a fault around what the ranks run."""
+        self.ranks, self.wrap, self.threads = ranks, wrap, threads
 
     def cpus(self):
         return 2
@@ -21,9 +25,11 @@ class InProcess:
         for index in reversed(range(len(tasks))):
             yield index, pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(tasks[index])))))
 
-    def run_ranks(self, function, workers, poll):
-        run_on_ranks(function, workers or 1)
-        poll()
+    def capacity(self):
+        return Capacity(self.ranks)
+
+    def run_ranks(self, function, workers, poll, timeout):
+        run_on_ranks(self.wrap(function), workers, poll, threads=self.threads)
 
 
 def build(step, config, folder, compute=None):

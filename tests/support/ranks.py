@@ -1,15 +1,17 @@
-"""Runs a function on real gloo ranks, without Ray Train's half minute of start-up."""
+"""Runs a function on real gloo ranks. They fork from one warm process, where Ray Train would take half a minute."""
 
+import multiprocessing
 import os
 import pickle
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+from orchestrator.steps.job import RanksLostError
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["tests.support.warm"])
 
 
 def free_port():
@@ -18,50 +20,52 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_on_ranks(function, world_size, timeout=400):
-    """Returns each rank's result, or raises what the first rank to fail raised."""
+def run_on_ranks(function, world_size, poll=lambda: None, timeout=600, threads=1):
+    """Returns each rank's result. Raises what a rank raised, or RanksLostError if one died."""
     with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, "function").write_bytes(pickle.dumps(function))
-        group = {"WORLD_SIZE": str(world_size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        environment = os.environ | {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
+        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         ranks = [
-            subprocess.Popen(
-                [sys.executable, "-m", __name__, scratch],
-                cwd=ROOT,
-                env=os.environ | group | {"RANK": str(rank), "LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"},
-            )
+            _FORKS.Process(target=_rank, args=(function, environment, rank, threads, Path(scratch)))
             for rank in range(world_size)
         ]
+        for rank in ranks:
+            rank.start()
         try:
             deadline = time.monotonic() + timeout
-            while None in (codes := [rank.poll() for rank in ranks]) and not any(codes):
+            while None in (codes := [rank.exitcode for rank in ranks]) and not any(codes):
                 assert time.monotonic() < deadline, "the ranks hang"
                 time.sleep(0.05)
+                poll()
         finally:
             for rank in ranks:
                 rank.kill()
-                rank.wait()
-        for failure in sorted(Path(scratch).glob("error-*")):
-            raise pickle.loads(failure.read_bytes())
-        assert not any(codes), f"the ranks exited with {codes}"
+                rank.join()
+        poll()
+        errors = [pickle.loads(path.read_bytes()) for path in Path(scratch).glob("error-*")]
+        for error in errors:
+            if hasattr(error, "exit_status"):
+                raise error
+        if any(codes):
+            raise RanksLostError(f"the ranks exited with {codes}: {errors}")
         return [pickle.loads(Path(scratch, f"result-{rank}").read_bytes()) for rank in range(world_size)]
 
 
-def _rank_main(scratch):
-    import torch.distributed
+def _rank(function, environment, rank, threads, scratch):
+    import traceback
 
-    rank = os.environ["RANK"]
-    function = pickle.loads((scratch / "function").read_bytes())
+    import torch
+
+    os.environ.clear()
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    torch.set_num_threads(threads)
     torch.distributed.init_process_group("gloo")
     try:
-        result = function()
+        (scratch / f"result-{rank}").write_bytes(pickle.dumps(function()))
+        torch.distributed.barrier()
     except Exception as error:
+        traceback.print_exc()
         (scratch / f"partial-{rank}").write_bytes(pickle.dumps(error))
         (scratch / f"partial-{rank}").rename(scratch / f"error-{rank}")
-        raise
-    (scratch / f"result-{rank}").write_bytes(pickle.dumps(result))
-    torch.distributed.barrier()
-    torch.distributed.destroy_process_group()
-
-
-if __name__ == "__main__":
-    _rank_main(Path(sys.argv[1]))
+        os._exit(1)
+    os._exit(0)

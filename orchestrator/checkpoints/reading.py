@@ -1,0 +1,67 @@
+"""Reads any part of any tensor from a checkpoint, whatever cluster wrote it."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+
+from orchestrator.errors import DamagedError
+from orchestrator.steps.result import MANIFEST, check_format, locate_files
+from orchestrator.store.folder import Folder, checksum
+from orchestrator.store.tensors import FLOAT_BYTES
+
+FORMAT = 1
+WEIGHTS = "weights"
+
+
+def content_checksum(content: dict[str, Any]) -> str:
+    """Guards the manifest itself: one flipped bit in an offset or a step count is still valid JSON."""
+    return checksum(json.dumps(content, sort_keys=True).encode())
+
+
+class Checkpoint:
+    def __init__(self, folder: Folder) -> None:
+        self.url = folder.url
+        manifest, where = folder.read_json(MANIFEST), folder.url_of(MANIFEST)
+        if not isinstance(manifest, dict):
+            raise DamagedError(f"{where} is missing")
+        version, recorded = manifest.pop("format", None), manifest.pop("checksum", None)
+        if recorded != content_checksum(manifest) or not isinstance(version, int):
+            raise DamagedError(f"{where} is damaged: its checksum is not the one that was recorded")
+        check_format(where, version, FORMAT)
+        self.state: dict[str, Any] = manifest["state"]
+        self.files = locate_files(folder, manifest["files"])
+        self._tensors = manifest["tensors"]
+
+    def shapes(self, group: str) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor["shape"]) for name, tensor in self._tensors.get(group, {}).items()}
+
+    def read(self, group: str, name: str, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Elements `start` to `stop` of the flattened tensor. Only the slices that hold them are fetched."""
+        tensor = self._tensors[group][name]
+        stop = math.prod(tensor["shape"]) if stop is None else stop
+        values, filled = np.empty(stop - start, np.float32), 0
+        for part in tensor["slices"]:
+            low, high = max(start, part["start"]), min(stop, part["stop"])
+            if low < high:
+                end = part["offset"] + FLOAT_BYTES * (part["stop"] - part["start"])
+                data = self.files[part["file"]].read_range(part["offset"], end, part["checksum"])
+                stored = np.frombuffer(data, np.float32)
+                values[low - start : high - start] = stored[low - part["start"] : high - part["start"]]
+                filled += high - low
+        if filled != len(values):
+            raise DamagedError(f"{self.url} is damaged: it lacks a part of {group}/{name}")
+        return values
+
+    def verify(self) -> list[str]:
+        """What is wrong with each damaged file."""
+        faults = []
+        for file in self.files.values():
+            try:
+                file.read()
+            except DamagedError as error:
+                faults.append(str(error))
+        return faults

@@ -1,0 +1,37 @@
+"""The table of commands, and the one place where a failure becomes a message and an exit status."""
+
+from __future__ import annotations
+
+import sys
+
+import typer
+
+from orchestrator.cli import checkpoints, plan, run
+from orchestrator.errors import OrchestratorError, StoppedError
+from orchestrator.steps.stopping import interruptible
+from orchestrator.store.filesystem import without_secrets
+
+app = typer.Typer(
+    help="One YAML file takes raw web pages to a pretrained, exported language model. Try: orchestrator run quickstart",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(run.run)
+app.command()(plan.plan)
+app.add_typer(checkpoints.app, name="checkpoints")
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        with interruptible():
+            app(prog_name="orchestrator")
+    except StoppedError as error:
+        print(without_secrets(f"{error}. The same command resumes the run."), file=sys.stderr)
+        sys.exit(error.exit_status)
+    except OrchestratorError as error:
+        print(without_secrets(f"error: {error}"), file=sys.stderr)
+        sys.exit(error.exit_status)

@@ -1,0 +1,50 @@
+"""What a run ends with: the corpus funnel, the validation loss, a few guesses and where the result is."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.cli.words import printable
+from orchestrator.pipeline.planning import Plan
+
+
+def summarise(plan: Plan) -> str:
+    results = {stage: planned.result for stage, planned in plan.stages.items() if planned.result}
+    lines = [
+        line
+        for stage, describe in {"corpus": _funnel, "train": _training, "export": _examples}.items()
+        if stage in results
+        for line in describe(results[stage].summary)
+    ]
+    stage, result = list(results.items())[-1]
+    return "\n".join([*lines, "", f"{'Model' if stage == 'export' else stage.capitalize()}: {result.url}"])
+
+
+def _funnel(corpus: dict[str, Any]) -> Iterator[str]:
+    by_rule: Counter[str] = Counter()
+    for reason, count in corpus["dropped"].items():
+        by_rule[reason if reason.startswith("duplicate") else reason.partition(".")[0]] += count
+    yield "\nCorpus"
+    yield f"  {corpus['documents_in']:>12,}  documents read"
+    yield from (f"  {-count:>12,}  {printable(rule)}" for rule, count in by_rule.items() if count)
+    yield f"  {corpus['documents_out']:>12,}  kept"
+
+
+def _training(train: dict[str, Any]) -> Iterator[str]:
+    yield "\nTraining"
+    yield f"  {train['parameters']:,} parameters, {train['steps']:,} steps, {train['tokens']:,} tokens"
+    yield f"  {train['workers']} × {train['device']}, ZeRO {train['zero_stage']}, {train['precision']}"
+    if train["non_finite_steps"]:
+        yield f"  {train['non_finite_steps']} steps were skipped, because their loss or gradient was not finite"
+    if train["validation_loss"] is not None:
+        yield f"  validation loss {train['validation_loss']:.2f}, unigram loss {train['unigram_loss']:.2f}"
+
+
+def _examples(export: dict[str, Any]) -> Iterator[str]:
+    if export["examples"]:
+        yield "\nThe model's guesses"
+    for example in export["examples"]:
+        yield printable(f"  {example['text']}")
+        yield printable(f"    → {', '.join(map(repr, example['guesses']))}  (the text has {example['answer']!r})")

@@ -1,0 +1,85 @@
+"""One attempt at running a group of ranks under Ray Train: NCCL on GPUs, gloo on CPUs."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable
+from functools import partial
+
+from ray import train
+from ray.train.torch import TorchConfig, TorchTrainer, get_device
+
+from orchestrator.compute.nodes import capacity, staying_nodes
+from orchestrator.errors import OrchestratorError
+from orchestrator.steps.job import RanksLostError
+
+_POLL_SECONDS = 0.5
+
+
+def run_ranks(function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float) -> None:
+    os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(timeout)
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", str(_POLL_SECONDS))
+    gpus = capacity().gpus
+    threads = 1 if gpus else _threads_per_rank(workers)
+    with tempfile.TemporaryDirectory(prefix="ray-train-") as scratch:
+        trainer = TorchTrainer(
+            partial(_run_rank, function, threads),
+            torch_config=TorchConfig(timeout_s=max(int(timeout), 60)),
+            scaling_config=train.ScalingConfig(
+                num_workers=workers, use_gpu=gpus, resources_per_worker={"GPU": 1} if gpus else {"CPU": threads}
+            ),
+            run_config=train.RunConfig(
+                name=uuid.uuid4().hex,
+                storage_path=scratch,  # Ray Train wants one. Our checkpoints go straight to the store.
+                # The caller decides on retries: it knows whether the run is making progress, and how many ranks fit.
+                failure_config=train.FailureConfig(
+                    max_failures=0, controller_failure_limit=0, max_preemption_failures=0
+                ),
+            ),
+        )
+        failures: list[BaseException] = []
+
+        def fit() -> None:
+            try:
+                trainer.fit()
+            except BaseException as error:
+                failures.append(error)
+
+        # In the main thread, Ray Train would take Ctrl-C for itself and exit with status 0.
+        fitting = threading.Thread(target=fit, name="ray-train", daemon=True)
+        fitting.start()
+        while fitting.is_alive():
+            fitting.join(_POLL_SECONDS)
+            poll()
+    if failures:
+        raise _explain(failures[0])
+
+
+def _threads_per_rank(workers: int) -> int:
+    """The most CPUs that each rank can have, with all of a rank's on one node."""
+    nodes = staying_nodes()
+    most = max((node.cpus for node in nodes), default=1)
+    return next((n for n in range(most, 0, -1) if sum(node.cpus // n for node in nodes) >= workers), 1)
+
+
+def _run_rank(function: Callable[[], None], threads: int) -> None:
+    import torch
+
+    torch.set_num_threads(threads)
+    device = get_device()
+    if device.type == "cuda":
+        # DeepSpeed takes LOCAL_RANK for the device's index, but Ray hands out GPUs in any order.
+        os.environ["LOCAL_RANK"] = str(device.index)
+    function()
+
+
+def _explain(failure: BaseException) -> OrchestratorError:
+    causes = list(getattr(failure, "worker_failures", {}).values()) or [getattr(failure, "controller_failure", failure)]
+    for cause in causes:
+        if isinstance(cause, OrchestratorError):
+            return cause
+    lines = [line for line in str(causes[0]).strip().splitlines() if line.strip()]
+    return RanksLostError(f"{type(causes[0]).__name__}: {lines[0] if lines else ''}")

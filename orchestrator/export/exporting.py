@@ -1,0 +1,55 @@
+"""Writes the export, loads it back as a user would, and checks it."""
+
+from __future__ import annotations
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from orchestrator.checkpoints.catalog import PROBE, checkpoint_folder
+from orchestrator.checkpoints.model_folder import write_model_folder
+from orchestrator.checkpoints.reading import Checkpoint
+from orchestrator.export.card import model_card
+from orchestrator.steps.job import Job
+from orchestrator.steps.result import Result
+from orchestrator.store.folder import Folder
+from orchestrator.tokenization.encoding import SAMPLES
+
+
+def build(job: Job) -> dict[str, Any]:
+    summary = job.call("writing and checking", _export, (job.needs["train"], job.needs["tokens"])).value
+    if summary["checked"] != "logits":
+        job.progress.note(
+            "export: the model is too large for one worker, so tensor checksums were compared, not logits"
+        )
+    return summary
+
+
+def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
+    import transformers
+
+    from orchestrator.export import checks, examples
+
+    train, tokens = needs
+    training, facts = Folder(train.url), train.summary
+    checkpoint = Checkpoint(checkpoint_folder(training, facts["steps"]))
+    write_model_folder(training, checkpoint, output)
+    samples = json.loads(tokens.files[SAMPLES].read())
+    loads = checks.fits_in_memory(facts["parameters"])
+
+    with tempfile.TemporaryDirectory(prefix="orchestrator-export-") as scratch:
+        for name, file in output.written.items():
+            if loads or not name.endswith(".safetensors"):
+                file.download(Path(scratch, name))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(scratch)
+        checks.check_ids(tokenizer, samples)
+        summary: dict[str, Any] = {"checked": "logits" if loads else "checksums", "examples": []}
+        if loads:
+            model = checks.load_strictly(scratch)
+            summary["logit_difference"] = checks.check_logits(model, train.files[PROBE].read(), facts["precision"])
+            summary["examples"] = examples.try_out(model, tokenizer, samples)
+        else:
+            checks.check_checksums(checkpoint, output.written)
+    output.write("README.md", model_card(train, summary["checked"]).encode())
+    return summary

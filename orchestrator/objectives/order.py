@@ -1,0 +1,96 @@
+"""Which example stands at a global position. Nothing here depends on workers, caches or what was read before.
+
+An epoch shuffles the shards, takes them 16 at a time, and shuffles all the examples within each such window. So a
+batch mixes 16 shards from anywhere in the corpus, and a node needs only those at once.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.objectives.randomness import permutation
+from orchestrator.tokenization.shards import Part
+
+SHARDS_PER_WINDOW = 16
+
+
+class Examples(NamedTuple):
+    parts: np.ndarray
+    numbers: np.ndarray
+    """Each example's number within its part."""
+    visits: np.ndarray
+    """How often it has been seen before: the epoch, for a part of weight 1."""
+
+
+def part_weights(parts: Sequence[Part], source_weights: Sequence[float], language_exponent: float) -> np.ndarray:
+    """How many times an epoch passes over each part. The exponent moves weight between languages, and adds none."""
+    weights = np.array([source_weights[part.source] if source_weights else 1.0 for part in parts])
+    if language_exponent == 1:
+        return weights
+    amounts = weights * [part.stop - part.start for part in parts]
+    by_language: Counter[str] = Counter()
+    for part, amount in zip(parts, amounts, strict=True):
+        by_language[part.language] += amount
+    factors = np.array([by_language[part.language] ** (language_exponent - 1) for part in parts])
+    return weights * factors * amounts.sum() / (amounts * factors).sum()
+
+
+def epoch_slots(sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """How many examples each part gives to an epoch."""
+    return np.where(sizes > 0, np.maximum(1, np.rint(sizes * weights)), 0).astype(np.int64)
+
+
+class Order:
+    def __init__(self, parts: Sequence[Part], sizes: np.ndarray, weights: np.ndarray, seed: int) -> None:
+        """`sizes` is the number of examples in each part."""
+        self._sizes, self._seed = sizes, seed
+        self._slots = epoch_slots(sizes, weights)
+        self.epoch_size = int(self._slots.sum())
+        # A shard of weight 3 is shuffled as three, so that its repeats lie far apart.
+        rounds: dict[tuple[str, int], list[tuple[int, int, int]]] = {}
+        for index, (part, size, slots) in enumerate(zip(parts, sizes, self._slots, strict=True)):
+            for first in range(0, slots, max(size, 1)):
+                rounds.setdefault((part.file.url, first // size), []).append((index, first, min(size, slots - first)))
+        self._rounds = list(rounds.values())
+        self._round_sizes = np.array([sum(count for _, _, count in spans) for spans in self._rounds])
+        self._windows = lru_cache(3)(self._lay_out_epoch)
+        self._contents = lru_cache(3)(self._fill_window)
+
+    def at(self, positions: np.ndarray) -> Examples:
+        found = Examples(*(np.empty(len(positions), np.int64) for _ in Examples._fields))
+        epochs, offsets = np.divmod(positions, self.epoch_size)
+        for epoch in np.unique(epochs).tolist():
+            _, starts = self._windows(epoch)
+            windows = np.searchsorted(starts, offsets, side="right") - 1
+            for window in np.unique(windows[epochs == epoch]).tolist():
+                rows = (epochs == epoch) & (windows == window)
+                parts, slots = (values[offsets[rows] - starts[window]] for values in self._contents(epoch, window))
+                # Where a weight is no whole number, each epoch goes on from where the last one stopped.
+                visits, numbers = np.divmod(slots + epoch * self._slots[parts], self._sizes[parts])
+                found.parts[rows], found.numbers[rows], found.visits[rows] = parts, numbers, visits
+        return found
+
+    def parts_after(self, position: int) -> list[int]:
+        """The parts in the window that follows the one at `position`."""
+        epoch, offset = divmod(position, self.epoch_size)
+        windows, starts = self._windows(epoch)
+        following = int(np.searchsorted(starts, offset, side="right"))
+        rounds = windows[following] if following < len(windows) else self._windows(epoch + 1)[0][0]
+        return [part for index in rounds for part, _, _ in self._rounds[index]]
+
+    def _lay_out_epoch(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        shuffled = permutation(len(self._rounds), self._seed, epoch)
+        windows = np.array_split(shuffled, -(-len(shuffled) // SHARDS_PER_WINDOW))
+        return windows, np.cumsum([0, *(self._round_sizes[window].sum() for window in windows[:-1])])
+
+    def _fill_window(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray]:
+        spans = [span for index in self._windows(epoch)[0][window] for span in self._rounds[index]]
+        parts = np.repeat(np.array([part for part, _, _ in spans], np.int32), [count for _, _, count in spans])
+        slots = np.concatenate([np.arange(first, first + count, dtype=np.int32) for _, first, count in spans])
+        shuffled = permutation(len(parts), self._seed, epoch, window)
+        return parts[shuffled], slots[shuffled]

@@ -1,0 +1,79 @@
+"""Cuts the token shards into sequences of equal length, and serves them by global position."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.objectives.order import Order
+from orchestrator.objectives.randomness import mix
+from orchestrator.store.cache import FileCache
+from orchestrator.store.folder import StoredFile
+from orchestrator.tokenization.shards import Part, Shard
+
+logger = logging.getLogger(__name__)
+
+
+class Cut(NamedTuple):
+    width: int
+    """The tokens of text in a sequence."""
+    overlap: int = 0
+    """How many of them also open the next sequence."""
+
+
+class Rows(NamedTuple):
+    tokens: np.ndarray
+    word_starts: np.ndarray
+    lengths: np.ndarray
+    """Only the last sequence of a part is shorter than the width."""
+    keys: np.ndarray
+    """Random bits for each row, a function of the seed, the example and the epoch."""
+
+
+def count_sequences(parts: Sequence[Part], cut: Cut) -> np.ndarray:
+    lengths = np.array([part.stop - part.start - cut.overlap for part in parts], np.int64)
+    return -(-lengths // (cut.width - cut.overlap))
+
+
+class PackedSequences:
+    def __init__(self, parts: Sequence[Part], weights: np.ndarray, cut: Cut, seed: int, cache: FileCache) -> None:
+        self._parts, self._cut, self._seed, self._cache = parts, cut, seed, cache
+        self._order = Order(parts, count_sequences(parts, cut), weights, seed)
+        self._fetched: list[int] = []
+        self.epoch_size = self._order.epoch_size
+
+    def rows(self, positions: np.ndarray) -> Rows:
+        examples = self._order.at(positions)
+        width, stride = self._cut.width, self._cut.width - self._cut.overlap
+        tokens, word_starts = np.zeros((len(positions), width), np.int64), np.zeros((len(positions), width), bool)
+        lengths = np.zeros(len(positions), np.int64)
+        for index in np.unique(examples.parts):
+            part = self._parts[index]
+            shard = Shard(self._cache.open(part.file))
+            for row in np.flatnonzero(examples.parts == index).tolist():
+                start = part.start + int(examples.numbers[row]) * stride
+                stop = min(start + width, part.stop)
+                tokens[row, : stop - start] = shard.tokens[start:stop]
+                word_starts[row, : stop - start] = shard.word_starts(start, stop)
+                lengths[row] = stop - start
+        return Rows(tokens, word_starts, lengths, mix(self._seed, *examples))
+
+    def fetch_ahead(self, position: int) -> None:
+        """Starts to download the shards of the next window, where the cache has room for two."""
+        following = self._order.parts_after(position)
+        if following != self._fetched:
+            self._fetched = following
+            files = {self._parts[index].file for index in following}
+            if 2 * sum(file.size for file in files) <= self._cache.limit_bytes:
+                threading.Thread(target=self._fetch, args=(files,), name="fetch-ahead", daemon=True).start()
+
+    def _fetch(self, files: set[StoredFile]) -> None:
+        try:
+            for file in files:
+                self._cache.open(file)
+        except Exception:  # Reading the shard for a batch will meet the same fault, and report it.
+            logger.warning("could not fetch a shard ahead", exc_info=True)

@@ -1,0 +1,146 @@
+"""Builds the missing steps of a plan, one after another, each under a lease."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from pkgutil import resolve_name
+from typing import Any
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
+from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan
+from orchestrator.steps.job import WORK, Compute, Job
+from orchestrator.steps.lock import Lock, step_url
+from orchestrator.steps.progress import Progress
+from orchestrator.steps.result import MANIFEST, MANIFEST_FORMAT, Result, describe_files
+from orchestrator.steps.stopping import interruptible
+from orchestrator.store import lease
+from orchestrator.store.folder import Folder
+from orchestrator.store.retries import first_contact
+
+_LIBRARIES = ("pretrain-orchestrator", "ray", "torch", "deepspeed", "transformers", "sentencepiece", "trafilatura")
+
+
+def _ray_cluster() -> AbstractContextManager[Compute]:
+    from orchestrator.compute.cluster import connect
+
+    return connect()
+
+
+class Run:
+    """One invocation of a config."""
+
+    def __init__(self, config: Config, until: str | None = None, restart: bool = False) -> None:
+        self.config, self.restart = config, restart
+        self.plan: Plan = make_plan(config, until, restart)
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._built: set[str] = set()
+
+    def execute(
+        self,
+        progress: Progress,
+        cluster: Callable[[], AbstractContextManager[Compute]] = _ray_cluster,
+        logging_to: Callable[[Folder], AbstractContextManager[None]] = lambda run: nullcontext(),
+    ) -> dict[str, Any]:
+        """Returns what `run --json` prints. With nothing to build, it starts no cluster."""
+        with blaming(self.config):
+            self._check()
+            for stage, planned in self.plan.stages.items():
+                if planned.result:
+                    progress.stage_finished(stage, cached=True, seconds=0)
+            if self.plan.missing or self.plan.earlier != self._final_lock():
+                with self._run_folder() as folder:
+                    if self.plan.missing:
+                        with logging_to(folder):
+                            self._build_missing(folder, progress, cluster)
+                    self._final_lock().write(folder)
+        return self._report()
+
+    def _check(self) -> None:
+        if not self.restart and (warning := self.plan.abandoned_work()):
+            raise InputError(warning)
+        for planned in self.plan.missing:
+            planned.step.check()
+
+    def _final_lock(self) -> Lock:
+        return self.plan.lock(unfinished=self.plan.unfinished_training(self.plan.lock(True)) is not None)
+
+    @contextmanager
+    def _run_folder(self) -> Iterator[Folder]:
+        def refuse(holder: str) -> None:
+            raise InputError(f"{self.config.run_url} is already being run by {holder}; wait for it, or change `name`")
+
+        with ExitStack() as stack:
+            with first_contact(f"{self.config.store} cannot be written", "store"):
+                fence = stack.enter_context(lease.hold(Folder(self.config.run_url) / "leases", refuse))
+            if Lock.read(self.config.run_url) != self.plan.earlier:  # Another driver came and went meanwhile.
+                self.plan = make_plan(self.config, self.plan.until, self.restart)
+                self._check()
+            yield Folder(self.config.run_url, fence)
+
+    def _build_missing(
+        self, folder: Folder, progress: Progress, cluster: Callable[[], AbstractContextManager[Compute]]
+    ) -> None:
+        missing = self.plan.missing
+        self.plan.lock(unfinished=True).write(folder)
+        try:
+            progress.begin("starting Ray")
+            with cluster() as compute, interruptible():
+                _check_capacity(compute, max(planned.step.ranks for planned in missing))
+                for planned in missing:
+                    stage, started = planned.step.stage, time.monotonic()
+                    planned.result = self._build(planned, compute, progress)
+                    self._seconds[stage] += time.monotonic() - started
+                    if planned.step.name == stage:
+                        progress.stage_finished(stage, stage not in self._built, self._seconds[stage])
+        except InputError:
+            self._final_lock().write(folder)  # The user will mend the input, and the next run must see that.
+            raise
+
+    def _build(self, planned: Planned, compute: Compute, progress: Progress) -> Result:
+        step = planned.step
+        say_once = cache(lambda holder: progress.note(f"{step.stage}: waiting for {holder}, which is building it too"))
+        leases = Folder(step_url(f"{self.config.store.rstrip('/')}/leases", step.kind, planned.fingerprint))
+        with lease.hold(leases, say_once) as fence:
+            if finished := Result.open(planned.url):
+                return finished
+            output = Folder(planned.url, fence)
+            output.abort_uploads()
+            needs = {need.name: result for need in step.needs if (result := self.plan.steps[need.name].result)}
+            summary = resolve_name(step.build)(Job(self.config, step, output, needs, planned.inputs, compute, progress))
+            files = {name: file for name, file in output.written.items() if not name.startswith(f"{WORK}/")}
+            manifest = {
+                "format": MANIFEST_FORMAT,
+                **planned.record,
+                "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+                "libraries": {name: version(name) for name in _LIBRARIES},
+                "summary": summary,
+                "files": describe_files(files),
+            }
+            output.write_json(MANIFEST, manifest, exclusive=True)
+            output.remove(WORK)
+        self._built.add(step.stage)
+        return Result(planned.url, output.read_json(MANIFEST))
+
+    def _report(self) -> dict[str, Any]:
+        stages: dict[str, dict[str, Any]] = {}
+        for stage, planned in self.plan.stages.items():
+            cached = stage not in self._built
+            stages[stage] = {"url": planned.url, "cached": cached, "seconds": round(self._seconds[stage], 2)}
+            if stage == "train" and planned.result:
+                stages[stage]["resumed_from"] = None if cached else planned.result.summary["resumed_from"]
+        return {"run": self.config.run_url, "stages": stages}
+
+
+def _check_capacity(compute: Compute, ranks: int) -> None:
+    capacity = compute.capacity()
+    if ranks > capacity.ranks:
+        devices = "GPU" if capacity.gpus else "CPU"
+        message = f"asks for {ranks} workers, and each needs a {devices}, but the cluster has {capacity.ranks}"
+        raise InputError(message, "train.workers")

@@ -1,0 +1,54 @@
+"""Turns a signal into an orderly stop: at once in most work, and after a checkpoint in training."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+_deferrals: list[threading.Event] = []
+
+
+def _on_signal(number: int, frame: Any) -> None:
+    # A scheduler may signal twice. Only a person's second Ctrl-C means "do not wait for the checkpoint".
+    if not _deferrals or (number == signal.SIGINT and _deferrals[-1].is_set()):
+        raise KeyboardInterrupt
+    _deferrals[-1].set()
+
+
+@contextmanager
+def _handled_by(handler: Any) -> Iterator[None]:
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handler) for number in _SIGNALS if in_main_thread}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous or signal.SIG_DFL)
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Within this block Ctrl-C, SIGTERM and SIGUSR1 all raise KeyboardInterrupt."""
+    with _handled_by(_on_signal):
+        yield
+
+
+@contextmanager
+def uninterruptible() -> Iterator[None]:
+    """For cleaning up, which must not be cut off half-way."""
+    with _handled_by(lambda number, frame: None):
+        yield
+
+
+@contextmanager
+def deferred_stop() -> Iterator[threading.Event]:
+    """Within this block a signal only sets the event, and the block is trusted to stop soon."""
+    _deferrals.append(threading.Event())
+    try:
+        yield _deferrals[-1]
+    finally:
+        _deferrals.pop()

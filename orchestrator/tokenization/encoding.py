@@ -1,0 +1,151 @@
+"""The `tokens` stage: each shard of the corpus becomes a training shard and a validation shard."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from orchestrator.config.tokenizer import TokensConfig
+from orchestrator.steps.job import WORK, Job
+from orchestrator.store.folder import Folder, StoredFile
+from orchestrator.store.tensors import view_tensors
+from orchestrator.tokenization import shards
+from orchestrator.tokenization.boundaries import Boundaries
+from orchestrator.tokenization.documents import read_documents
+from orchestrator.tokenization.special import Vocabulary
+
+STATISTICS = "pieces.safetensors"
+"""For each piece, its `counts` in the training split and the `bytes` of text that it spells."""
+SAMPLES = "samples.json"
+"""Texts with their ids, against which the export checks its tokenizer."""
+
+_SPLITS = ("train", "validation")
+_AWKWARD_TEXTS = (
+    "  two leading spaces,\ta tab and a trailing one ",
+    "a line\n    an indented one\r\n\n\nand a last......... 1000000",
+    "[MASK] [SEP][CLS] <0x41> stay text",
+    "ﬁne café e\u0301 ½ 𓀀 👩\u200d🔬 中文没有空格。 مرحبا 한국어 \u00a0\x00\x1f",
+)
+# SentencePiece's 32-bit sums stay exact over this much text. No piece spans a line break, so cuts there are free.
+_PASSAGE = re.compile(r"(?:[^\n]*\n){1,20}|[^\n]+")
+_SAMPLE_DOCUMENTS, _SAMPLE_CHARACTERS = 40, 2000
+
+
+def build(job: Job) -> dict[str, Any]:
+    corpus, tokenizer = job.needs["corpus"], job.needs["tokenizer"]
+    encoder = Encoder(
+        tokenizer.files["tokenizer.model"],
+        Vocabulary(**tokenizer.summary["vocabulary"]),
+        (job.config.tokens or TokensConfig()).validation_share,
+        job.config.data_seed,
+    )
+    entries = corpus.summary["shards"]
+    fullest = max(range(len(entries)), key=lambda index: entries[index]["documents"])
+    tasks = [
+        _Task(index, corpus.files[entry["name"]], entry["source"], index == fullest)
+        for index, entry in enumerate(entries)
+    ]
+    done = job.map("encoding", encoder, tasks, sizes=[entry["bytes"] for entry in entries], unit="bytes")
+    counts = [file for task in done for name, file in task.files.items() if name.startswith(WORK)]
+    job.call("counting pieces", encoder.write_statistics, counts)
+    parts = {split: [part for task in done for part in task.value[split]] for split in _SPLITS}
+    return {
+        "format": shards.FORMAT,
+        "tokens": {split: sum(part["stop"] - part["start"] for part in parts[split]) for split in _SPLITS},
+        "documents": {split: sum(part["documents"] for part in parts[split]) for split in _SPLITS},
+        "parts": parts,
+    }
+
+
+@dataclass(frozen=True)
+class _Task:
+    index: int
+    documents: StoredFile
+    source: int
+    is_fullest: bool
+    """This shard supplies the samples, and a validation document when the share alone would give it none."""
+
+
+@dataclass
+class Encoder:
+    model: StoredFile
+    vocabulary: Vocabulary
+    validation_share: float
+    seed: int
+
+    @cached_property
+    def _processor(self) -> Any:
+        import sentencepiece
+
+        return sentencepiece.SentencePieceProcessor(model_proto=self.model.read())
+
+    @cached_property
+    def _boundaries(self) -> Boundaries:
+        return Boundaries(self._processor.id_to_piece(list(range(self.vocabulary.size))), self.vocabulary.special)
+
+    def encode(self, text: str) -> np.ndarray:
+        """A document's ids, closed by [SEP]."""
+        passages = (self._processor.encode(passage) for passage in _PASSAGE.findall(text))
+        ids = itertools.chain(itertools.chain.from_iterable(passages), [self.vocabulary.sep])
+        return np.fromiter(ids, np.uint16 if self.vocabulary.size <= 1 << 16 else np.uint32)
+
+    def __call__(self, task: _Task, output: Folder) -> dict[str, list[dict[str, Any]]]:
+        documents = read_documents(task.documents, "text", "language")
+        texts, languages = documents["text"], documents["language"]
+        held_out = self._hold_out(texts, task.is_fullest)
+        parts: dict[str, list[dict[str, Any]]] = {split: [] for split in _SPLITS}
+        for split, rows in zip(_SPLITS, (np.flatnonzero(~held_out), np.flatnonzero(held_out)), strict=True):
+            if len(rows):
+                parts[split] = self._write(task, split, sorted((languages[row], row) for row in rows), texts, output)
+        if task.is_fullest:
+            rows = np.argsort(~held_out, kind="stable")[:_SAMPLE_DOCUMENTS]
+            samples = [(texts[row][:_SAMPLE_CHARACTERS], bool(held_out[row])) for row in rows]
+            samples += [(text, False) for text in _AWKWARD_TEXTS]
+            output.write_json(
+                SAMPLES,
+                [{"text": text, "held_out": held, "ids": self.encode(text)[:-1].tolist()} for text, held in samples],
+            )
+        return parts
+
+    def _hold_out(self, texts: list[str], at_least_one: bool) -> np.ndarray:
+        # By content, so that the copies of a document never end up on both sides.
+        draws = np.array([xxhash.xxh3_64_intdigest(text.encode(), self.seed) for text in texts], np.uint64) / 2**64
+        held_out = draws < self.validation_share
+        if at_least_one and self.validation_share:
+            held_out |= draws == draws.min()
+            held_out &= draws < draws.max()  # Training needs one too.
+        return held_out
+
+    def _write(
+        self, task: _Task, split: str, rows: list[tuple[str, int]], texts: list[str], output: Folder
+    ) -> list[dict[str, Any]]:
+        documents = [self.encode(texts[row]) for _, row in rows]
+        tokens = np.concatenate(documents)
+        edges = np.cumsum([0, *map(len, documents)])
+        name = f"{split}/{task.index:06d}.safetensors"
+        words, sentences = self._boundaries.word_starts(tokens), self._boundaries.sentence_starts(tokens)
+        sentences[edges[:-1]] = True
+        output.write(name, shards.pack_shard(tokens, edges[:-1], words, sentences))
+        if split == "train":
+            counts = np.bincount(tokens, minlength=self.vocabulary.size)
+            output.write(f"{WORK}/counts/{task.index}", safetensors.numpy.save({"counts": counts}))
+        parts, first = [], 0
+        for language, group in itertools.groupby(language for language, _ in rows):
+            last = first + len(list(group))
+            span = {"start": int(edges[first]), "stop": int(edges[last]), "documents": last - first}
+            parts.append({"name": name, "source": task.source, "language": language, **span})
+            first = last
+        return parts
+
+    def write_statistics(self, counts: list[StoredFile], output: Folder) -> None:
+        total = np.zeros(self.vocabulary.size, np.int64)
+        for file in counts:
+            total += view_tensors(file.read())["counts"]
+        output.write(STATISTICS, safetensors.numpy.save({"counts": total, "bytes": self._boundaries.piece_bytes}))

@@ -1,0 +1,33 @@
+"""What the `tokenizer` and `tokens` stages depend on."""
+
+from __future__ import annotations
+
+from orchestrator.config.schema import Config
+from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
+from orchestrator.steps.step import Step
+
+
+def tokenizer_step(config: Config, corpus: Step) -> Step:
+    settings = config.tokenizer or TokenizerConfig()
+    return Step(
+        name="tokenizer",
+        stage="tokenizer",
+        kind="tokenizer",
+        version=1,
+        settings=settings.identity("tokenizer") | {"data_seed": config.data_seed},
+        build="orchestrator.tokenization.vocabulary:build",
+        needs=() if settings.from_ else (corpus,),
+        adopted_from=settings.from_,
+    )
+
+
+def tokens_step(config: Config, corpus: Step, tokenizer: Step) -> Step:
+    return Step(
+        name="tokens",
+        stage="tokens",
+        kind="tokens",
+        version=1,
+        settings=(config.tokens or TokensConfig()).identity("tokens") | {"data_seed": config.data_seed},
+        build="orchestrator.tokenization.encoding:build",
+        needs=(corpus, tokenizer),
+    )

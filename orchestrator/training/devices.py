@@ -1,0 +1,66 @@
+"""Everything that differs between a CPU and a GPU."""
+
+from __future__ import annotations
+
+import os
+import time
+
+import psutil
+import torch
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def own_device() -> torch.device:
+    """This rank's device. A rank has a GPU exactly when its process group speaks NCCL."""
+    if torch.distributed.get_backend() != "nccl":
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+
+
+def likely_device() -> torch.device:
+    """What a run on this machine would train on."""
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def prepare(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision("high")  # TF32. Attention is fused already: transformers calls SDPA.
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    """Without instructions for it, torch still computes in bf16, but hundreds of times slower."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def memory_bytes(device: torch.device, ranks_on_machine: int) -> int:
+    """The memory that one rank can count on."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total // ranks_on_machine
+
+
+def name_of(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The FLOP/s that this rank reaches on a large matrix product. Measured, since tables of peaks go wrong."""
+    size, best = 128, 0.0
+    while True:
+        square = torch.ones(size, size, dtype=dtype, device=device)
+        seconds = min(_time_product(square) for _ in range(4))
+        best = max(best, 2 * size**3 / seconds)
+        if seconds > 0.01 or size >= 8192:
+            return best
+        size *= 2
+
+
+def _time_product(square: torch.Tensor) -> float:
+    started = time.perf_counter()
+    (square @ square)[0, 0].item()  # Reading a value waits for the device.
+    return time.perf_counter() - started

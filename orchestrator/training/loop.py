@@ -1,0 +1,100 @@
+"""The training loop, as every rank runs it. It knows no model and no objective."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from orchestrator.config.training import CheckpointConfig, TrainConfig
+from orchestrator.errors import InputError
+from orchestrator.objectives.base import Batch, Objective
+from orchestrator.objectives.randomness import mix
+from orchestrator.training.engine import Engine
+from orchestrator.training.feed import Feed, prefetched
+from orchestrator.training.group import Group
+from orchestrator.training.journal import Journal
+from orchestrator.training.mailbox import Request
+from orchestrator.training.state import Saver, State
+from orchestrator.training.timeline import Timeline
+
+
+@dataclass
+class Loop:
+    train: TrainConfig
+    checkpoint: CheckpointConfig
+    seed: int
+    timeline: Timeline
+    objective: Objective
+    feed: Feed
+    engine: Engine
+    group: Group
+    saver: Saver
+    journal: Journal
+    validate: Callable[[int], dict[str, float]]
+    state: State
+
+    def run(self) -> bool:
+        """Trains from `state` on. Returns whether it reached the end, or else left as the driver asked."""
+        train, state = self.train, self.state
+        skipped, bad_in_a_row, last_saved = set(train.skip_steps), 0, time.monotonic()
+        for step, passes in self.journal.timed(prefetched(self._batches())):
+            stretch, rate = self.timeline.at(step), self.timeline.learning_rate(step)
+            own_loss, norm = (math.nan, None) if step in skipped else self._learn(step, passes, rate)
+            # Only the first rank hears from the driver, and only its clock counts.
+            overdue = self.group.rank == 0 and time.monotonic() - last_saved > 60 * self.checkpoint.every_minutes
+            loss, request, save_due = self.group.sum([own_loss, self.journal.request, overdue])
+
+            state.step, state.tokens = step, state.tokens + stretch.tokens_per_step
+            if norm is not None:
+                state.updates, bad_in_a_row = state.updates + 1, 0
+            elif step not in skipped:
+                state.non_finite_steps += 1
+                # In fp16 the gradient overflows by design, while the loss scale is finding its level.
+                bad_in_a_row += not math.isfinite(loss) or self.engine.loss_scale_state.get("cur_scale", 1) <= 1
+                if bad_in_a_row >= train.max_non_finite_steps:
+                    self.saver.wait()
+                    message = f"the loss or its gradient was not finite in {bad_in_a_row} steps in a row, up to {step}"
+                    raise InputError(f"{message}. Lower this, or set train.skip_steps", "train.learning_rate")
+
+            last = step == self.timeline.steps
+            scores = self.validate(stretch.sequence_length) if last or step % train.validate_every == 0 else None
+            self.journal.record(state, stretch, loss, norm, rate, scores)
+
+            self.saver.check()
+            planned = last or step % self.checkpoint.every_steps == 0 or step in self.checkpoint.milestones
+            if planned or save_due or request == Request.LEAVE_NOW:
+                self.saver.save(state, before_commit=self.journal.flush)
+                last_saved = time.monotonic()
+                if request != Request.NONE:
+                    break
+        self.saver.wait()
+        return state.step == self.timeline.steps
+
+    def _batches(self) -> Iterator[tuple[int, list[Batch]]]:
+        first, tokens = self.state.step + 1, self.state.tokens
+        for step in range(first, self.timeline.steps + 1):
+            stretch = self.timeline.at(step)
+            yield step, self.feed.passes(tokens, stretch.batch_size, stretch.sequence_length)
+            tokens += stretch.tokens_per_step
+
+    def _learn(self, step: int, passes: list[Batch], rate: float) -> tuple[float, float | None]:
+        """Returns this rank's share of the loss, and the gradient's norm if it was applied."""
+        # loss = Σ over terms (Σ over ranks and passes of the summed loss) / (the term's labels in the whole batch).
+        # Dividing each pass by that one global count makes the result the same however the batch is split.
+        counts = [self.objective.label_counts(batch) for batch in passes]
+        totals = self.group.sum([sum(count[term] for count in counts) for term in counts[0]])
+        torch.manual_seed(int(mix(self.seed, step, self.group.rank)[0]))
+        own_loss = torch.zeros((), device=self.engine.layout.device)
+        for batch in passes:
+            sums = self.engine(batch)
+            loss = torch.stack(
+                [sums[term] / max(total, 1) for term, total in zip(counts[0], totals, strict=True)]
+            ).sum()
+            self.engine.backward(loss)
+            own_loss += loss.detach()
+        norm = self.engine.step(rate)
+        return own_loss.item(), norm

@@ -1,0 +1,127 @@
+"""Saving a rank's share of the engine in the background, and filling the engine when training starts."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+
+import torch
+
+from orchestrator.checkpoints import catalog
+from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
+from orchestrator.checkpoints.writing import Slice, Snapshot, commit
+from orchestrator.config.training import CheckpointConfig
+from orchestrator.errors import DamagedError, InputError
+from orchestrator.store.folder import Folder
+from orchestrator.training.engine import Engine
+from orchestrator.training.group import Group
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class State:
+    """All that a checkpoint holds besides tensors. Dropout and the data's order follow from the step and the seed."""
+
+    optimizer: str
+    tokenizer: str
+    """A checksum of the tokenizer, without which the weights mean nothing."""
+    step: int = 0
+    tokens: int = 0
+    """Tokens consumed so far, which is the position in the data."""
+    updates: int = 0
+    """Steps that were not skipped, which is the optimiser's own count."""
+    non_finite_steps: int = 0
+    loss_scale: dict[str, float] = field(default_factory=dict)
+
+
+def start_fresh(engine: Engine, initial_weight: Callable[[str], torch.Tensor]) -> None:
+    def read(part: Slice) -> torch.Tensor | None:
+        return initial_weight(part.name).view(-1)[part.start : part.stop] if part.group == WEIGHTS else None
+
+    engine.load(read, updates=0, loss_scale={})
+    engine.publish()
+
+
+def restore(engine: Engine, group: Group, folder: Folder, fresh: State) -> State:
+    """Loads a checkpoint. If any rank finds its share damaged or unfit, all ranks raise."""
+    fault: Exception | None = None
+    try:
+        checkpoint = Checkpoint(folder)
+        state = State(**checkpoint.state)
+        for name in ("optimizer", "tokenizer"):
+            if getattr(state, name) != getattr(fresh, name):
+                raise InputError(f"{folder.url} was trained with another {name}", "train.continue_from")
+        if (stored := checkpoint.shapes(WEIGHTS)) != engine.shapes:
+            name, _ = min(stored.items() ^ engine.shapes.items())
+            raise InputError(f"{folder.url} holds another model: {name} differs", "train.continue_from")
+        engine.load(
+            lambda part: torch.from_numpy(checkpoint.read(part.group, part.name, part.start, part.stop)),
+            state.updates,
+            state.loss_scale,
+        )
+    except (DamagedError, InputError) as error:
+        fault = error
+    for found in group.gather(fault):
+        if found:
+            raise found
+    engine.publish()
+    return state
+
+
+def resume(engine: Engine, group: Group, training: Folder, fresh: State, note: Callable[[str], None]) -> State | None:
+    """Loads the latest checkpoint that is whole, if there is one."""
+    steps = []
+    if group.rank == 0:
+        catalog.remove_uncommitted(training)
+        steps = catalog.list_steps(training)
+    for step in reversed(group.gather(steps)[0]):
+        try:
+            return restore(engine, group, catalog.checkpoint_folder(training, step), fresh)
+        except DamagedError as error:
+            note(f"{error}. Going back to before step {step}")
+            if group.rank == 0:
+                catalog.remove(training, step)  # Training will pass this step again, and save it anew.
+            group.gather(None)
+    return None
+
+
+class Saver:
+    """Training pauses only to copy this rank's slices to host memory. At most one save is in flight."""
+
+    def __init__(self, engine: Engine, group: Group, training: Folder, settings: CheckpointConfig, label: str) -> None:
+        """`group` is the upload thread's alone, and `label` is unique to this start of the ranks."""
+        self._engine, self._group, self._training, self._settings = engine, group, training, settings
+        self._label = f"{label}-{group.rank:04d}"
+        self._snapshot = Snapshot([part for part, _ in engine.owned()])
+        self._uploader = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._in_flight: Future[None] | None = None
+
+    def save(self, state: State, before_commit: Callable[[], None] = lambda: None) -> None:
+        self.wait()
+        views = [view for _, view in self._engine.owned()]
+        for index, offset, target in self._snapshot.targets():
+            torch.from_numpy(target).copy_(views[index][offset : offset + len(target)])
+        stored = State(**asdict(state) | {"loss_scale": self._engine.loss_scale_state})
+        self._in_flight = self._uploader.submit(self._upload, stored, before_commit)
+
+    def wait(self) -> None:
+        if self._in_flight:
+            self._in_flight.result()
+
+    def check(self) -> None:
+        """Raises what the save in flight has failed with, so that training never runs on without checkpoints."""
+        if self._in_flight and self._in_flight.done():
+            self.wait()
+
+    def _upload(self, state: State, before_commit: Callable[[], None]) -> None:
+        folder = catalog.checkpoint_folder(self._training, state.step)
+        # With no second checkpoint to fall back on, the new one is proven before the old one goes.
+        share = self._snapshot.upload(folder, self._label, read_back=self._settings.keep == 1)
+        if shares := self._group.gather_on_first(share):
+            before_commit()
+            commit(folder, shares, asdict(state))
+            logger.info("saved %s", folder.url)
+            catalog.retain(self._training, self._settings.keep, self._settings.milestones)

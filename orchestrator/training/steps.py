@@ -1,0 +1,73 @@
+"""What the `train` stage depends on."""
+
+from __future__ import annotations
+
+import importlib.util
+from functools import partial
+
+from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
+from orchestrator.config.schema import Config
+from orchestrator.config.training import TrainConfig
+from orchestrator.errors import InputError
+from orchestrator.steps.lock import find_training
+from orchestrator.steps.step import Step
+from orchestrator.store.inputs import InputFile
+
+
+def settings_of(config: Config) -> TrainConfig:
+    assert config.train is not None
+    return config.train
+
+
+def source_weights(config: Config) -> list[float]:
+    """Empty when all are 1, as they are for a corpus that is used `from` elsewhere."""
+    weights = [source.weight for source in config.corpus.sources] if config.corpus else []
+    return weights if any(weight != 1 for weight in weights) else []
+
+
+def train_step(config: Config, tokenizer: Step, tokens: Step) -> Step:
+    train = settings_of(config)
+    return Step(
+        name="train",
+        stage="train",
+        kind="train",
+        version=1,
+        settings={
+            **config.model.identity("model"),
+            **config.objective.identity("objective"),
+            "objective.kind": config.objective_kind,
+            **train.identity("train"),
+            "corpus.sources.weight": source_weights(config),
+            "seed": config.seed,
+        },
+        build="orchestrator.training.supervisor:build",
+        needs=(tokenizer, tokens),
+        find_inputs=partial(_find_parent, config),
+        check=partial(_check, config),
+        ranks=train.workers.min if train.workers else 1,
+    )
+
+
+def _find_parent(config: Config) -> list[InputFile]:
+    """The checkpoint to continue from. Its training's fingerprint and its step identify it, even once it is removed."""
+    parent = settings_of(config).continue_from
+    if parent is None:
+        return []
+    try:
+        training = find_training(parent.url_in(config.store))
+    except InputError as error:
+        raise InputError(str(error), "train.continue_from.run") from None
+    step = parent.step or max(list_steps(training), default=None)
+    if step is None:
+        raise InputError(f"{parent.run} has no checkpoint yet", "train.continue_from.run")
+    return [InputFile(checkpoint_folder(training, step).url, 0, f"{training.url.rpartition('/')[2]}/{step}")]
+
+
+def _check(config: Config) -> None:
+    train = settings_of(config)
+    if train.wandb and importlib.util.find_spec("wandb") is None:
+        raise InputError("needs the wandb package: pip install wandb", "train.wandb")
+    if config.model.config:
+        from orchestrator.training.estimates import planned_model
+
+        planned_model(config)

@@ -1,0 +1,126 @@
+"""The driver's part of training: it starts the ranks, and starts them again until the last step is saved."""
+
+from __future__ import annotations
+
+import threading
+import time
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from orchestrator.checkpoints import catalog
+from orchestrator.errors import InputError, OrchestratorError, StoppedError
+from orchestrator.steps.job import Job, RanksLostError
+from orchestrator.steps.result import MANIFEST
+from orchestrator.steps.stopping import deferred_stop
+from orchestrator.store.folder import Folder
+from orchestrator.store.retries import patience
+from orchestrator.training.assignment import Assignment
+from orchestrator.training.mailbox import Request, read_status, send_request
+from orchestrator.training.metrics import METRICS
+from orchestrator.training.steps import settings_of
+
+
+def build(job: Job) -> dict[str, Any]:
+    train, output = settings_of(job.config), job.output
+    parent = job.inputs[0].url if job.inputs else None
+    failures, best = 0, _latest_checkpoint(output)
+    if parent and not best and not Folder(parent).exists(MANIFEST):
+        kept = catalog.list_steps(Folder(parent.rsplit("/", 2)[0]))
+        raise InputError(f"is no checkpoint of that run, which has kept {kept}", "train.continue_from.step")
+    while True:
+        workers, attempt = _wait_for_workers(job), uuid.uuid4().hex[:8]
+        job.progress.begin(f"train: starting {workers} worker{'s' * (workers > 1)}")
+        assignment = Assignment(job.config, job.needs["tokenizer"], job.needs["tokens"], output, attempt, parent)
+        lost = None
+        with deferred_stop() as stop:
+            try:
+                job.compute.run_ranks(
+                    assignment, workers, _Watch(job, attempt, workers, stop), 60 * train.timeout_minutes
+                )
+            except RanksLostError as error:
+                lost = error
+        status, latest = read_status(output, attempt), _latest_checkpoint(output)
+        if stop.is_set():
+            raise StoppedError(f"stopped with a checkpoint at step {latest}" if latest else "stopped")
+        if status and status.summary:
+            return _finish(output, status.summary)
+        if latest > best:
+            failures, best = 0, latest
+        if lost:
+            failures += 1
+            if failures > train.max_restarts:
+                raise OrchestratorError(f"the workers failed {failures} times with no new checkpoint between: {lost}")
+            job.progress.note(f"train: a worker failed, and training goes on from step {latest}. {lost}")
+
+
+def _latest_checkpoint(output: Folder) -> int:
+    return max(catalog.list_steps(output), default=0)
+
+
+def _finish(output: Folder, summary: dict[str, Any]) -> dict[str, Any]:
+    # The ranks wrote these. The stage's manifest vouches for them, and each checkpoint has a manifest of its own.
+    model_files = [f"{catalog.MODEL_FILES}/{name}" for name in (output / catalog.MODEL_FILES).names()]
+    for name in (METRICS, catalog.PROBE, *model_files):
+        output.adopt(name)
+    return summary
+
+
+def _wait_for_workers(job: Job) -> int:
+    train = settings_of(job.config)
+    least = train.workers.min if train.workers else 1
+    deadline = time.monotonic() + 60 * train.timeout_minutes
+    if job.compute.capacity().ranks < least:
+        job.progress.begin(f"train: waiting until the cluster holds {least} workers again")
+    while (workers := _workers_that_fit(job)) < least:
+        if time.monotonic() > deadline:
+            raise StoppedError(f"the cluster has held fewer than {least} workers for {train.timeout_minutes:g} minutes")
+        time.sleep(1)
+    return workers
+
+
+def _workers_that_fit(job: Job) -> int:
+    capacity, wanted = job.compute.capacity(), settings_of(job.config).workers
+    return min(capacity.ranks, wanted.max if wanted else capacity.ranks if capacity.gpus else 1)
+
+
+class _Watch:
+    """Called while the ranks work. It shows their progress, and asks them to leave when there is a reason."""
+
+    def __init__(self, job: Job, attempt: str, workers: int, stop: threading.Event) -> None:
+        self.job, self.attempt, self.workers, self.stop = job, attempt, workers, stop
+        self.sent, self.notes, self.training = Request.NONE, 0, False
+
+    def __call__(self) -> None:
+        with patience(0), suppress(StoppedError):  # An outage of the store is the ranks' to ride out.
+            self._show_progress()
+            if self.stop.is_set() and not self.training:
+                raise KeyboardInterrupt  # There is nothing to save yet.
+            request, reason = self._request()
+            if request > self.sent:
+                send_request(self.job.output, self.attempt, request)
+                self.sent = request
+                self.job.progress.note(f"train: {reason}")
+
+    def _request(self) -> tuple[Request, str]:
+        if self.stop.is_set():
+            return Request.LEAVE_NOW, "saving a checkpoint before stopping; Ctrl-C again stops at once"
+        if self.job.compute.capacity().leaving:
+            return Request.LEAVE_NOW, "a node is being drained: saving, to go on without it"
+        if _workers_that_fit(self.job) > self.workers:
+            return Request.LEAVE_AT_CHECKPOINT, "the cluster has grown: more workers join at the next checkpoint"
+        return Request.NONE, ""
+
+    def _show_progress(self) -> None:
+        status, progress = read_status(self.job.output, self.attempt), self.job.progress
+        if status is None:
+            return
+        for note in status.notes[self.notes :]:
+            progress.note(f"train: {note}")
+        self.notes = len(status.notes)
+        if not self.training:
+            self.training = True
+            if status.first_step:
+                progress.note(f"train: resuming from step {status.first_step}")
+            progress.begin("train", status.steps, "steps", done=status.first_step)
+        progress.update(status.step, status.detail)

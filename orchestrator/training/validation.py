@@ -1,0 +1,69 @@
+"""Scores the model on held-out text, and records logits for the export to be checked against."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+import torch
+
+from orchestrator.objectives.randomness import mix
+from orchestrator.store.folder import StoredFile
+from orchestrator.store.tensors import view_tensors
+from orchestrator.training.engine import Engine
+from orchestrator.training.feed import Feed
+from orchestrator.training.group import Group
+
+_PROBE_TOKENS = 8
+
+
+@dataclass
+class Validation:
+    engine: Engine
+    group: Group
+    feed: Feed
+    statistics: StoredFile
+    most_sequences: int
+
+    def __call__(self, sequence_length: int) -> dict[str, float]:
+        """The loss, beside that of guessing pieces by their frequency, which a model without context reaches."""
+        pieces = view_tensors(self.statistics.read())
+        surprise = -np.log((pieces["counts"] + 1) / (pieces["counts"] + 1).sum())
+        own = np.zeros(4)
+        with _evaluating(self.engine):
+            for batch in self.feed.validation_passes(sequence_length, self.most_sequences):
+                labels = batch["labels"]
+                own += (
+                    self.engine(batch)["tokens"].item(),
+                    surprise[labels].sum(),
+                    len(labels),
+                    pieces["bytes"][labels].sum(),
+                )
+        loss, unigram_loss, labelled, size = self.group.sum(own.tolist())
+        if not size:
+            return {}
+        return {
+            "validation_loss": loss / labelled,
+            "unigram_loss": unigram_loss / labelled,
+            "bits_per_byte": loss / size / math.log(2),
+        }
+
+
+def probe(engine: Engine, vocabulary_size: int) -> bytes:
+    """A short input and the live engine's logits for it. Under ZeRO 3 all ranks must take part."""
+    input_ids = (mix(np.arange(_PROBE_TOKENS)) % np.uint64(vocabulary_size)).astype(np.int64)[None]
+    with _evaluating(engine):
+        logits = engine({"input_ids": input_ids, "positions": np.arange(_PROBE_TOKENS)})["logits"]
+    return safetensors.numpy.save({"input_ids": input_ids, "logits": logits.float().cpu().numpy()})
+
+
+@contextmanager
+def _evaluating(engine: Engine) -> Iterator[None]:
+    engine.learner.eval()
+    with torch.no_grad():
+        yield
+    engine.learner.train()

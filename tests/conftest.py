@@ -1,0 +1,21 @@
+from tests.support.network import isolate
+
+# First of all, while this process still has one thread.
+ISOLATED = isolate()
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from tests.support.shared import unavailable  # noqa: E402
+
+pytest_plugins = ["tests.support.fixtures"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def private_network():
+    """For tests that start a Ray head with its API server, which asks cloud metadata addresses."""
+    if not ISOLATED:
+        unavailable("needs a private network namespace")

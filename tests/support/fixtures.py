@@ -1,0 +1,46 @@
+"""Fixtures that several packages' tests share."""
+
+import os
+import uuid
+
+import pytest
+
+from tests.support.ranks import free_port
+from tests.support.training import Workshop
+
+
+@pytest.fixture(scope="session")
+def workshop(tmp_path_factory):
+    """A store that already holds a small corpus of real text, its tokenizer and its tokens."""
+    return Workshop(tmp_path_factory.mktemp("workshop"))
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from moto.server import ThreadedMotoServer
+
+    port = free_port()
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+        patch.setenv("AWS_ACCESS_KEY_ID", "test-key-id")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret-key")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        yield os.environ["AWS_ENDPOINT_URL"]
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3_server):
+    """The URL of a new, empty bucket."""
+    import boto3
+
+    name = f"bucket-{uuid.uuid4().hex[:8]}"
+    boto3.client("s3").create_bucket(Bucket=name)
+    return f"s3://{name}"
+
+
+@pytest.fixture(params=["local", "s3"])
+def any_store(request, tmp_path):
+    return str(tmp_path / "store") if request.param == "local" else f"{request.getfixturevalue('bucket')}/store"

@@ -1,0 +1,32 @@
+"""Moves this process, and all that it starts, into a network of its own that has only loopback."""
+
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+import sys
+from pathlib import Path
+
+_NEW_NETWORK, _NEW_USER = 0x40000000, 0x10000000
+_SET_FLAGS, _UP = 0x8914, 0x1
+
+
+def isolate():
+    """Returns whether that worked. A user without privileges must call it before any thread is started."""
+    os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", RAY_USAGE_STATS_ENABLED="0")
+    if sys.platform != "linux":
+        return False
+    user, group = os.geteuid(), os.getegid()
+    if ctypes.CDLL(None).unshare(_NEW_NETWORK | (_NEW_USER if user else 0)):
+        return False
+    if user:
+        for name, text in {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}.items():
+            Path("/proc/self", name).write_text(text)
+    with socket.socket() as control:
+        fcntl.ioctl(control, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    return True
+
+
+def is_isolated():
+    return [name for _, name in socket.if_nameindex() if not name.startswith(("sit", "tunl", "gre", "ip6"))] == ["lo"]
