@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from itertools import count
+from itertools import cycle
 from pathlib import Path
 
 import psutil
@@ -22,20 +22,24 @@ import psutil
 from tests.support.shared import SHARED
 
 
-def write_input(path, size):
+def varied_copies():
     with gzip.open(SHARED / "data/corpus/en-wikipedia-1.jsonl.gz") as file:
         texts = [json.loads(line)["text"] for line in file]
+    draw = random.Random(0)
+    for text in cycle(texts):
+        words = text.split(" ")
+        for start in range(draw.randrange(8), len(words) - 3, 8):
+            other = start + 1 + int(3 * draw.random())
+            words[start], words[other] = words[other], words[start]
+        yield json.dumps({"text": " ".join(words)}) + "\n"
+
+
+def write_input(path, size):
+    lines = varied_copies()
     with path.open("w") as file:
-        for copy in count():
-            draw = random.Random(copy)
-            for text in texts:
-                words = text.split(" ")
-                for start in range(draw.randrange(8), len(words) - 3, 8):
-                    other = start + draw.randint(1, 3)
-                    words[start], words[other] = words[other], words[start]
-                size -= file.write(json.dumps({"text": " ".join(words)}) + "\n")
-                if size <= 0:
-                    return path
+        while size > 0:
+            size -= file.write(next(lines))
+    return path
 
 
 def start(source, workers):

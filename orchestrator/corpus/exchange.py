@@ -60,14 +60,14 @@ def receive(parcels: Sequence[Parcel]) -> pa.Table:
 
 def deliver(job: Job, name: str, senders: Iterable[Done], key: str, workers: int | None) -> dict[int, list[Parcel]]:
     """The parcels for each shard that has any. A sender's value holds what `send` returned under `key`."""
-    arrived: dict[int, list[Parcel]] = {}
+    arrived: dict[int, list[Parcel]] = defaultdict(list)
     for level in count(1):
         relays: list[tuple[str, range, list[Parcel]]] = []
         for shards, parcels in _by_range(senders, key).items():
             batches = list(_batches(parcels))
             # Too many parcels for one shard are merged, for as long as that makes them fewer.
             if len(shards) == 1 and (len(parcels) <= RELAY_PARCELS or len(batches) == len(parcels)):
-                arrived[shards.start] = parcels
+                arrived[shards.start] += parcels
             else:
                 for batch in batches:
                     relays.append((f"{name.replace(' ', '-')}/relay-{level}-{len(relays)}", shards, batch))

@@ -22,8 +22,9 @@ class Profile:
     """Whether spaces set words apart."""
     punctuated: bool = True
     """Whether sentences end in a mark."""
-    counts_punctuation: bool = False
-    """Whether marks count as words without a letter. FineWeb's English threshold was set that way."""
+    as_in_fineweb: bool = False
+    """Keeps two quirks that FineWeb's English thresholds were set with, and that only harm other languages: marks
+    count as words without a letter, and only a line's last character says whether it is prose."""
     letters: str = ""
     """The letters that are not foreign, as the inside of a character class. Empty means that none is foreign."""
 
@@ -35,7 +36,7 @@ class Profile:
 NEUTRAL = Profile()
 
 PROFILES = {
-    "en": Profile("the be to of and that have with", (1, 1), counts_punctuation=True, letters="a-z"),
+    "en": Profile("the be to of and that have with", (1, 1), as_in_fineweb=True, letters="a-z"),
     "nl": Profile("de het een van en in dat is te op met voor", (1, 1.2), letters="a-záäèéëíïóöúü"),
     "de": Profile("der die das und in den von zu mit ist ein eine", (1, 1.3), letters="a-zäöüß"),
     "fr": Profile("de la le les et des un une que en du est", (0.9, 1), letters="a-zàâæçèéêëîïôœùûüÿ"),
@@ -43,10 +44,10 @@ PROFILES = {
     "es": Profile("de la que el en y los del se las por un", (1, 1), letters="a-záéíñóúü"),
     "pt": Profile("de a o que e do da em um para com uma", (1, 1), letters="a-zàáâãçéêíóôõú"),
     "fi": Profile("ja on ei että se oli ovat mutta kun myös tai sen hän kuin joka", (1, 1.5), letters="a-zåäöšž"),
-    "ar": Profile("في من على إلى أن عن مع هو هي التي الذي أو ما هذا هذه و", (0.8, 1), letters=r"\p{Arabic}"),
-    "ko": Profile(word_length=(0.5, 1), density=2, letters=r"\p{Hangul}\p{Han}"),
-    "zh": Profile(density=3, spaced=False, letters=r"\p{Han}"),
-    "ja": Profile(density=2, spaced=False, letters=r"\p{Han}\p{Hiragana}\p{Katakana}ー"),
+    "ar": Profile("في من على إلى أن عن مع هو هي التي الذي أو ما هذا هذه و", (0.8, 1), letters=r"a-z\p{Arabic}"),
+    "ko": Profile(word_length=(0.5, 1), density=2, letters=r"a-z\p{Hangul}\p{Han}"),
+    "zh": Profile(density=3, spaced=False, letters=r"a-z\p{Han}"),
+    "ja": Profile(density=2, spaced=False, letters=r"a-z\p{Han}\p{Hiragana}\p{Katakana}ー"),
     **dict.fromkeys(("th", "lo"), Profile(spaced=False, punctuated=False)),
     **dict.fromkeys(("km", "my", "bo", "dz"), Profile(spaced=False)),
 }

@@ -11,10 +11,15 @@ _BOUNDARY = regex.compile(
     rf"(?V1)(?:[.!?](?<!\b\p{{Lu}}\.)[{_CLOSING}]*+\s++|[[{_TERMINAL}]--[.!?]]++[{_CLOSING}]*+\s*+)(?=\S)"
 )
 _TERMINAL_MARK = regex.compile(f"[{_TERMINAL}]")
+_SENTENCE_END = regex.compile(rf"[{_TERMINAL}…]\s?[{_CLOSING}]*\s*$")
 
 
 def is_terminal(character: str) -> bool:
     return _TERMINAL_MARK.match(character) is not None
+
+
+def ends_sentence(line: str) -> bool:
+    return _SENTENCE_END.search(line[-10:]) is not None
 
 
 def sentence_starts(line: str) -> list[int]:

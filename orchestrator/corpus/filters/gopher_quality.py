@@ -30,7 +30,7 @@ def apply(document: Document, settings: GopherQuality, context: Context) -> Iter
     yield at_most("max_bullet_lines", bullets / len(lines), settings.max_bullet_lines)
     unfinished = sum(line.endswith(("...", "…")) for line in lines)
     yield at_most("max_ellipsis_lines", unfinished / len(lines), settings.max_ellipsis_lines)
-    alphabetic = int(np.count_nonzero(kinds == LETTER)) / (tokens if profile.counts_punctuation else words or 1)
+    alphabetic = int(np.count_nonzero(kinds == LETTER)) / (tokens if profile.as_in_fineweb else words or 1)
     yield at_least("min_alphabetic_words", alphabetic, settings.min_alphabetic_words)
     if profile.stop_words:
         found = (profile.stop_word_hashes[:, None] == hashes).any(axis=1)
