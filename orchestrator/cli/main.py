@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import checkpoints, plan, run
+from orchestrator.cli import checkpoints, explain, plan, run
 from orchestrator.errors import OrchestratorError, StoppedError
 from orchestrator.steps.stopping import interruptible
 from orchestrator.store.filesystem import without_secrets
@@ -20,6 +20,7 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(plan.plan)
+app.command()(explain.explain)
 app.add_typer(checkpoints.app, name="checkpoints")
 
 
