@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, cast
 
 from pydantic import AfterValidator, Field, ValidationInfo
 
@@ -41,9 +41,9 @@ class CorpusConfig(Section):
     """A fastText model to identify languages with: a path, a URL or a hub name. By default, the embedded CLD2."""
     languages: list[Annotated[LanguageCode, AfterValidator(_check_language)]] = []
     """The languages to keep, as ISO 639 codes such as `nl`. An empty list keeps all."""
-    filters: list[Filter] = Field(default=["fineweb"])
+    filters: list[Filter] = cast(list[Filter], ["fineweb"])
     """Presets or single filters, in order. An entry is a name, or `{name: {setting: value}}`."""
-    dedup: list[Dedup] = Field(default=["exact", "minhash"])
+    dedup: list[Dedup] = cast(list[Dedup], ["exact", "minhash"])
     """The kinds of copies to remove, in order. The copy that comes first in the sources survives."""
     dedup_against: Annotated[Files, AfterValidator(_check_compared)] = []
     """The URLs of finished corpora. Whatever `dedup` finds to be a copy of their text is removed too."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from pydantic import Field
-
 from orchestrator.config.choice import Choice
 from orchestrator.config.edits import (
     Blocklist,
@@ -41,14 +39,14 @@ class Preset(Section):
 
 
 class GopherPreset(Preset):
-    gopher_repetition: GopherRepetition | None = Field(default={})
+    gopher_repetition: GopherRepetition | None = GopherRepetition.model_construct()
     """Drops repetitive text."""
-    gopher_quality: GopherQuality | None = Field(default={})
+    gopher_quality: GopherQuality | None = GopherQuality.model_construct()
     """Drops text that is not prose."""
 
 
 class C4Preset(Preset):
-    c4_quality: C4Quality | None = Field(default={})
+    c4_quality: C4Quality | None = C4Quality.model_construct()
     """Keeps the lines that are sentences."""
     word_blocklist: Blocklist | None = None
     """Drops pages with offensive words, once it is given a list of them."""
@@ -60,28 +58,28 @@ class C4InFineweb(C4Quality):
 
 
 class FinewebPreset(GopherPreset):
-    c4_quality: C4InFineweb | None = Field(default={})
+    c4_quality: C4InFineweb | None = C4InFineweb.model_construct()
     """Removes boilerplate lines."""
-    fineweb_quality: FinewebQuality | None = Field(default={})
+    fineweb_quality: FinewebQuality | None = FinewebQuality.model_construct()
     """Drops lists and pages with repeated lines."""
 
 
 class OscarPreset(Preset):
-    long_lines: LongLines | None = Field(default={})
+    long_lines: LongLines | None = LongLines.model_construct()
     """Trims menus and footers."""
-    language_by_line: LanguageByLine | None = Field(default={})
+    language_by_line: LanguageByLine | None = LanguageByLine.model_construct()
     """Finds the language from those of the lines."""
-    annotations: Annotations | None = Field(default={})
+    annotations: Annotations | None = Annotations.model_construct()
     """Adds quality warnings."""
 
 
 class Oscar2019Preset(Preset):
-    lines_in_language: LinesInLanguage | None = Field(default={})
+    lines_in_language: LinesInLanguage | None = LinesInLanguage.model_construct()
     """Keeps the long lines whose language is certain."""
 
 
 class FinbertPreset(Preset):
-    character_ratios: CharacterRatios | None = Field(default={})
+    character_ratios: CharacterRatios | None = CharacterRatios.model_construct()
     """Drops text with too many capitals, digits, marks or foreign letters."""
 
 

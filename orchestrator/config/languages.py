@@ -35,7 +35,7 @@ def embedded_languages() -> dict[str, str]:
     import pycld2
 
     names = set(pycld2.DETECTED_LANGUAGES)
-    codes = {name.lower(): standard_code(code) for name, code in pycld2.LANGUAGES if name in names}
+    codes = {name.lower(): standard_code(code) for name, code in pycld2.LANGUAGES if name in names and code[:2] != "xx"}
     return codes | {"unknown": UNKNOWN, "multilingual": MULTILINGUAL}
 
 

@@ -63,7 +63,7 @@ class _Dealing:
 
     def __call__(self, task: tuple[int, int, StoredFile], output: Folder) -> dict[str, Any]:
         shard, source, file = task
-        by_language = defaultdict(list)
+        by_language: dict[str, list[str]] = defaultdict(list)
         for language, lines in _lines_by_document(read_table(file, ["language", "text"])):
             by_language[language] += lines
         tables, targets = [], []

@@ -116,3 +116,13 @@ corpus_step(Config.model_validate({"corpus": {"sources": ["a"], "languages": ["n
 print(sorted({"numpy", "numba", "pyarrow"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_faulty_model_or_function_is_found_before_any_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("def keep(document): return True")
+    corpus_step(config_of(filters=[{"python": "mine:keep"}])).check()
+    with pytest.raises(InputError, match="no function 'kep'"):
+        corpus_step(config_of(filters=[{"python": "mine:kep"}])).check()
+    with pytest.raises(InputError, match="not a fastText model"):
+        corpus_step(config_of(language_model="mine.py")).check()

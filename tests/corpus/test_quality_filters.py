@@ -113,7 +113,7 @@ def test_prose_is_not_lost_to_rules_made_for_english(name, preset):
         long_enough = [text.replace("\n", " ") for text in long_enough]
     clean = cleaner(preset, languages=[name[:2]])
     failures = Counter(failure.rule for text in long_enough if (failure := clean(text)[1]))
-    assert failures.total() <= 0.3 * len(long_enough), failures
+    assert failures.total() <= 0.2 * len(long_enough), failures
 
 
 def test_languages_without_stop_words_or_full_stops_survive():

@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from orchestrator.config.quality import CharacterRatios
-from orchestrator.corpus.characters import DIGIT, PUNCTUATION, code_points, count_classes, members_of
+from orchestrator.corpus.characters import DIGIT, LETTER, PUNCTUATION, character_classes, code_points, members_of
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document, at_least, at_most
 from orchestrator.corpus.sentences import sentence_starts
@@ -21,8 +21,12 @@ def apply(document: Document, settings: CharacterRatios, context: Context) -> It
     yield at_most("max_sentences", sentences, settings.max_sentences)
     points = code_points(text)
     yield at_most("max_upper_case", float(members_of(r"\p{Lu}")[points].mean()), settings.max_upper_case)
-    counts = count_classes(text)
-    shares = {"max_digits": counts[DIGIT] / len(text), "max_punctuation": counts[PUNCTUATION] / len(text)}
+    classes = character_classes()[points]
+    is_mark = classes == PUNCTUATION
+    is_mark[1:-1] &= (classes[:-2] != LETTER) | (
+        classes[2:] != LETTER
+    )  # As in l'eau, a mark inside a word is spelling.
+    shares = {"max_digits": (classes == DIGIT).mean(), "max_punctuation": is_mark.mean()}
     if profile.letters:
         shares["max_foreign_letters"] = _foreign_letters(profile.letters)[points].mean()
     for rule, share in shares.items():

@@ -21,7 +21,7 @@ from orchestrator.errors import InputError
 
 
 def apply(document: Document, settings: PythonFilter, context: Context) -> Iterator[Check]:
-    function, source = context.once(_load, settings)
+    function, source = context.once(load_function, settings)
     name = settings.function.split(":")[1]
     try:
         outcome = function(document, **settings.arguments)
@@ -34,7 +34,7 @@ def apply(document: Document, settings: PythonFilter, context: Context) -> Itera
     yield Check(name, bool(outcome))
 
 
-def _load(settings: PythonFilter, context: Context) -> tuple[Callable[..., Any], Input]:
+def load_function(settings: PythonFilter, context: Context) -> tuple[Callable[..., Any], Input]:
     path, name = settings.function.split(":")
     source = context.files([str(settings.file)])[0]
     # Under a name of its own, so that a file called `filters.py` or `re.py` hides no other module.
