@@ -24,7 +24,7 @@ _BLOCK_BYTES = 1 << 20
 # A member's checksum comes last, so its content is held back until then, up to this much.
 _HOLD_BYTES = 8 << 20
 _LONGEST_MAGIC = 10
-_ERRORS = (OSError, lzma.LZMAError, zstandard.ZstdError, igzip_lib.IsalError)
+_ERRORS: tuple[Any, ...] = (OSError, lzma.LZMAError, zstandard.ZstdError, igzip_lib.IsalError)
 
 
 class _Zstd:
@@ -54,7 +54,9 @@ class Codec:
     decompressor: Callable[[], Any]
 
 
-GZIP = Codec("gzip", re.compile(rb"\x1f\x8b\x08"), partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP))
+# The whole fixed header, since the three bytes that open it occur by chance in every 16 MB of compressed data.
+_GZIP_HEADER = re.compile(rb"\x1f\x8b\x08[\x00-\x1f].{4}[\x00-\x09][\x00-\x14\xff]", re.DOTALL)
+GZIP = Codec("gzip", _GZIP_HEADER, partial(igzip_lib.IgzipDecompressor, igzip_lib.DECOMP_GZIP))
 CODECS = (
     GZIP,
     Codec("zstd", re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"), _Zstd),
@@ -88,8 +90,8 @@ def look_ahead(blocks: Iterable[Any], length: int) -> tuple[bytes, Iterator[Any]
 def decompress(chunks: Iterator[bytes], codec: Codec) -> Blocks:
     pending, lost = b"", False
     while pending := _next_member(pending, chunks, codec, lost):
-        member, fed, held, held_bytes = codec.decompressor(), [], [], 0
-        cause = None
+        held: list[bytes] = []
+        member, fed, held_bytes, cause = codec.decompressor(), [], 0, None
         while not member.eof and not cause:
             fed.append(pending)
             try:
@@ -101,15 +103,16 @@ def decompress(chunks: Iterator[bytes], codec: Codec) -> Blocks:
             held_bytes += len(block)
             if held_bytes > _HOLD_BYTES or len(fed) * _READ_BYTES > 2 * _HOLD_BYTES:
                 yield from filter(None, held)
-                fed, held, held_bytes, lost = [], [], 0, False
+                fed, held, held_bytes = [], [], 0
             pending = b""
             if member.needs_input and not member.eof and not (pending := next(chunks, b"")) and not block:
                 cause = f"the file ends in the middle of its {codec.name} data"
-        if not (cause and lost):  # After damage, a failure is most likely chance bytes that look like a header.
-            yield from filter(None, held)
-            yield from [Damage(cause)] if cause else []
-        # A corrupt member may have swallowed the start of sound ones before it failed.
+        # A broken member may have swallowed sound ones before it failed, and what it made of them is noise.
         pending, lost = b"".join(fed)[1:] if cause else member.unused_data, bool(cause)
+        if not (lost and codec.magic.search(pending)):
+            yield from filter(None, held)
+        if cause:
+            yield Damage(cause)
 
 
 def _next_member(pending: bytes, chunks: Iterator[bytes], codec: Codec, search: bool) -> bytes:

@@ -31,7 +31,7 @@ def build(job: Job) -> dict[str, Any]:
 
     by_file = [Tally.sum(tallies) for tallies in reading.tallies.values()]
     total = Tally.sum(by_file)
-    check_damage(total, by_file, corpus.max_damaged_share if "max_damaged_share" in corpus.model_fields_set else None)
+    check_damage(total, by_file, corpus.max_damaged_share)
     shards = reading.shards if cap is None else _cap(job, reading.shards, cap)
     kept = sum(shard["documents"] for shard in shards)
     total.dropped["over_max_bytes"], total.kept = total.kept - kept, kept

@@ -31,7 +31,8 @@ class Worker:
 
     def cut(self, whole: Piece, output: Folder) -> dict[str, Any]:
         """Finds spans that can be read in place, or else copies the records, unconverted, into pieces."""
-        tally, copies = Tally(), []
+        tally = Tally()
+        copies: list[str] = []
         with self._blaming(whole):
             spans = self.kind.spans(whole.file, self.target)
             if len(spans) > 1 and max(stop - start for start, stop in spans) <= 10 * self.target:

@@ -29,8 +29,7 @@ def _read(content: Content) -> Records:
             elif not url.startswith("filedesc:"):
                 yield Record("http", body, place, url) if url.startswith("http") else Drop(NOT_TEXT)
         except Damage as damage:
-            if not lost:
-                yield Damage(damage.cause, place)
+            yield Damage(damage.cause, place)
             lost = True
 
 

@@ -23,7 +23,9 @@ def _read(content: Content) -> Records:
 
     for number, line in content.stream.numbered_lines():
         if isinstance(line, Damage):
-            yield from [finish(), line] if document else [line]
+            if document:
+                yield finish()
+            yield line
             found = True
         elif document or not line.isspace():
             first, found = first if document else number, True

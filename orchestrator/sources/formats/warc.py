@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count, pairwise
 from typing import IO
-
-from isal import isal_zlib
 
 from orchestrator.sources.compression import GZIP, read_chunks
 from orchestrator.sources.formats.base import Content, Format, Records, Span
@@ -54,8 +53,7 @@ def _entries(stream: Stream) -> Records:
             lost = False
             yield _entry(stream, f"record {number}")
         except Damage as damage:
-            if not lost:
-                yield Damage(damage.cause, f"record {number}")
+            yield Damage(damage.cause, f"record {number}")
             lost = True
 
 
@@ -101,8 +99,8 @@ def _record_starts(file: IO[bytes], offset: int, length: int) -> Iterator[int]:
     file.seek(offset)
     for chunk in read_chunks(file, length):
         for magic in GZIP.magic.finditer(chunk):
-            with suppress(isal_zlib.error):
-                head = isal_zlib.decompressobj(31).decompress(chunk[magic.start() :], 512)
+            with suppress(zlib.error):
+                head = zlib.decompressobj(31).decompress(chunk[magic.start() :], 512)
                 if _START.match(head) and len(head) == 512 and b"WARC-Type: metadata" not in head:
                     yield offset + magic.start()
         offset += len(chunk)

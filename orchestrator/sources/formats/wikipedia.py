@@ -18,7 +18,6 @@ def _read(content: Content) -> Records:
     buffer, number, ended = b"", 0, False
     while not ended:
         try:
-            # A small read, because a gap takes with it what the read had so far.
             line = content.stream.readline()
             parts, length = [buffer, line], len(buffer) + len(line)
             while line and b"</page>" not in line:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 MIN_CHARACTERS = 200
 _QUOTES = b'"""'
+_UNINDENTED = re.compile(r"\n\S")
 
 
 class Docstrings(Kind[DocstringsSource]):
@@ -88,6 +89,9 @@ def long_docstrings(code: bytes) -> Iterator[str]:
         above = above.rstrip().rpartition(b"\n")[2]
         if prefix.strip() in (b"", b"r") and (above.endswith(b":") or above[:1] in (b"", b"#")):
             text = string.decode(errors="replace").replace("\r", "")
-            text = inspect.cleandoc(text if prefix.strip() else text.replace("\\\n", "")).strip()
+            text = text if prefix.endswith(b"r") else text.replace("\\\n", "")
+            text = text.replace("\n" + prefix.removesuffix(b"r").decode(), "\n")
+            # `cleandoc` is slow, and needed only where the text is indented further than its quotation marks.
+            text = (text if _UNINDENTED.search(text) else inspect.cleandoc(text)).strip()
             if len(text) >= MIN_CHARACTERS:
                 yield text

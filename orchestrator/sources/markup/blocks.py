@@ -67,7 +67,7 @@ class Layout:
                 if (named := hint_of(value)) and (not hint or named is Hint.BODY or hint is Hint.CLUTTER):
                     hint = named
             elif name == "href":
-                in_link = True
+                in_link = in_link or tag == "a"
             elif name == "hidden" or (name == "style" and _INVISIBLE.search(value)):
                 hint = hint or Hint.CLUTTER
         # A cell that lays out the page is a block, and one that holds data is part of its row.

@@ -22,15 +22,16 @@ _PROSE_FROM = 35
 """A block counts as prose by what it has over this size."""
 _MAX_LINK_SHARE = 0.6
 _LINK_COST = 0.5
-_SHORT_BLOCK_COST = 2
+_SHORT_BLOCK_COST = 4
 _WRAPPER_SHARE = 0.6
 """An element that is named as clutter and holds this share of the prose is a wrapper around the page."""
 _MISNAMED_SHARE = 0.75
 """When names would remove this share of the prose, they do not mean on this page what they usually do."""
-_NEARLY_AS_GOOD = 0.92
+_NEARLY_AS_GOOD = 0.88
 """A smaller element with this share of the best score is preferred."""
 _GOOD_FOR_A_BODY = 0.4
 """The same, for an element that is named as an article's body."""
+_SECOND_BODY = 0.15
 _LEAD_BLOCKS = 30
 _LEAD_SIZE = 100
 _LABEL_SIZE = 60
@@ -64,11 +65,19 @@ def main_text(layout: Layout) -> str:
 
 
 def _is_link(block: Block) -> bool:
-    return block.link_share > _MAX_LINK_SHARE and block.size * (1 - block.link_share) < 2 * _PROSE_FROM
+    if block.link_share <= _MAX_LINK_SHARE:
+        return False
+    return block.size * (1 - block.link_share) < (_PROSE_FROM if _is_sentence(block) else 2 * _PROSE_FROM)
+
+
+def _is_sentence(block: Block) -> bool:
+    return block.text[-1] in '.!?。！？؟"”'
 
 
 def _prose_in(block: Block) -> float:
-    return 0 if _is_link(block) else max(block.size * (1 - block.link_share) - _PROSE_FROM, 0)
+    # In a paragraph links are words of its sentences, as in an encyclopedia.
+    linked = 0 if block.tag == "p" and _is_sentence(block) else block.link_share
+    return 0 if _is_link(block) else max(block.size * (1 - linked) - _PROSE_FROM, 0)
 
 
 def _named(layout: Layout, hint: Hint, prose: list[float], most: float) -> list[bool]:
@@ -82,7 +91,7 @@ def _named(layout: Layout, hint: Hint, prose: list[float], most: float) -> list[
     body = body if body and prose_in(body) > 5 * _PROSE_FROM else None
     marks = [False] * len(prose)
     for region in layout.regions:
-        if region.hint is hint and prose_in(region) <= most * before[-1] and not (body and region.holds(body)):
+        if region.hint is hint and prose_in(region) < most * before[-1] and not (body and region.holds(body)):
             marks[region.start : region.stop] = [True] * (region.stop - region.start)
     return marks
 
@@ -97,8 +106,11 @@ def _main_region(layout: Layout, prose: list[float], clutter: list[bool]) -> Reg
     best, main = max(scored, key=lambda pair: pair[0])
     if best <= 0:
         return layout.regions[-1]
+    # An article that advertisements cut into several bodies must not be reduced to one of them.
+    bodies = [region for score, region in scored if region.hint is Hint.BODY and score > _SECOND_BODY * best]
     for score, region in scored:
-        enough = _GOOD_FOR_A_BODY if region.hint is Hint.BODY else _NEARLY_AS_GOOD
+        is_whole_body = region.hint is Hint.BODY and all(region.holds(body) or body.holds(region) for body in bodies)
+        enough = _GOOD_FOR_A_BODY if is_whole_body else _NEARLY_AS_GOOD
         if score >= enough * best and main.holds(region) and region.stop - region.start > 1:
             return region
     return main
@@ -125,4 +137,4 @@ def _without_loose_ends(blocks: list[Block]) -> list[Block]:
 
 
 def _is_label(block: Block) -> bool:
-    return block.size < _LABEL_SIZE and block.tag not in ("li", "tr", "pre") and block.text[-1] not in '.!?。！？؟"”'
+    return block.size < _LABEL_SIZE and block.tag not in ("li", "tr", "pre") and not _is_sentence(block)

@@ -20,7 +20,8 @@ class Hint(IntEnum):
 _CLUTTER_WORDS = {
     "ad", "ads", "adv", "aside", "author", "authors", "banner", "bio", "complementary", "contentinfo", "credit",
     "credits", "cta", "date", "dialog", "foot", "hidden", "hide", "login", "menu", "meta", "metadata", "more", "nav",
-    "navi", "next", "pager", "popular", "prev", "print", "rating", "search", "skip", "sr", "tags", "timestamp", "toc", "tools",
+    "navi", "next", "pager", "popular", "prev", "print", "rating", "search", "skip", "sr", "tags", "timestamp",
+    "toc", "tools",
 }
 _CLUTTER_STEMS = re.compile(
     "advert|breadcrumb|byline|caption|consent|cookie|copyright|disclaimer|dropdown|footer|gdpr|modal|navbar|navigation|"

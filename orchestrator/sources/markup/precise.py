@@ -1,4 +1,4 @@
-"""The `precise` extractor: trafilatura, on a tree that is already rid of what it would spend time on and then drop."""
+"""The `precise` extractor: trafilatura, whose time goes by elements, on a page rid of what it would drop."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ import trafilatura
 
 from orchestrator.sources.markup.page import HTML_PARSER, parse
 
-_NEVER_TEXT = ("style", "svg", "link", "meta", "select", "img", "source", "input", "nav")
+_NEVER_TEXT = ("button", "iframe", "img", "input", "link", "meta", "nav", "select", "source", "style", "svg")
 
 
 def extract(html: str) -> str:
-    return trafilatura.extract(parse(html, HTML_PARSER, _NEVER_TEXT), fast=True, include_comments=False) or ""
+    root = parse(html, HTML_PARSER, _NEVER_TEXT)
+    return trafilatura.extract(root, fast=True, include_comments=False) or ""

@@ -1,0 +1,81 @@
+"""Builds a source's step in process, and writes small archives."""
+
+import gzip
+import json
+import tempfile
+from dataclasses import dataclass
+
+import pyarrow.parquet as pq
+
+from orchestrator.config.schema import Config
+from orchestrator.sources.steps import source_steps
+from tests.support.jobs import build
+
+
+@dataclass
+class Extracted:
+    summary: dict
+    rows: list
+
+    @property
+    def texts(self):
+        return [row["text"] for row in self.rows]
+
+    @property
+    def dropped(self):
+        return self.summary["dropped"]
+
+
+def configure(source, data_seed=0, **corpus):
+    return Config.model_validate(
+        {"data_seed": data_seed, "corpus": {"sources": [source], "extractor": "fast"} | corpus}
+    )
+
+
+def extract(source, compute=None, **corpus):
+    """Also checks all that the step promises of any result."""
+    config = configure(source if isinstance(source, dict) else str(source), **corpus)
+    with tempfile.TemporaryDirectory() as store:
+        result = build(source_steps(config)[0], config, store, compute)
+        summary, rows = result.summary, []
+        assert [shard["name"] for shard in summary["shards"]] == sorted(result.files)
+        for shard in summary["shards"]:
+            part = pq.read_table(result.files[shard["name"]].url).to_pylist()
+            assert (len(part), sum(len(row["text"].encode()) for row in part)) == (shard["documents"], shard["bytes"])
+            rows += part
+    assert summary["documents_in"] - sum(summary["dropped"].values()) == summary["documents_out"] == len(rows)
+    assert len({row["id"] for row in rows}) == len(rows)
+    assert all(row["text"].strip() for row in rows)
+    return Extracted(summary, rows)
+
+
+def extract_bytes(data, corpus=None, **source):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(data)
+        file.flush()
+        return extract({"path": file.name} | source, **corpus or {})
+
+
+def jsonl(texts):
+    return "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts).encode()
+
+
+def sentence(number):
+    return f"Paragraph {number} tells how the river rose in the night and carried the old wooden bridge away."
+
+
+def page(text):
+    return f"<html><body><nav><a href='/'>Home</a></nav><article><p>{text}</p></article></body></html>".encode()
+
+
+def warc_record(block, url="http://example.org/", kind="response", content_type="application/http"):
+    header = f"WARC/1.0\r\nWARC-Type: {kind}\r\nWARC-Target-URI: {url}\r\nContent-Type: {content_type}\r\n"
+    return f"{header}Content-Length: {len(block)}\r\n\r\n".encode() + block + b"\r\n\r\n"
+
+
+def response(body, headers="Content-Type: text/html", status=200, url="http://example.org/"):
+    return warc_record(f"HTTP/1.1 {status} X\r\n{headers}\r\n\r\n".encode() + body, url)
+
+
+def members(count):
+    return [gzip.compress(response(page(sentence(number))), mtime=0) for number in range(count)]

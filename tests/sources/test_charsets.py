@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.sources.charsets import decode_page
+from tests.sources.helpers import extract_bytes, jsonl
+
+GERMAN = "Die Brücke über den Fluss wurde im Frühjahr für Fußgänger geöffnet."
+JAPANESE = "夜のうちに川の水が増えて、古い木の橋が流されてしまいました。町の人々は新しい橋を作ることにしました。"
+RUSSIAN = "Ночью вода в реке поднялась и унесла старый деревянный мост. Жители решили построить новый."
+POLISH = "Zażółć gęślą jaźń, powiedział głośno, idąc przez łąkę w stronę źródła."
+
+
+@pytest.mark.parametrize(
+    ("text", "actual", "declared"),
+    [
+        (GERMAN, "utf-8", "iso-8859-1"),
+        (GERMAN, "cp1252", "utf-8"),
+        (GERMAN, "cp1252", "utf-4"),
+        (JAPANESE, "shift_jis", "Shift_JIS"),
+        (JAPANESE, "shift_jis", ""),
+        (JAPANESE, "euc_jp", "utf-8"),
+        (JAPANESE, "iso2022_jp", "iso-2022-jp"),
+        (RUSSIAN, "cp1251", "iso-8859-1"),
+        (RUSSIAN, "koi8-r", "koi8-r"),
+        (POLISH, "iso-8859-2", "iso-8859-2"),
+    ],
+)
+def test_pages_misstate_their_character_set(text, actual, declared):
+    assert text in decode_page(f"<p>{text}</p>".encode(actual), declared)
+    assert text in decode_page(f'<meta charset="{declared}"><p>{text}</p>'.encode(actual))
+
+
+def test_one_stray_byte_does_not_garble_a_page():
+    assert decode_page(GERMAN.encode() + b"\xe9") == GERMAN
+
+
+@settings(max_examples=200, derandomize=True)
+@given(
+    st.binary(), st.sampled_from(["", "utf-16", "hex", "idna", "x-user-defined", "iso-2022-kr", "gb2312", "tis-620"])
+)
+def test_any_page_decodes_to_valid_text(data, declared):
+    text = decode_page(data, declared)
+    assert text.encode().decode() == text
+
+
+@pytest.mark.parametrize(("text", "charset"), [(RUSSIAN, "cp1251"), (JAPANESE, "shift_jis"), (POLISH * 4, "cp1250")])
+def test_the_character_set_of_a_file_is_detected(text, charset):
+    assert extract_bytes(jsonl([text]).decode().encode(charset)).texts == [text]
+
+
+def test_a_stated_encoding_wins():
+    assert extract_bytes("Łódź".encode("iso-8859-2"), encoding="iso-8859-2").texts == ["Łódź"]
+
+
+def test_a_bad_byte_in_a_utf8_file_is_damage_and_not_windows_1252():
+    result = extract_bytes(jsonl([GERMAN]) + b'{"text": "caf\xe9"}\n' + jsonl([GERMAN]))
+    assert (result.texts, result.dropped) == ([GERMAN, GERMAN], {"damaged": 1})

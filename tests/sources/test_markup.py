@@ -1,0 +1,92 @@
+import os
+import signal
+
+import pytest
+
+from benchmarks import extraction
+from orchestrator.sources.markup.sandbox import Sandbox
+from orchestrator.sources.records import Drop
+from tests.sources.helpers import extract_bytes, page, response, sentence
+from tests.support.shared import shared_data
+
+each_extractor = pytest.mark.parametrize("extractor", ["fast", "precise"])
+STORY = [f"{sentence(number)} Nobody in the village had seen the water so high before." for number in range(4)]
+
+
+@each_extractor
+def test_the_article_is_kept_and_what_surrounds_it_is_not(extractor):
+    paragraphs = "".join(f"<p>{text.replace('river', '<a href=/r>river</a>')}</p>" for text in STORY)
+    html = f"""<html><head><title>Site</title><script>var a = "</head><body>";</script></head>
+    <body class="has-sidebar"><ul><li><a href="/">Home</a><li><a href="/news">News</a></ul>
+    <article>{paragraphs}<div class="share-buttons">Share this story with your friends.</div></article>
+    <div id="comments"><p>{"I have an opinion about this bridge, and here it is. " * 30}</p></div>
+    <footer><p>All rights are reserved by the publisher of this fine and entirely made-up newspaper.</p></footer>"""
+    assert extract_bytes(html.encode(), {"extractor": extractor}).texts == ["\n".join(STORY)]
+
+
+@each_extractor
+def test_text_after_a_premature_end_tag_is_kept(extractor):
+    html = f"<html><body><div></div></body></html><article><p>{'</p><p>'.join(STORY)}</p></article>"
+    assert extract_bytes(html.encode(), {"extractor": extractor}).texts == ["\n".join(STORY)]
+
+
+def test_code_keeps_its_lines_and_comments():
+    code = 'if a:\n    b()  <span class="comment"># why</span>'
+    assert extract_bytes(page(f"{STORY[0]}</p><pre>{code}</pre><p>{STORY[1]}")).texts == [
+        f"{STORY[0]}\nif a:\n    b()  # why\n{STORY[1]}"
+    ]
+
+
+@each_extractor
+@pytest.mark.parametrize(
+    "html",
+    ["<div>" * 90_000, "<b>x" * 500, "<table>" + "<tr><td>1</td></tr>" * 200_000, "word " * 2_000_000],
+    ids=["very-deep", "deep", "rows", "bytes"],
+)
+def test_caps_decide(extractor, html):
+    result = extract_bytes(response(html.encode()) + response(page(STORY[0])), {"extractor": extractor})
+    assert (result.texts, result.dropped) == ([STORY[0]], {"too_large": 1})
+
+
+@each_extractor
+def test_an_absurd_column_span(extractor):
+    table = f'</p><table><tr><td colspan="9007199254740991">{STORY[1]}</td></tr><tr><td>a</td><td>b</td></tr></table>'
+    assert STORY[0] in extract_bytes(page(STORY[0] + table), {"extractor": extractor}).texts[0]
+
+
+@pytest.fixture
+def sandbox():
+    sandbox = Sandbox("tests.sources.misbehaving:extract", cpu_seconds=0.2)
+    yield sandbox
+    sandbox.close()
+
+
+@pytest.mark.parametrize(
+    ("page", "reason"), [("crash", "extraction_failed"), ("hang", "timeout"), ("grow", "extraction_failed")]
+)
+def test_a_page_that_breaks_the_extractor_costs_only_itself(sandbox, page, reason):
+    with pytest.raises(Drop) as drop:
+        sandbox(page)
+    assert drop.value.reason == reason
+    assert sandbox("fine").isdigit()
+
+
+def test_a_child_that_is_killed_from_outside_costs_no_page(sandbox):
+    child = sandbox("fine")
+    os.kill(int(child), signal.SIGKILL)
+    assert sandbox("fine") != child
+
+
+def test_an_extractor_that_cannot_start_is_not_blamed_on_pages():
+    with pytest.raises(RuntimeError, match="does not start"):
+        Sandbox("no_such_module:extract")("fine")
+
+
+def test_fast_meets_its_f1_on_the_held_out_hosts():
+    outcomes = [
+        (gold, extraction.text_of(extraction.CONTENDERS["fast"], html))
+        for gold, html in extraction.pages(shared_data("web"))
+        if extraction.half_of(gold) == "held-out" and gold["source"] != "wcxb-dev"
+    ]
+    assert extraction.snippet_f1([pair for pair in outcomes if "with" in pair[0]]) >= 0.92
+    assert extraction.zyte_f1([pair for pair in outcomes if "text" in pair[0]]) >= 0.93
