@@ -9,7 +9,7 @@ from contextlib import suppress
 from resiliparse.parse.encoding import detect_encoding, map_encoding_to_html5
 
 from orchestrator.sources.compression import Blocks
-from orchestrator.sources.records import Damage
+from orchestrator.sources.records import Damage, Unreadable
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -44,9 +44,12 @@ def marked_charset(head: bytes) -> str | None:
 def transcode(blocks: Blocks, charset: str) -> Blocks:
     """The same content as UTF-8."""
     decoder = codecs.getincrementaldecoder(charset)("orchestrator.mark")
-    for block in blocks:
-        yield block if isinstance(block, Damage) else decoder.decode(block).encode(errors="surrogateescape")
-    yield decoder.decode(b"", final=True).encode(errors="surrogateescape")
+    try:
+        for block in blocks:
+            yield block if isinstance(block, Damage) else decoder.decode(block).encode(errors="surrogateescape")
+        yield decoder.decode(b"", final=True).encode(errors="surrogateescape")
+    except UnicodeError as error:
+        raise Unreadable(f"it is not in {charset}: {error}", "encoding") from None
 
 
 def is_binary(head: bytes) -> bool:

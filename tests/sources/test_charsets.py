@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.errors import InputError
 from orchestrator.sources.charsets import decode_page
 from tests.sources.helpers import extract_bytes, jsonl
 
@@ -56,3 +57,9 @@ def test_a_stated_encoding_wins():
 def test_a_bad_byte_in_a_utf8_file_is_damage_and_not_windows_1252():
     result = extract_bytes(jsonl([GERMAN]) + b'{"text": "caf\xe9"}\n' + jsonl([GERMAN]))
     assert (result.texts, result.dropped) == ([GERMAN, GERMAN], {"damaged": 1})
+
+
+def test_a_stated_encoding_that_cannot_be_right():
+    with pytest.raises(InputError, match="it is not in utf-16") as error:
+        extract_bytes(b"Plain ASCII.", encoding="utf-16")
+    assert error.value.key == "corpus.sources.0.encoding"

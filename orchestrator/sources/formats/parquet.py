@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
+from itertools import accumulate
 from typing import IO
 
 import pyarrow as pa
@@ -18,6 +20,7 @@ from orchestrator.sources.records import (
     describe_missing_field,
 )
 
+_CORRUPT = (pa.ArrowException, OSError, UnicodeDecodeError)
 _BATCH_ROWS = 16
 """Few, because a batch of books has to fit in memory too."""
 
@@ -37,9 +40,14 @@ def _read(content: Content) -> Records:
 
 def _open(file: IO[bytes]) -> pq.ParquetFile:
     try:
-        return pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
-    except (pa.ArrowException, OSError) as error:
+        table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+    except _CORRUPT as error:
+        if getattr(error, "errno", None):  # The disk or the network failed, not the data.
+            raise
         raise Unreadable(f"it is cut short or is not Parquet: {error}") from None
+    if sum(group.num_rows for group in _groups(table)) != table.metadata.num_rows:
+        raise Unreadable("its Parquet index is corrupt: the row counts do not add up")
+    return table
 
 
 def _holds_text(type: pa.DataType) -> bool:
@@ -57,7 +65,7 @@ def _rows(file: IO[bytes], content: Content) -> Records:
         raise Unreadable(f"the field '{wanted}' holds {types[wanted]}, not text", "text_field")
     columns = [wanted, "url"] if wanted != "url" and _holds_text(types.get("url", pa.int8())) else [wanted]
     last = 0
-    for group, start in enumerate(_group_starts(table)):
+    for group, start in enumerate(_group_starts(table, file.seek(0, os.SEEK_END))):
         row, last = last, last + table.metadata.row_group(group).num_rows
         if content.span and not content.span[0] <= start < content.span[1]:
             continue
@@ -71,22 +79,28 @@ def _rows(file: IO[bytes], content: Content) -> Records:
                     else:
                         address = url[0].decode(errors="replace") if any(url) else None
                         yield Record("text", text or b"", f"row {row}", address, "utf-8")
-        except (pa.ArrowException, OSError) as error:
-            if getattr(error, "errno", None):  # The disk or the network failed, not the data.
+        except _CORRUPT as error:
+            if getattr(error, "errno", None):
                 raise
             for lost in range(row, last):
                 yield Damage(f"its row group is corrupt ({str(error).strip()})", f"row {lost + 1}")
 
 
-def _group_starts(table: pq.ParquetFile) -> list[int]:
-    return [table.metadata.row_group(group).column(0).data_page_offset for group in range(table.num_row_groups)]
+def _groups(table: pq.ParquetFile) -> list[pq.RowGroupMetaData]:
+    return [table.metadata.row_group(group) for group in range(table.num_row_groups)]
+
+
+def _group_starts(table: pq.ParquetFile, size: int) -> list[int]:
+    """Estimates. The exact offsets are in the columns' metadata, and pyarrow aborts the process if that is corrupt."""
+    *starts, total = 0, *accumulate(max(group.total_byte_size, 1) for group in _groups(table))
+    return [start * size // total for start in starts]
 
 
 def _spans(content: Content, size: int, target: int) -> list[Span]:
     if not content.as_stored:
         return []
     spans, first = [], 0
-    for start in sorted(_group_starts(_open(content.file)))[1:]:
+    for start in _group_starts(_open(content.file), size):
         if start - first >= target:
             spans.append((first, start))
             first = start

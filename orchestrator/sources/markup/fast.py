@@ -80,6 +80,11 @@ def _prose_in(block: Block) -> float:
     return 0 if _is_link(block) else max(block.size * (1 - linked) - _PROSE_FROM, 0)
 
 
+def _cost_of(block: Block) -> float:
+    """What a block without prose says against the element that holds it. A table of data says nothing."""
+    return 0 if block.tag == "tr" else _SHORT_BLOCK_COST + _LINK_COST * block.size * _is_link(block)
+
+
 def _named(layout: Layout, hint: Hint, prose: list[float], most: float) -> list[bool]:
     """Marks the blocks in elements with this hint, unless one holds the article's body or `most` of the prose."""
     before = [0, *accumulate(prose)]
@@ -98,7 +103,7 @@ def _named(layout: Layout, hint: Hint, prose: list[float], most: float) -> list[
 
 def _main_region(layout: Layout, prose: list[float], clutter: list[bool]) -> Region:
     values = (
-        0 if is_clutter else value or -_SHORT_BLOCK_COST - _LINK_COST * block.size * _is_link(block)
+        0 if is_clutter else value or -_cost_of(block)
         for block, value, is_clutter in zip(layout.blocks, prose, clutter, strict=True)
     )
     before = [0, *accumulate(values)]
