@@ -2,7 +2,7 @@
 
     python benchmarks/extraction.py [--data FOLDER] [--half tuning|held-out] [--only NAME ...]
 
-The rules of `fast` were tuned on one half of the hosts, so the other half says how they do on new sites.
+The thresholds of `fast` were tuned on one half of the hosts, so scores are also shown for each half.
 """
 
 from __future__ import annotations
