@@ -17,7 +17,7 @@ HTML_PARSER = etree.HTMLParser(**_OPTIONS)
 HTML_PARSER.set_element_class_lookup(etree.ElementDefaultClassLookup(element=HtmlElement))
 
 _END_OF_PAGE = re.compile(rb"</(?:body|html|BODY|HTML)>")
-_BULK = re.compile(r"<(?:!--|(?:script|style|svg|nav|select)(?=[\s>]))")
+_BULK = re.compile(r"<(?:!--|(?:script|style|svg|nav|select|footer|aside)(?=[\s>]))")
 _TOO_DEEP = etree.XPath("boolean(" + "/*" * (MAX_DEPTH + 1) + ")")
 
 
@@ -36,7 +36,7 @@ def parse(html: str, parser: etree.HTMLParser, without: tuple[str, ...]) -> etre
 
 
 def _without_bulk(html: str) -> str:
-    """Cuts out code, drawings and menus where their ends are plain to see: that is faster than parsing them."""
+    """Cuts out code, drawings, menus and margins where their ends are plain to see, which is faster than parsing."""
     kept, start, at = [], 0, 0
     while opening := _BULK.search(html, at):
         closing = "-->" if opening[0] == "<!--" else f"</{opening[0][1:]}>"
