@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
@@ -33,14 +34,18 @@ def read_text(given: Input) -> str:
         _, content = open_content(stream, Options(format="text"))
         if is_binary(content.head):
             raise given.error("it is not a text file; an archive has to be unpacked first")
-        return decode_text(content.stream.read(sys.maxsize), content.charset).removeprefix("\ufeff")
+        text = decode_text(content.stream.read(sys.maxsize), content.charset)
+    return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
 
 
-def read_entries(lists: Iterable[Input]) -> Iterator[str]:
+def read_entries(lists: list[Input]) -> Iterator[str]:
     """The lines of list files, without comments and blank lines."""
-    for given in lists:
-        lines = (line.strip() for line in read_text(given).splitlines())
-        yield from (line for line in lines if line and not line.startswith("#"))
+    lines = (line.strip() for given in lists for line in read_text(given).splitlines())
+    entries = (line for line in lines if line and not line.startswith("#"))
+    if (first := next(entries, None)) is None:
+        raise lists[0].error("it has no entries, so it would block nothing")
+    yield first
+    yield from entries
 
 
 def read_documents(given: Input, options: Options, extractor: str) -> Iterator[tuple[str, Document | Drop]]:

@@ -8,7 +8,7 @@ _TERMINAL = r"\p{Sentence_Terminal}។៕།"
 _CLOSING = r"\p{Pe}\p{Pf}\p{Pi}\"'"
 # Latin marks also occur inside numbers and addresses, so they end a sentence only before a space. An initial does not.
 _BOUNDARY = regex.compile(
-    rf"(?V1)(?:[.!?](?<!\b\p{{Lu}}\.)[{_CLOSING}]*+\s++|[[{_TERMINAL}]--[.!?]]++[{_CLOSING}]*+\s*+)(?=\S)"
+    rf"(?V1)(?:[.!?](?<!\b\p{{Lu}}\.)[{_CLOSING}]*+\s++|[[{_TERMINAL}]--[.!?]]++[{_CLOSING}]*+\s*+)"
 )
 _TERMINAL_MARK = regex.compile(f"[{_TERMINAL}]")
 _SENTENCE_END = regex.compile(rf"[{_TERMINAL}…]\s?[{_CLOSING}]*\s*$")
@@ -23,4 +23,4 @@ def ends_sentence(line: str) -> bool:
 
 
 def sentence_starts(line: str) -> list[int]:
-    return [0, *(boundary.end() for boundary in _BOUNDARY.finditer(line))]
+    return [0, *(boundary.end() for boundary in _BOUNDARY.finditer(line) if boundary.end() < len(line))]

@@ -75,25 +75,16 @@ def _split(text: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return hashes[:count], lengths[:count], kinds[:count]
 
 
-@njit(cache=True, inline="always")
+@njit(inline="always")
 def _end_of_word(text: np.ndarray, classes: np.ndarray, start: int) -> int:
-    size, first, kind, end = len(text), text[start], classes[text[start]], start + 1
+    size, kind, end = len(text), classes[text[start]], start + 1
     if kind >= IDEOGRAPH:
         limit = min(size, start + (_UNSPACED_LETTERS_PER_WORD if kind == UNSPACED else _IDEOGRAPHS_PER_WORD))
         while end < limit and classes[text[end]] == kind:
             end += 1
         return end
-    if kind > DIGIT:
-        before = classes[text[start - 1]] if start else SPACE
-        after = classes[text[end]] if end < size else SPACE
-        is_clitic = _ROLES[min(first, _OTHER)] == _APOSTROPHE and after == LETTER and LETTER <= before <= DIGIT
-        is_sign = (first == _HYPHEN or _ROLES[min(first, _OTHER)] == _STOP) and after == DIGIT and before != DIGIT
-        if end < size and ((first == _BRACKET and text[end] == _COLON) or (first == _SLASH and text[end] == _HYPHEN)):
-            return end + 1
-        if not (is_clitic or is_sign):
-            while end < size and text[end] == first and (first == _HYPHEN or _ROLES[min(first, _OTHER)] == _STOP):
-                end += 1
-            return end
+    if kind > DIGIT and not _opens_word(text, classes, start):
+        return _end_of_mark(text, start)
     is_address = False
     while True:
         while end < size and LETTER <= classes[text[end]] <= DIGIT:
@@ -103,28 +94,61 @@ def _end_of_word(text: np.ndarray, classes: np.ndarray, start: int) -> int:
             resume += 1
         if resume == end:
             return end
-        mark, before = text[end], classes[text[end - 1]]
-        role = _ROLES[min(mark, _OTHER)]
-        after = classes[text[resume]] if resume < size else SPACE
-        if after == SPACE or after >= IDEOGRAPH:
-            if mark == _HYPHEN or text[resume - 1] == _HYPHEN:
-                return resume if text[resume - 1] == _HYPHEN else end
-            if role != _STOP or before != LETTER or (resume > end + 1 and text[end + 1] == mark):
-                return end
-            spelling = 0
-            for index in range(max(start, end - 5), end):
-                spelling = spelling << 8 | min(text[index], 255)
-            is_abbreviation = end == start + 1 or text[end - 2] == mark
-            for known in _ABBREVIATIONS:
-                is_abbreviation |= known == spelling
-            return end + is_abbreviation
-        if resume > end + 1:
-            is_address |= role == _SEPARATOR and text[end + 1] == _SLASH
-            splits = text[end + 1] == mark
-        elif mark == _HYPHEN:
-            splits = after == LETTER or before == DIGIT
-        else:
-            splits = role == _APOSTROPHE or (role == _SEPARATOR and after == LETTER)
-        if splits and not is_address:
+        if resume == size or not LETTER <= classes[text[resume]] <= DIGIT:
+            return _end_before_marks(text, classes, start, end, resume)
+        is_address |= text[end] == _COLON and text[end + 1] == _SLASH
+        if not is_address and _splits_word(text, classes, end, resume):
             return end
         end = resume
+
+
+@njit(inline="always")
+def _opens_word(text: np.ndarray, classes: np.ndarray, at: int) -> bool:
+    """Whether a mark belongs to what follows it, as in 's, -4 and .5."""
+    role = _ROLES[min(text[at], _OTHER)]
+    before = classes[text[at - 1]] if at else SPACE
+    after = classes[text[at + 1]] if at + 1 < len(text) else SPACE
+    if role == _APOSTROPHE:
+        return after == LETTER and LETTER <= before <= DIGIT
+    return (text[at] == _HYPHEN or role == _STOP) and after == DIGIT and before != DIGIT
+
+
+@njit(inline="always")
+def _end_of_mark(text: np.ndarray, start: int) -> int:
+    """A mark stands alone, apart from runs of dots or hyphens and the pairs `):` and `/-`."""
+    first, end = text[start], start + 1
+    if end < len(text) and ((first == _BRACKET and text[end] == _COLON) or (first == _SLASH and text[end] == _HYPHEN)):
+        return end + 1
+    while end < len(text) and text[end] == first and (first == _HYPHEN or _ROLES[min(first, _OTHER)] == _STOP):
+        end += 1
+    return end
+
+
+@njit(inline="always")
+def _end_before_marks(text: np.ndarray, classes: np.ndarray, start: int, end: int, resume: int) -> int:
+    """Of the marks from `end` to `resume`, a word keeps those up to a final hyphen, or an abbreviation's full stop."""
+    if text[resume - 1] == _HYPHEN:
+        return resume
+    mark = text[end]
+    is_ellipsis = resume > end + 1 and text[end + 1] == mark
+    if _ROLES[min(mark, _OTHER)] != _STOP or classes[text[end - 1]] != LETTER or is_ellipsis:
+        return end
+    spelling = 0
+    for index in range(max(start, end - 5), end):
+        spelling = spelling << 8 | min(text[index], 255)
+    is_abbreviation = end == start + 1 or text[end - 2] == mark
+    for known in _ABBREVIATIONS:
+        is_abbreviation |= known == spelling
+    return end + is_abbreviation
+
+
+@njit(inline="always")
+def _splits_word(text: np.ndarray, classes: np.ndarray, end: int, resume: int) -> bool:
+    """Whether the marks from `end` to `resume` part the letters or digits on their two sides."""
+    mark, before_letter = text[end], classes[text[resume]] == LETTER
+    if resume > end + 1:
+        return text[end + 1] == mark
+    if mark == _HYPHEN:
+        return before_letter or classes[text[end - 1]] == DIGIT
+    role = _ROLES[min(mark, _OTHER)]
+    return role == _APOSTROPHE or (role == _SEPARATOR and before_letter)

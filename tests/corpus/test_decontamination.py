@@ -60,9 +60,10 @@ def test_a_phrase_in_more_than_ten_documents_stays(corpus, against, request, doc
         f"id;text;label\r\n1;{QUESTION};yes\r\n".encode("utf-16"),
         f"1\t{QUESTION}\tyes\n".encode(),
         QUESTION.replace(" after ", "\nafter ").encode(),
+        QUESTION.replace("é", "e\u0301").encode(),
         "parquet",
     ],
-    ids=["json", "jsonl", "csv", "semicolons", "tsv", "wrapped", "parquet"],
+    ids=["json", "jsonl", "csv", "semicolons", "tsv", "wrapped", "decomposed", "parquet"],
 )
 def test_evaluation_files_in_any_format(corpus, tmp_path, content):
     path = tmp_path / "test"

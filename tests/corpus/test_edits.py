@@ -103,10 +103,15 @@ def test_a_word_blocklist_matches_whole_words_and_phrases(tmp_path):
     assert found == ["ASS", "grey water", "赌博", None]
 
 
-def test_a_list_that_is_not_text_is_refused(tmp_path):
-    (tmp_path / "list.zip").write_bytes(b"PK\x03\x04" + bytes(range(256)) * 4)
-    with pytest.raises(InputError, match=r"list\.zip: it is not a text file") as raised:
-        cleaner({"url_blocklist": {"lists": str(tmp_path / "list.zip")}})(ENGLISH)
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(b"PK\x03\x04" + bytes(range(256)) * 4, "is not a text file"), (b"# None\n", "has no entries")],
+    ids=["zip", "empty"],
+)
+def test_a_useless_list_is_refused(tmp_path, content, cause):
+    (tmp_path / "list").write_bytes(content)
+    with pytest.raises(InputError, match=f"list: it {cause}") as raised:
+        cleaner({"url_blocklist": {"lists": str(tmp_path / "list")}})(ENGLISH)
     assert raised.value.key == "corpus.filters.0.url_blocklist.lists.0"
 
 
@@ -165,3 +170,7 @@ def test_the_classifier_finds_trusted_text_in_the_sources_and_resamples_by_paret
 def test_trusted_text_that_cannot_train_a_classifier(tmp_path, corpus, texts, message):
     with pytest.raises(InputError, match=message):
         corpus([ENGLISH], filters=[{"quality_classifier": {"trusted": write_jsonl(tmp_path / "t.jsonl", texts)}}])
+
+
+def test_unicode_repair_of_a_long_text_loses_nothing():
+    assert edited("naÃ¯ve\r\n" * 900 + "x" * 5000, "fix_unicode") == "naïve\n" * 900 + "x" * 5000

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import re
+
 import ftfy
 
 from orchestrator.config.edits import FixUnicode
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
+
+# Some repairs take quadratic time, so they get short stretches, which end at a space or a line break where possible.
+_STRETCH = re.compile(r".{1,2000}(?:[ \n]|\Z)|.{2000}", re.DOTALL)
 
 
 def apply(document: Document, settings: FixUnicode, context: Context) -> None:
@@ -14,4 +19,4 @@ def apply(document: Document, settings: FixUnicode, context: Context) -> None:
     repairs = ftfy.TextFixerConfig(
         uncurl_quotes=False, fix_character_width=False, normalization=settings.normal_form, explain=False
     )
-    document.text = ftfy.fix_text(document.text, repairs)
+    document.text = "".join(ftfy.fix_text(stretch, repairs) for stretch in _STRETCH.findall(document.text))
