@@ -37,7 +37,7 @@ def load(config: str | os.PathLike[str], overrides: Overrides | None = None) -> 
     `overrides` are `"train.steps=100"` strings, or a mapping such as `{"train.steps": 100}`.
     """
     name = os.fspath(config)
-    layers = _Layers(Origins(name))
+    layers = _Layers(Origins())
     layers.add_file(name, base="", within=())
     if isinstance(overrides, Mapping):
         for key, value in overrides.items():
@@ -60,6 +60,7 @@ class _Layers:
     def add_file(self, name: str, base: str, within: tuple[str, ...]) -> None:
         url = _find(name, base, within)
         shown = os.path.relpath(url) if url.startswith(os.getcwd() + os.sep) else url
+        self.origins.file = self.origins.file or shown
         document = yaml_reader.parse(_read(url, shown), shown, base=url.rpartition("/")[0] or "/")
         if not isinstance(document.value, dict):
             found = "is empty" if document.value is None else "is no mapping"

@@ -16,7 +16,7 @@ _SPACELESS_LEAD_BYTES = range(0xE3, 0xEA)
 _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 _SENTENCE_END = re.compile(r"[.!?…؟۔।][\"'”’»)\]]*\Z")
 _SPACELESS_SENTENCE_END = re.compile(r"[。！？][」』”’）]*\Z")
-_CLOSING = "」』”’）。！？"
+_BRACKETS = "」』”’）"
 
 
 def _stands_alone(character: str) -> bool:
@@ -43,7 +43,8 @@ class Boundaries:
         self._newline = np.array([text == "\n" for text in texts])
         self._ends_sentence = np.array([bool(_SENTENCE_END.search(text)) for text in texts])
         self._ends_spaceless = np.array([bool(_SPACELESS_SENTENCE_END.search(text)) for text in texts])
-        self._closing = np.array([text[0] in _CLOSING for text in texts])
+        self._closing = np.array([text[0] in f"{_BRACKETS}。！？" for text in texts])
+        self._brackets = np.array([not text.strip(_BRACKETS) for text in texts])
         self._may_open_sentence = np.array([text[0] == " " and not text.lstrip()[:1].islower() for text in texts])
         self._initial = np.array([len(text.strip()) == 1 and text.isupper() for text in texts])
 
@@ -62,6 +63,7 @@ class Boundaries:
         before, after = tokens[:-1], tokens[1:]
         after_stop = self._ends_sentence[before] & self._may_open_sentence[after]
         after_stop[1:] &= ~self._initial[tokens[:-2]]
-        after_spaceless_stop = self._ends_spaceless[before] & ~self._closing[after]
+        last_before_brackets = np.maximum.accumulate(np.where(self._brackets[before], 0, np.arange(len(before))))
+        after_spaceless_stop = self._ends_spaceless[before[last_before_brackets]] & ~self._closing[after]
         starts[1:] = (self._newline[before] | after_stop | after_spaceless_stop) & ~self._newline[after]
         return starts

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import torch
@@ -79,15 +80,15 @@ class Engine:
 
     def backward(self, loss: Tensor) -> None:
         """Adds this pass's gradient. Passes add up, and so do ranks."""
-        # DeepSpeed averages over ranks. A loss that is not finite spoils the gradient, so that all ranks skip the step.
-        self._engine.backward(loss * torch.where(loss.isfinite(), distributed.get_world_size(), torch.nan))
+        factor = distributed.get_world_size() * self._own_loss_scale  # DeepSpeed averages over ranks.
+        # A loss that is not finite spoils the gradient, so that all ranks skip the step.
+        self._engine.backward(loss * torch.where(loss.isfinite(), factor, torch.nan))
 
     def step(self, learning_rate: float) -> float | None:
         """Clips and applies the gradient, and returns its norm. One that is not finite is dropped, and gives None."""
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
-        # At ZeRO 0 DeepSpeed reports the norm with fp16's loss scale still in it.
-        scale = self.loss_scale_state.get("cur_scale", 1) if self.layout.zero_stage == 0 else 1
+        scale = self._own_loss_scale
         self._engine.step()
         if not self._is_plain:
             self._norm = math.nan if self._zero.overflow else float(self._engine.get_global_grad_norm()) / scale
@@ -163,6 +164,11 @@ class Engine:
                 offset = mapping.hp_fragment_address.start
                 yield _Share(name, _shape(weight), place.start, place.numel, master["params"][0], offset)
 
+    @property
+    def _own_loss_scale(self) -> float:
+        """At ZeRO 0 DeepSpeed divides gradients by fp16's scale, but neither scales the loss nor mends the norm."""
+        return self.loss_scale_state.get("cur_scale", 1) if self.layout.zero_stage == 0 else 1
+
     def _scaler(self) -> Any:
         return self._zero.loss_scaler if self.layout.zero_stage else self._zero.loss_scale_config
 
@@ -191,9 +197,12 @@ def _import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type
     import deepspeed
 
+    # ZeRO imports Muon only to see that ours is another optimiser. That would spend seconds loading torch's compiler.
+    with mock.patch.object(torch, "compile", lambda function=None, **options: function or (lambda given: given)):
+        import deepspeed.runtime.zero.muon.muon_optimizer
     if device.type == "cpu":
-        # This operator serves inference only, takes a minute to build and needs a compiler.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Its CPU operators serve inference and its own optimisers, take a minute to build and need a compiler.
+        deepspeed.ops.__compatible_ops__ = {}
         deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch computes it on any CPU, if slowly.
     deepspeed.init_distributed(distributed.get_backend(), auto_mpi_discovery=False)
     return deepspeed

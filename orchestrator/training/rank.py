@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -136,7 +137,9 @@ class Rank:
             return fresh, None
         state = restore(self.engine, self.group, Folder(self.assignment.parent), fresh)
         if state.step >= self.timeline.steps:
-            message = f"is at step {state.step}, and the budget, which counts from step 1, ends at {self.timeline.steps}"
+            message = (
+                f"is at step {state.step}, and the budget, which counts from step 1, ends at {self.timeline.steps}"
+            )
             raise InputError(message, "train.continue_from")
         return state, state.step
 
@@ -163,6 +166,7 @@ class Rank:
 
 
 def run_rank(assignment: Assignment) -> None:
+    gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts, and need not search the libraries for it.
     try:
         Rank(assignment).run()
     finally:

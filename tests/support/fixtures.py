@@ -6,6 +6,7 @@ import uuid
 import pytest
 
 from tests.support.ranks import free_port
+from tests.support.seaweed import CREDENTIALS
 from tests.support.training import Workshop
 
 
@@ -23,10 +24,8 @@ def s3_server():
     server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
     server.start()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
-        patch.setenv("AWS_ACCESS_KEY_ID", "test-key-id")
-        patch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret-key")
-        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        for name, value in (CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}).items():
+            patch.setenv(name, value)
         yield os.environ["AWS_ENDPOINT_URL"]
     server.stop()
 

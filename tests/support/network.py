@@ -28,5 +28,7 @@ def isolate():
     return True
 
 
-def is_isolated():
-    return [name for _, name in socket.if_nameindex() if not name.startswith(("sit", "tunl", "gre", "ip6"))] == ["lo"]
+def attempts_to_leave():
+    """How often anything in this network has asked for an address beyond loopback, as the kernel counts it."""
+    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+    return int(values[names.index("OutNoRoutes")])

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from orchestrator.steps.job import RanksLostError
 
+ROOT = Path(__file__).resolve().parents[2]
+
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.support.warm"])
 
@@ -62,7 +64,8 @@ def _rank(function, environment, rank, threads, scratch):
     torch.distributed.init_process_group("gloo")
     try:
         (scratch / f"result-{rank}").write_bytes(pickle.dumps(function()))
-        torch.distributed.barrier()
+        if environment["WORLD_SIZE"] != "1":
+            torch.distributed.barrier()
     except Exception as error:
         traceback.print_exc()
         (scratch / f"partial-{rank}").write_bytes(pickle.dumps(error))

@@ -1,0 +1,107 @@
+"""Tokens per second, beside transformers' Trainer with the same model, batch, precision, dropout and cores.
+
+    python -m benchmarks.training [--cores N] [CASE ...]
+
+Trainer gets its best settings: the fused optimiser, SDPA attention, no padding, no logging, and batches that were
+masked before the clock starts. Ours is the whole `train` stage, with its data, metrics and DeepSpeed engine.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from functools import partial
+from itertools import pairwise
+
+from benchmarks.common import LENGTH, print_table, workshop_in
+from tests.support.jobs import InProcess
+from tests.support.ranks import run_on_ranks
+
+WARM_UP = 2
+CASES = {  # architecture, size, batch size, timed steps
+    "mini": ("bert", "mini", 32, 5),
+    "base": ("bert", "base", 8, 3),
+    "gpt2": ("gpt2", "mini", 16, 4),
+}
+
+
+def trainer_seconds(config, tokens):
+    """The duration of each of Trainer's steps."""
+    import torch
+    import transformers
+
+    from orchestrator.store.tensors import view_tensors
+    from orchestrator.training.estimates import planned_model
+
+    torch.distributed.destroy_process_group()  # Or else Trainer would pay for DistributedDataParallel.
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
+    train, model_config = config.train, planned_model(config)
+    stream = torch.tensor(view_tensors(tokens.files_under("train/")[0].read())["tokens"].astype("int64"))
+    rows = stream[: train.steps * train.batch_size * LENGTH].view(-1, LENGTH)
+    if config.objective_kind == "mlm":
+        chosen = torch.rand(rows.shape) < config.objective.mask_rate
+        shown, labels = rows.masked_fill(chosen, 4), rows.masked_fill(~chosen, -100)
+    else:
+        shown, labels = rows, rows
+    stamps = [time.perf_counter()]
+
+    class Clock(transformers.TrainerCallback):
+        def on_step_end(self, *arguments, **keywords):
+            stamps.append(time.perf_counter())
+
+    with tempfile.TemporaryDirectory() as scratch:
+        arguments = transformers.TrainingArguments(
+            scratch,
+            use_cpu=True,
+            max_steps=train.steps,
+            per_device_train_batch_size=train.batch_size,
+            learning_rate=train.learning_rate,
+            weight_decay=train.weight_decay,
+            optim="adamw_torch_fused",
+            logging_strategy="no",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(
+            getattr(transformers, model_config.architectures[0])(model_config),
+            arguments,
+            train_dataset=[{"input_ids": row, "labels": label} for row, label in zip(shown, labels, strict=True)],
+            callbacks=[Clock()],
+        )
+        trainer.remove_callback(transformers.PrinterCallback)
+        trainer.train()
+    return [later - earlier for earlier, later in pairwise(stamps)]
+
+
+def measure(workshop, case, cores):
+    architecture, size, batch_size, steps = CASES[case]
+    settings = (f"model={{architecture: {architecture}, size: {size}}}", f"train.batch_size={batch_size}")
+    ours = workshop.train(*settings, f"train.steps={WARM_UP + steps}", compute=InProcess(threads=cores))
+    rate, utilisation, waiting = (
+        statistics.median(ours.column(key)[WARM_UP:]) for key in ("tokens_per_second", "mfu", "data_wait_share")
+    )
+    peer = partial(trainer_seconds, ours.config, workshop.prepared.result("tokens"))
+    theirs = batch_size * LENGTH / statistics.median(run_on_ranks(peer, 1, threads=cores)[0][WARM_UP:])
+    figures = (f"{theirs:,.0f}", f"{rate:,.0f}", f"{rate / theirs:.2f}", f"{utilisation:.0%}", f"{waiting:.2%}")
+    return [f"{architecture} {size}", batch_size, *figures]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--cores", type=int, default=1)
+    arguments = parser.parse_args()
+    if hasattr(os, "sched_setaffinity"):  # So that our background threads share the cores that they are timed on.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.cores])
+    with tempfile.TemporaryDirectory() as folder:
+        workshop = workshop_in(folder)
+        rows = [measure(workshop, case, arguments.cores) for case in arguments.cases]
+    header = ["Model", "Batch", "Trainer", "orchestrator", "Ratio", "Of the matrix-multiply rate", "Waiting for data"]
+    print_table(f"Tokens per second on {arguments.cores} core(s), fp32, length {LENGTH}", header, rows)
+
+
+if __name__ == "__main__":
+    main()

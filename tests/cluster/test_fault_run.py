@@ -1,0 +1,132 @@
+"""The real command on Ray and SeaweedFS, under a seeded series of faults. `FAULT_RUN=short` takes each kind once."""
+
+import json
+import os
+import random
+import re
+import threading
+import time
+from collections import Counter
+
+import pytest
+
+from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
+from orchestrator.steps.lock import find_training
+from orchestrator.steps.result import Result
+from orchestrator.store.folder import Folder
+from orchestrator.training.metrics import read_metrics
+from tests.support.command import Started, orchestrator
+from tests.support.proxy import FaultyProxy
+from tests.support.seaweed import BUCKET
+
+pytestmark = [pytest.mark.cluster, pytest.mark.ray]
+
+EVERY = 3
+NETWORK = ["slow_down", "cut_request", "cut_response"]
+# Damage is followed by a kill, since only a restart reads a checkpoint.
+SHORT = ["kill worker in upload", "truncate, kill driver in upload", "flip, kill worker", "outage", *NETWORK]
+FULL = [*SHORT, "kill driver", "kill worker", "kill driver in upload", "kill worker in upload", "outage", *NETWORK * 13]
+
+
+class Saboteur:
+    """Meets every second checkpoint with the next fault, and notes where each start of the ranks resumed."""
+
+    def __init__(self, proxy, faults, run):
+        self.proxy, self.run, self.random = proxy, run, random.Random(0)
+        self.random.shuffle(faults)
+        self.due = {EVERY * (4 + 2 * index): fault for index, fault in enumerate(faults)}
+        self.steps = max(self.due) + 4 * EVERY
+        self.driver, self.injected, self.damaged = None, Counter(), []
+        self.committed, self.resumed, self.reads_cut = {}, {}, set()
+        self._guard = threading.Lock()
+        proxy.on_request, proxy.on_success = self.on_request, self.on_success
+
+    def on_request(self, method, path, body):
+        match = re.search(r"step-(\d+)/(\w+)", path)
+        with self._guard:
+            if match and method == "GET" and match[2] == "weights" and match[1] not in self.reads_cut:
+                self.reads_cut.add(match[1])
+                self.injected["cut while resuming"] += 1
+                return "cut_response"
+            fault = self.due.get(int(match[1]), "") if match and method == "PUT" else ""
+            # Half of the network's faults hit the commit itself.
+            target = "manifest" if fault in NETWORK and int(match[1]) // EVERY % 4 else "optimizer"
+            if not fault or match[2] != target:
+                return None
+            del self.due[int(match[1])]
+            self.injected.update(fault.split(", "))
+            return fault if fault in NETWORK else self.strike(fault)
+
+    def strike(self, fault):
+        if fault == "outage":
+            self.proxy.outage(self.random.uniform(4, 8))
+            return "cut_request"
+        if fault.startswith(("truncate", "flip")):
+            training = find_training(self.run)
+            step = list_steps(training)[-1]
+            folder = checkpoint_folder(training, step)
+            name = self.random.choice([name for name in folder.names() if name.endswith(".safetensors")])
+            content = bytearray(folder.read(name))
+            content[-9] ^= 4
+            folder.write(name, folder.read(name)[:-100] if fault.startswith("truncate") else content)
+            self.damaged.append(folder.url_of(name))
+            del self.committed[step]
+        victim = (
+            self.driver.process if "driver" in fault else self.random.choice(self.driver.processes("RayTrainWorker"))
+        )
+        if "in upload" in fault or "," in fault:
+            victim.kill()
+            return "cut_request"
+        threading.Timer(self.random.uniform(0.05, 0.2), victim.kill).start()
+        return None
+
+    def on_success(self, method, path, body):
+        if method == "PUT" and re.search(r"step-\d+/manifest", path):
+            self.committed[json.loads(body)["state"]["step"]] = body.decode()
+        if method == "PUT" and path.endswith("status.json"):
+            status = json.loads(body)
+            by_others = [step for step, manifest in dict(self.committed).items() if status["attempt"] not in manifest]
+            self.resumed.setdefault(status["attempt"], (status["first_step"], max(by_others, default=0)))
+
+
+def test_no_series_of_faults_changes_a_bit_or_repeats_more_than_it_must(workshop, real_s3, tmp_path):
+    short = os.environ.get("FAULT_RUN") == "short"
+    store, messages = f"{BUCKET}/faulty", ""
+    with FaultyProxy(real_s3) as proxy:
+        saboteur = Saboteur(proxy, list(SHORT if short else FULL), f"{store}/runs/small")
+        settings = [
+            f"train={{steps: {saboteur.steps}, workers: 2, zero_stage: 2, max_restarts: 3}}",
+            "model.dropout=0.1",
+        ]
+        arguments = ["run", workshop.file, *settings, f"checkpoint.every_steps={EVERY}", "--json"]
+        status = None
+        while status != 0:
+            with Started(*arguments, f"store={store}", cwd=tmp_path, env={"AWS_ENDPOINT_URL": proxy.url}) as driver:
+                saboteur.driver = driver
+                status = driver.wait(1200)
+                assert status in (0, -9), driver.stderr
+                deadline = time.monotonic() + 60
+                while driver.processes():
+                    assert time.monotonic() < deadline, "a killed driver left its cluster behind"
+                    time.sleep(0.2)
+            messages += driver.stderr
+    print(saboteur.injected)
+
+    assert saboteur.due == {}
+    assert saboteur.injected.total() >= (10 if short else 50)
+    assert len(saboteur.resumed) > sum(count for fault, count in saboteur.injected.items() if "kill" in fault) - 1
+    assert all(started == last_good for started, last_good in saboteur.resumed.values()), saboteur.resumed
+    assert len(saboteur.damaged) == 2
+    assert all(url in messages for url in saboteur.damaged)
+
+    unbroken = orchestrator(*arguments, f"store={workshop.new_store()}", cwd=tmp_path)
+    (ours, our_lines), (theirs, their_lines) = (
+        (Result.open(stages["export"]["url"]), read_metrics(Folder(stages["train"]["url"])))
+        for stages in (driver.json["stages"], unbroken.json["stages"])
+    )
+    assert ours.files["model.safetensors"].read() == theirs.files["model.safetensors"].read()
+    assert [(line["step"], line["loss"]) for line in our_lines] == [
+        (line["step"], line["loss"]) for line in their_lines
+    ]
+    training = find_training(f"{store}/runs/small")
+    assert len((training / "checkpoints").subfolders()) == len(list_steps(training)) == 3

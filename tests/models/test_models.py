@@ -1,0 +1,130 @@
+import pytest
+import torch
+import transformers
+
+from orchestrator.config.model import ModelConfig
+from orchestrator.errors import InputError
+from orchestrator.models import cpu
+from orchestrator.models.architectures import ARCHITECTURES
+from orchestrator.models.building import InitialWeights, skeleton, transformers_config
+from orchestrator.models.losses import summed_cross_entropy
+from orchestrator.models.predictor import Predictor
+from orchestrator.tokenization.special import Vocabulary
+
+each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
+
+
+def config_for(architecture, size="tiny", vocabulary=300, dropout=None, **keys):
+    settings = ModelConfig(architecture=architecture, size=size, dropout=dropout, config=keys)
+    return transformers_config(settings, Vocabulary(vocabulary), 32)
+
+
+def model_for(architecture, **keys):
+    torch.manual_seed(0)
+    config = config_for(architecture, **keys)
+    return getattr(transformers, config.architectures[0])(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "size", "vocabulary", "millions"),
+    [
+        ("bert", "base", 30522, 110),
+        ("bert", "large", 30522, 335),
+        ("modernbert", "base", 50368, 149),
+        ("modernbert", "large", 50368, 395),
+        ("gpt2", "base", 50257, 124),
+        ("gpt2", "large", 50257, 774),
+        ("gpt2", "6.7b", 50257, 6700),
+        ("gpt2", "175b", 50257, 175_000),
+    ],
+)
+def test_sizes_have_their_published_parameter_counts(architecture, size, vocabulary, millions):
+    assert skeleton(config_for(architecture, size, vocabulary)).num_parameters() / 1e6 == pytest.approx(
+        millions, rel=0.01
+    )
+
+
+@each_architecture
+def test_weights_made_one_at_a_time_are_distributed_as_transformers_makes_them(architecture):
+    model = model_for(architecture, vocabulary=2000)
+    initial = InitialWeights(model.config, seed=1)
+    for name, theirs in model.named_parameters():
+        ours = initial(name)
+        assert ours.std().item() == pytest.approx(theirs.std().item(), rel=0.15), name
+        assert ours.mean().item() == pytest.approx(theirs.mean().item(), abs=0.005), name
+        assert torch.equal(ours, initial(name))
+        assert torch.equal(ours, InitialWeights(model.config, seed=2)(name)) == (ours.std() == 0)
+
+
+@each_architecture
+def test_logits_at_predicted_positions_are_those_of_the_whole_model(architecture):
+    model, ids, positions = model_for(architecture), torch.randint(5, 300, (3, 16)), torch.tensor([1, 17, 18, 47])
+    expected = model(input_ids=ids).logits.flatten(0, 1)[positions]
+    torch.testing.assert_close(Predictor(model, ARCHITECTURES[architecture])(ids, positions), expected)
+
+
+@each_architecture
+@pytest.mark.parametrize("attention", ["eager", "sdpa", "ours"])
+def test_an_isolated_document_gets_the_logits_that_it_has_alone(architecture, attention):
+    keys = {"local_attention": 6} if architecture == "modernbert" else {}
+    model = model_for(
+        architecture, attn_implementation="sdpa" if attention == "ours" else attention, dropout=1e-9, **keys
+    )
+    ids = torch.randint(5, 300, (1, 16))
+    alone = model(input_ids=ids[:, 6:]).logits[0]
+    if attention == "ours":
+        cpu.speed_up_dropout(model.train())
+    predictor, second = Predictor(model, ARCHITECTURES[architecture]), torch.arange(6, 16)
+    documents = (torch.arange(16) >= 6).long()[None]
+    torch.testing.assert_close(predictor(ids, second, documents=documents), alone)
+    assert not torch.allclose(predictor(ids, second), alone, atol=1e-4)
+
+
+@each_architecture
+@pytest.mark.parametrize("padded", [False, True])
+def test_our_attention_with_dropout_is_transformers_attention(architecture, padded):
+    model, ids = model_for(architecture, dropout=1e-9), torch.randint(5, 300, (2, 16))
+    mask = torch.arange(16) < torch.tensor([[16], [9]]) if padded else None
+    expected = model(input_ids=ids, attention_mask=mask).logits
+    cpu.speed_up_dropout(model.train())
+    torch.testing.assert_close(model(input_ids=ids, attention_mask=mask).logits, expected)
+
+
+def test_our_dropout_drops_its_rate_keeps_the_mean_and_follows_torchs_seed():
+    torch.manual_seed(0)
+    first, second = (cpu.dropout(torch.ones(1001, 999), 0.1) for _ in range(2))
+    assert (first == 0).float().mean().item() == pytest.approx(0.1, abs=0.001)
+    assert first.mean().item() == pytest.approx(1, abs=0.002)
+    assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.01, abs=0.001)
+    torch.manual_seed(0)
+    assert torch.equal(cpu.dropout(torch.ones(1001, 999), 0.1), first)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 50])
+def test_the_loss_in_place_is_torchs_loss(rows):
+    logits, labels = (100 * torch.randn(rows, 30)).requires_grad_(), torch.randint(30, (rows,))
+    ours, theirs = (
+        summed_cross_entropy(logits * 1, labels),
+        torch.nn.functional.cross_entropy(logits, labels, reduction="sum"),
+    )
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(3 * loss, logits) for loss in (ours, theirs)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"num_hiden_layers": 3}, "did you mean 'num_hidden_layers'"),
+        ({"num_attention_heads": 7}, "cannot build"),
+        ({"hidden_size": "wide"}, "cannot build"),
+        ({"max_position_embeddings": 16}, "training needs 32"),
+        ({"vocab_size": 100}, "training needs 300"),
+    ],
+)
+def test_a_wrong_key_for_transformers_is_an_input_error(keys, message):
+    with pytest.raises(InputError, match=message):
+        config_for("bert", **keys)
+
+
+def test_either_spelling_of_a_key_wins_over_the_size():
+    assert config_for("gpt2", n_layer=5).num_hidden_layers == config_for("gpt2", num_hidden_layers=5).n_layer == 5

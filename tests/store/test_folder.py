@@ -1,0 +1,124 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from orchestrator.errors import DamagedError, StoppedError
+from orchestrator.store.cache import FileCache
+from orchestrator.store.filesystem import connect, without_secrets
+from orchestrator.store.folder import Folder
+from orchestrator.store.retries import patience
+from tests.support.proxy import FaultyProxy
+
+
+def test_a_failed_write_publishes_nothing(any_store):
+    folder = Folder(any_store)
+    with pytest.raises(RuntimeError), folder.writing("file") as stream:
+        stream.write(b"half")
+        raise RuntimeError
+    assert (folder.names(), folder.written) == ([], {})
+
+
+def test_what_another_process_wrote_is_seen_at_once(bucket):
+    import boto3
+
+    folder = Folder(bucket)
+    folder.write("old", b"1")
+    assert folder.names() == ["old"]
+    for name in ("old", "new"):
+        boto3.client("s3").put_object(Bucket=bucket.removeprefix("s3://"), Key=name, Body=b"longer")
+    assert (folder.names(), folder.read("old")) == (["new", "old"], b"longer")
+
+
+def test_only_one_exclusive_writer_wins(any_store):
+    folder = Folder(any_store)
+    folder.write("manifest", b"first", exclusive=True)
+    with pytest.raises(FileExistsError):
+        folder.write("manifest", b"second", exclusive=True)
+    assert folder.read("manifest") == b"first"
+
+
+@pytest.mark.parametrize("content", [b"conten", b"contenT", None])
+def test_a_changed_file_is_named(any_store, content):
+    folder = Folder(any_store)
+    stored = folder.write("a/file", b"content")
+    assert stored.read() == b"content"
+    folder.write("a/file", content) if content else folder.remove("a")
+    with pytest.raises(DamagedError, match="a/file"):
+        stored.read()
+
+
+def test_removing_a_folder_spares_its_namesakes(any_store):
+    folder = Folder(any_store)
+    for name in ("work/a", "work/b/c", "workshop", "work[1]/d"):
+        folder.write(name, b"x")
+    folder.remove("work")
+    assert (folder.names(), folder.subfolders()) == (["work[1]/d", "workshop"], ["work[1]"])
+
+
+def test_a_large_file_goes_up_in_parts(bucket, tmp_path):
+    folder, block = Folder(bucket), os.urandom(1 << 20)
+    with folder.writing("large") as stream:
+        for _ in range(105):
+            stream.write(block)
+    filesystem, path = connect(folder.url_of("large"))
+    assert filesystem.info(path)["ETag"].endswith('-3"')
+    folder.written["large"].download(tmp_path / "copy")
+    assert (tmp_path / "copy").stat().st_size == 105 << 20
+
+
+def test_abandoned_uploads_are_aborted_in_our_folder_only(bucket):
+    import boto3
+
+    client, name = boto3.client("s3"), bucket.removeprefix("s3://")
+    for key in ("export/1/model", "export/12/model"):
+        client.create_multipart_upload(Bucket=name, Key=key)
+    Folder(f"{bucket}/export/1").abort_uploads()
+    assert [upload["Key"] for upload in client.list_multipart_uploads(Bucket=name)["Uploads"]] == ["export/12/model"]
+
+
+@pytest.fixture
+def proxy(bucket, s3_server, monkeypatch):
+    import s3fs
+
+    with FaultyProxy(s3_server) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        s3fs.S3FileSystem.clear_instance_cache()
+        yield proxy
+    s3fs.S3FileSystem.clear_instance_cache()
+
+
+@pytest.mark.parametrize("fault", ["slow_down", "cut_request", "cut_response"])
+def test_throttling_and_cut_connections_are_ridden_out(bucket, proxy, fault):
+    folder, content = Folder(bucket), os.urandom(300_000)
+    proxy.plan([fault] * 2)
+    stored = folder.write("file", content, exclusive=True)
+    proxy.plan([None, fault, fault])
+    assert stored.read() == content
+    assert proxy.injected == [fault] * 4
+
+
+def test_an_outage_is_no_cache_miss_and_ends_as_a_resumable_stop(bucket, proxy):
+    Folder(bucket).write("manifest", b"{}")
+    proxy.outage(60)
+    with patience(0), pytest.raises(StoppedError, match="does not answer"):
+        Folder(bucket).exists("manifest")
+
+
+def test_the_cache_keeps_to_its_limit_and_serves_more_than_fits(bucket, tmp_path):
+    contents = [os.urandom(1000) for _ in range(8)]
+    files = [Folder(bucket).write(str(number), content) for number, content in enumerate(contents)]
+    caches = [FileCache(tmp_path, 3000) for _ in range(2)]
+
+    def read_all(cache):
+        return [cache.open(file)[:] for file in files * 2]
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(read_all, caches)) == [contents * 2] * 2
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) == 3000
+
+
+def test_secrets_are_taken_out_of_urls():
+    text = '"https://ann:pw@host/a?X-Amz-Signature=abc&part=2&token=t" s3://key:secret@bucket ann@example.org'
+    expected = '"https://***@host/a?X-Amz-Signature=***&part=2&token=***" s3://***@bucket ann@example.org'
+    assert without_secrets(text) == expected

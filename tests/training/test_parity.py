@@ -1,0 +1,136 @@
+"""However a step is split over ranks, passes and ZeRO stages, it is the step that plain PyTorch takes."""
+
+from functools import cache
+
+import pytest
+import torch
+import transformers
+
+from orchestrator.models.building import InitialWeights
+from orchestrator.objectives.table import objective_of
+from orchestrator.store.cache import FileCache
+from orchestrator.tokenization.special import Vocabulary
+from orchestrator.training.estimates import planned_model
+from orchestrator.training.feed import Feed
+from orchestrator.training.optimizers import Lamb
+from orchestrator.training.timeline import Timeline
+
+# Whole words give the ranks unequal numbers of labels, and 7 rows do not divide by 2.
+UNEVEN = ("objective.unit=word", "train.batch_size=7")
+
+
+@cache
+def plain_pytorch(workshop, *overrides):
+    """transformers' own model, its full logits and its own mean loss, on whole batches."""
+    config = workshop.config(*overrides, "train.micro_batch_size=1000")
+    train, vocabulary = config.train, Vocabulary(config.tokenizer.vocab_size)
+    model_config = planned_model(config)
+    model = getattr(transformers, model_config.architectures[0])(model_config)
+    initial = InitialWeights(model_config, config.seed)
+    for name, weight in model.named_parameters():
+        weight.data = initial(name)
+    groups = [
+        {"params": [weight for weight in model.parameters() if weight.dim() > 1], "weight_decay": 0.01},
+        {"params": [weight for weight in model.parameters() if weight.dim() == 1], "weight_decay": 0.0},
+    ]
+    optimizer = {
+        "adamw": lambda: torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-6),
+        "adafactor": lambda: torch.optim.Adafactor(groups),
+        "lamb": lambda: Lamb(groups, {"lr": 0, "betas": (0.9, 0.98), "eps": 1e-6}),
+    }[train.optimizer]()
+    tokens, files = workshop.prepared.result("tokens"), FileCache(workshop.folder, 1 << 30)
+    feed, timeline = Feed(config, objective_of(config, vocabulary), tokens, files), Timeline(train, train.steps)
+    losses, norms = [], []
+    for step in range(1, train.steps + 1):
+        _, rows, length, _ = timeline.at(step)
+        (batch,) = feed.passes(timeline.tokens_after(step - 1), rows, length)
+        batch = {name: torch.from_numpy(values) for name, values in batch.items()}
+        labels = torch.full((rows * length,), -100)
+        labels[batch.get("positions", slice(None))] = batch["labels"]
+        targets = {"labels": labels.view(rows, length)}
+        if config.objective_kind == "clm":
+            targets["shift_labels"] = targets["labels"]
+        loss = model(input_ids=batch["input_ids"], attention_mask=batch.get("attention_mask"), **targets).loss
+        loss.backward()
+        norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm or float("inf")).item())
+        for group in optimizer.param_groups:
+            group["lr"] = timeline.learning_rate(step)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, norms
+
+
+def check(workshop, what, how, tolerance=1e-4):
+    losses, norms = plain_pytorch(workshop, *what)
+    outcome = workshop.train(*what, *how)
+    assert outcome.column("step") == list(range(1, 21))
+    assert outcome.column("loss") == pytest.approx(losses, rel=tolerance)
+    assert outcome.column("grad_norm") == pytest.approx(norms, rel=tolerance)
+    return outcome
+
+
+@pytest.mark.parametrize(
+    ("workers", "stage", "micro_batch"),
+    [(1, 0, 32), (1, 0, 2), (1, 3, 3), *((2, stage, size) for stage in range(4) for size in (1, 3, 32)), (3, 2, 2)],
+)
+def test_every_layout_takes_the_steps_of_plain_pytorch(workshop, workers, stage, micro_batch):
+    how = (f"train.workers={workers}", f"train.zero_stage={stage}", f"train.micro_batch_size={micro_batch}")
+    summary = check(workshop, UNEVEN, how).result("train").summary
+    assert (summary["workers"], summary["zero_stage"]) == (workers, stage)
+
+
+def test_the_reference_learns_and_is_clipped(workshop):
+    losses, norms = plain_pytorch(workshop, *UNEVEN)
+    assert losses[-1] < losses[0] - 0.2
+    assert max(norms) > 1
+
+
+@pytest.mark.parametrize("architecture", ["modernbert", "gpt2"])
+@pytest.mark.parametrize("stage", [1, 3])
+def test_other_architectures(workshop, architecture, stage):
+    how = ("train.workers=2", f"train.zero_stage={stage}", "train.micro_batch_size=1")
+    check(workshop, (*UNEVEN, f"model.architecture={architecture}"), how)
+
+
+def test_a_rank_with_no_row_at_all(workshop):
+    check(workshop, ("train.batch_size=1",), ("train.workers=2", "train.zero_stage=3"))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        ("train.zero_stage=0", "train.activation_checkpointing=true"),
+        ("train.zero_stage=3", "train.activation_checkpointing=true"),
+        ("train.zero_stage=1", "train.offload=optimizer"),
+        ("train.zero_stage=2", "train.offload=optimizer"),
+        ("train.zero_stage=3", "train.offload=all"),
+        ("train.zero_stage=3", "train.deepspeed=null"),
+    ],
+    ids=" ".join,
+)
+def test_saving_memory_changes_no_result(workshop, how):
+    check(workshop, UNEVEN, ("train.workers=2", "train.micro_batch_size=3", *how))
+
+
+@pytest.mark.parametrize("optimizer", ["lamb", "adafactor"])
+def test_optimizers_that_need_whole_tensors_get_zero_0_and_equal_their_unsharded_selves(workshop, optimizer):
+    outcome = check(workshop, (*UNEVEN, f"train.optimizer={optimizer}"), ("train.workers=2",))
+    assert outcome.result("train").summary["zero_stage"] == 0
+
+
+def test_phases_and_a_ramp_change_the_number_of_passes_on_the_way(workshop):
+    what = (
+        "train.phases=[{share: 0.7, sequence_length: 16}, {share: 0.3, batch_size: 3}]",
+        "train.batch_ramp={start: 1, share: 0.4}",
+        "train.max_grad_norm=0",
+    )
+    check(workshop, what, ("train.workers=2", "train.zero_stage=2", "train.micro_batch_size=2"))
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("stage", range(4))
+def test_half_precision_stays_near_fp32(workshop, precision, stage):
+    # From a scale at which nothing overflows, so that no step is skipped.
+    how = ("train.workers=2", "train.micro_batch_size=3", "train.deepspeed.fp16.initial_scale_power=8")
+    check(workshop, UNEVEN, (*how, f"train.zero_stage={stage}", f"train.precision={precision}"), tolerance=0.05)
