@@ -36,7 +36,7 @@ class CorpusConfig(Section):
     sources: list[Source] = []
     """Where the text comes from."""
     extractor: Literal["precise", "fast"] = "precise"
-    """How the main text is taken from a web page: with trafilatura, or about ten times faster with resiliparse."""
+    """How the main text is taken from a web page: with trafilatura, or about four times faster with our own rules."""
     language_model: Annotated[LanguageModel | None, How] = None
     """A fastText model to identify languages with: a path, a URL or a hub name. By default, the embedded CLD2."""
     languages: list[Annotated[LanguageCode, AfterValidator(_check_language)]] = []

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.corpus.chain import Chain
-from orchestrator.corpus.dedup.method import NO_VERDICTS, NOWHERE, Keys, Method
+from orchestrator.corpus.dedup.method import NOWHERE, Keys, Method, no_verdicts
 from orchestrator.corpus.dedup.survivors import ask, ledger
 from orchestrator.corpus.document import Check, Document
 from orchestrator.corpus.exchange import Parcel, receive, send
@@ -117,9 +117,8 @@ class Removing:
 
     def __call__(self, task: tuple[int, StoredFile, list[Parcel]], output: Folder) -> dict[str, Any]:
         shard, file, parcels = task
-        left, edited, dropped, originals = self.method.remove(
-            read_table(file), receive(parcels) if parcels else NO_VERDICTS
-        )
+        found = receive(parcels) if parcels else no_verdicts()
+        left, edited, dropped, originals = self.method.remove(read_table(file), found)
         tally = Tally()
         tally.edited[self.method.reason] = edited
         for document in dropped:

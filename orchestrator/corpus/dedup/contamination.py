@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from orchestrator.config.dedup import Decontaminate
 from orchestrator.corpus.characters import SKIP, case_folding, code_points
 from orchestrator.corpus.context import Context
-from orchestrator.corpus.dedup.method import NO_VERDICTS, NOWHERE, Keys, Method, verdicts
+from orchestrator.corpus.dedup.method import NOWHERE, Keys, Method, no_verdicts, verdicts
 from orchestrator.corpus.document import Document
 from orchestrator.corpus.inputs import Input
 from orchestrator.corpus.reading import opened, read_text
@@ -36,7 +36,7 @@ class Contamination(Method):
     def judge_shard(self, keys: Keys) -> tuple[Keys, pa.Table]:
         # One document more than the limit proves a stock phrase, so the rest need not travel.
         keys, ranks, _ = _rank_documents(keys)
-        return keys.take(ranks <= self.settings.max_documents + 1), NO_VERDICTS
+        return keys.take(ranks <= self.settings.max_documents + 1), no_verdicts()
 
     def judge(self, keys: Keys) -> pa.Table:
         keys, ranks, firsts = _rank_documents(keys)

@@ -56,7 +56,8 @@ def verdicts(keys: Keys, originals: np.ndarray) -> pa.Table:
     return pa.table({"position": keys.position, "part": keys.part, "original": originals})
 
 
-NO_VERDICTS = verdicts(Keys(*np.empty((3, 0), np.int64)), np.empty(0, np.int64))
+def no_verdicts() -> pa.Table:
+    return verdicts(Keys(*np.empty((3, 0), np.int64)), np.empty(0, np.int64))
 
 
 @dataclass
