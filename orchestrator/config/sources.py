@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SerializeAsAny
+from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SerializeAsAny, model_validator
 
+from orchestrator.config.crawl import CrawlSettings, as_list
 from orchestrator.config.section import How, Location, Section, did_you_mean
 
 
@@ -58,7 +60,49 @@ class DocstringsSource(SourceConfig):
     """`true` for every installed library, or a list of distribution names."""
 
 
-SOURCE_CONFIGS: dict[str, type[SourceConfig]] = {"path": PathSource, "docstrings": DocstringsSource}
+class CrawlSource(SourceConfig):
+    """Pages that our own crawler fetches."""
+
+    crawl: CrawlSettings
+    """Where to start, and how far to go."""
+
+
+def _check_crawl_names(names: list[str]) -> list[str]:
+    for name in names or [""]:
+        if not re.fullmatch(r"CC-MAIN-\d{4}-\d\d", name):
+            raise ValueError(f"{name!r:.60} is not the name of a crawl, such as CC-MAIN-2024-22")
+    return list(dict.fromkeys(names))
+
+
+class CommonCrawlSource(SourceConfig):
+    """Common Crawl's archives. With `corpus.languages`, pages that it labels otherwise are rejected at once."""
+
+    commoncrawl: Annotated[list[str], BeforeValidator(as_list), AfterValidator(_check_crawl_names)]
+    """The name of a crawl, such as `CC-MAIN-2024-22`, or a list of names."""
+    format: Literal["warc", "wet"] = "warc"
+    """The pages themselves, or Common Crawl's own text of them, which has the menus too."""
+    max_files: Annotated[int | None, Field(ge=1)] = None
+    """Use only this many files of each crawl, spread evenly over its list. With `use_index`, files of the index."""
+    use_index: bool = False
+    """Looks up the pages in `corpus.languages` in the columnar index, and downloads only those."""
+    base_url: Location = "https://data.commoncrawl.org"
+    """Where `crawl-data/` is: also `s3://commoncrawl`, a mirror or a folder."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.use_index and self.format == "wet":
+            raise ValueError("has `use_index` with `format: wet`, but the index covers WARC files only")
+        if (self.max_bytes or self.sample < 1) and not self.max_files:
+            raise ValueError("would download a whole crawl before `sample` or `max_bytes` applies; set `max_files` too")
+        return self
+
+
+SOURCE_CONFIGS: dict[str, type[SourceConfig]] = {
+    "path": PathSource,
+    "docstrings": DocstringsSource,
+    "crawl": CrawlSource,
+    "commoncrawl": CommonCrawlSource,
+}
 """Each kind of source, by the key that selects it."""
 
 

@@ -30,7 +30,7 @@ def build(job: Job) -> dict[str, Any]:
         reading.extract_until(wholes, cap)
 
     by_file = [Tally.sum(tallies) for tallies in reading.tallies.values()]
-    total = Tally.sum(by_file)
+    total = Tally.sum([kind.dropped_earlier(job), *by_file])
     check_damage(total, by_file, corpus.max_damaged_share)
     shards = reading.shards if cap is None else _cap(job, reading.shards, cap)
     kept = sum(shard["documents"] for shard in shards)

@@ -55,7 +55,7 @@ def payload(response: Record) -> Record:
     if "chunked" in headers.get("transfer-encoding", "").lower():
         body = _join_chunks(body)
     if coding := headers.get("content-encoding", "").lower():
-        body = _undo_coding(body, coding)
+        body = undo_coding(body, coding)
     media, charset = media_of(headers.get("content-type", ""), body)
     if not media:
         raise Drop(NOT_TEXT)
@@ -70,9 +70,9 @@ def _join_chunks(body: bytes) -> bytes:
     return bytes(joined) if at or line else body
 
 
-def _undo_coding(body: bytes, coding: str) -> bytes:
-    """Stops just past the limit on a page, so that a compression bomb is counted as too large."""
-    limit = MAX_PAGE_BYTES + 1
+def undo_coding(body: bytes, coding: str, max_bytes: int = MAX_PAGE_BYTES) -> bytes:
+    """Stops just past `max_bytes`, so that a compression bomb is counted as too large."""
+    limit = max_bytes + 1
     if codec := codec_of(body):
         page, blocks = look_ahead(decompress(iter([body]), codec), limit)
         if not page and isinstance(damage := next(blocks, None), Damage):

@@ -32,7 +32,7 @@ class Tally:
             self.examples.setdefault(drop.reason, f"{where}: {drop.cause}")
 
     def to_json(self) -> list[Any]:
-        return [self.kept, self.dropped, self.examples]
+        return [self.kept, dict(self.dropped), self.examples]
 
     @classmethod
     def from_json(cls, value: list[Any]) -> Tally:

@@ -1,21 +1,29 @@
-"""Files behind HTTP and hf://, on a server at loopback."""
+"""Files behind HTTP, S3 and hf://, on servers at loopback."""
 
 import gzip
 import hashlib
 import json
 import os
+import random
 import re
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from orchestrator.errors import InputError, StoppedError
+from orchestrator.sources.remote import open_file, read_range
+from orchestrator.store.folder import Folder
+from orchestrator.store.retries import patience
 from tests.sources.helpers import extract, jsonl
 from tests.sources.test_extract import TEXTS, as_parquet
+from tests.sources.web import Reply, in_turn, with_ranges
+from tests.support.proxy import FaultyProxy
 
 FILES = {"data/a.jsonl.gz": gzip.compress(jsonl(TEXTS), 1), "data/b.parquet": as_parquet(500), "README.md": b"A card."}
 
@@ -40,7 +48,10 @@ class Hub(BaseHTTPRequestHandler):
         elif name:
             span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
             body = FILES[name][int(span[1]) : int(span[2]) + 1] if span else FILES[name]
-            self.answer(body, 206 if span else 200, {"ETag": describe(name)["oid"], "Accept-Ranges": "bytes"})
+            headers = {"ETag": describe(name)["oid"], "Accept-Ranges": "bytes"}
+            if span:
+                headers["Content-Range"] = f"bytes {span[1]}-{int(span[1]) + len(body) - 1}/{len(FILES[name])}"
+            self.answer(body, 206 if span else 200, headers)
         else:
             self.answer(json.dumps({"id": "owner/set", "sha": "1" * 40}).encode())
 
@@ -80,3 +91,52 @@ def test_a_hugging_face_dataset(server, tmp_path):
     assert int(
         subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=environment)
     ) == 2 * len(TEXTS)
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_any_run_of_faults_gives_the_same_bytes(site, short_pauses, ranges):
+    chance = random.Random(0)
+    data = chance.randbytes(3 << 20)
+
+    def unreliably(request):
+        whole = with_ranges(data)(request) if ranges else Reply(data)
+        return chance.choice([whole, Reply(status=503), *(replace(whole, cut_at=at) for at in (0, 100, 700_000))])
+
+    server = site({"/file": unreliably})
+    for _ in range(3):
+        with open_file(f"{server.url}/file") as stream:
+            assert stream.seekable() == ranges and stream.read() == data
+        start = chance.randrange(len(data))
+        assert read_range(f"{server.url}/file", start, 200_000) == data[start : start + 200_000]
+    assert len(server.log) > 15
+
+
+def test_an_empty_file_and_a_server_that_stays_busy(site, short_pauses):
+    server = site({"/empty": with_ranges(b""), "/busy": Reply(status=503)})
+    assert open_file(f"{server.url}/empty").read() == b""
+    with patience(0.05), pytest.raises(StoppedError, match="/busy does not answer: HTTP 503"):
+        open_file(f"{server.url}/busy")
+
+
+def test_throttling_after_a_read_is_not_taken_for_a_change(site, short_pauses):
+    data = FILES["data/a.jsonl.gz"]
+    sound, busy, gone = Reply(data, headers={"ETag": "1"}), Reply(status=503), Reply(status=404)
+    server = site({"/a": in_turn(sound, busy, sound, busy, busy, busy, sound), "/b": in_turn(sound, sound, gone)})
+    assert extract(f"{server.url}/a").texts == TEXTS
+    with pytest.raises(InputError, match="changed while it was being read"):
+        extract(f"{server.url}/b")
+
+
+def test_s3_through_throttling_and_cut_bodies(bucket, s3_server, short_pauses, monkeypatch):
+    from s3fs import S3FileSystem
+
+    for name in ("data/a.jsonl.gz", "data/b.parquet"):
+        Folder(bucket).write(name, FILES[name])
+    monkeypatch.setattr("orchestrator.sources.extract.task_bytes", lambda files: 40_000)
+    with FaultyProxy(s3_server) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        monkeypatch.setattr(S3FileSystem, "cachable", False)
+        monkeypatch.setattr(S3FileSystem, "retries", 1)  # Its own would hide the faults.
+        proxy.plan(["slow_down", "slow_down", None, "cut_response", "cut_request"], only="b.parquet")
+        assert extract(f"{bucket}/data").texts == 2 * TEXTS
+        assert len(proxy.injected) == 4

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from orchestrator.config.schema import Config
-from orchestrator.config.sources import DocstringsSource, PathSource, SourceConfig
+from orchestrator.config.sources import CommonCrawlSource, CrawlSource, DocstringsSource, PathSource, SourceConfig
 from orchestrator.sources.kinds.base import Kind
+from orchestrator.sources.kinds.commoncrawl import CommonCrawl
+from orchestrator.sources.kinds.crawl import Crawl
 from orchestrator.sources.kinds.docstrings import Docstrings
 from orchestrator.sources.kinds.path import Path
 
-KINDS: dict[type[SourceConfig], type[Kind]] = {PathSource: Path, DocstringsSource: Docstrings}
+KINDS: dict[type[SourceConfig], type[Kind]] = {
+    PathSource: Path,
+    DocstringsSource: Docstrings,
+    CrawlSource: Crawl,
+    CommonCrawlSource: CommonCrawl,
+}
 
 
 def kind_of(config: Config, index: int) -> Kind:

@@ -10,12 +10,17 @@ from typing import IO, TYPE_CHECKING, Any, Generic, TypeVar
 from orchestrator.config.schema import Config
 from orchestrator.config.sources import SourceConfig
 from orchestrator.sources.records import Record
+from orchestrator.sources.remote import open_file
+from orchestrator.sources.tally import Tally
 from orchestrator.steps.job import Job
 from orchestrator.steps.step import Step
-from orchestrator.store.inputs import InputFile, open_input
+from orchestrator.store.inputs import InputFile
 
 if TYPE_CHECKING:
     from orchestrator.sources.formats.base import Content, Format, Records, Span
+
+ARCHIVES = "warc/"
+"""Where in its output a step that fetches leaves its WARC files."""
 
 Settings = TypeVar("Settings", bound=SourceConfig)
 
@@ -47,14 +52,19 @@ class Kind(Generic[Settings]):
         return []
 
     def files(self, job: Job) -> list[InputFile]:
-        """The files to read, in order. A size may be an estimate if `spans` gives none."""
-        return job.inputs
+        """The files to read, in order: the inputs, and the archives that the steps of `needs` have left."""
+        archives = (file for need in job.needs.values() for file in need.files_under(ARCHIVES))
+        return job.inputs + [InputFile(file.url, file.size, file.checksum) for file in archives]
+
+    def dropped_earlier(self, job: Job) -> Tally:
+        """The records that the steps of `needs` have left out, which count as this source's too."""
+        return Tally()
 
     # On workers.
 
     def open(self, file: InputFile) -> AbstractContextManager[IO[bytes]]:
         """The stream need not be able to seek."""
-        return open_input(file.url)
+        return open_file(file.url)
 
     def reading(self) -> dict[str, Any]:
         """The fields of `formats.base.Options` that this kind sets."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,8 +11,9 @@ from typing import IO, Any
 from orchestrator.config.sources import PathSource
 from orchestrator.errors import InputError
 from orchestrator.sources.kinds.base import Kind
-from orchestrator.store.filesystem import is_local, scheme_of
-from orchestrator.store.inputs import InputFile, find_files, open_input
+from orchestrator.sources.remote import RemoteFile, open_file
+from orchestrator.store.filesystem import is_local
+from orchestrator.store.inputs import InputFile, find_files
 
 
 class Path(Kind[PathSource]):
@@ -26,7 +26,7 @@ class Path(Kind[PathSource]):
     @contextmanager
     def open(self, file: InputFile) -> Iterator[IO[bytes]]:
         try:
-            stream = open_input(file.url)
+            stream = open_file(file.url)
         except (FileNotFoundError, PermissionError) as error:
             message = f"{file.url} cannot be opened by a worker on {os.uname().nodename}: {error.strerror or error}"
             raise InputError(message, self.key("path")) from None
@@ -42,7 +42,7 @@ def _is_unchanged(file: InputFile) -> bool:
         if is_local(file.url):
             status = os.stat(file.url)
             return _still_matches(file, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-        return find_files(file.url if scheme_of(file.url).startswith("http") else glob.escape(file.url)) == [file]
+        return RemoteFile(file.url).identify() == [file]
     except FileNotFoundError:
         return False
 

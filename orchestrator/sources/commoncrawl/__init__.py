@@ -1,0 +1,1 @@
+"""Copies the wanted pages of Common Crawl into the store."""

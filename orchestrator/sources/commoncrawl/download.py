@@ -1,0 +1,160 @@
+"""Builds the step that downloads a crawl. It keeps the wanted pages as WARC, and counts the others."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import IO, Any
+
+from orchestrator.errors import InputError
+from orchestrator.sources.archive import Archive
+from orchestrator.sources.commoncrawl.index import Pointer, matching_records
+from orchestrator.sources.commoncrawl.labels import OTHER_LANGUAGE, label_of, mentions
+from orchestrator.sources.formats import Options, open_content
+from orchestrator.sources.kinds import kind_of
+from orchestrator.sources.kinds.base import ARCHIVES
+from orchestrator.sources.kinds.commoncrawl import CommonCrawl
+from orchestrator.sources.records import Damage, Drop, Record, Unreadable
+from orchestrator.sources.remote import open_file, read_range
+from orchestrator.sources.tally import Tally, check_damage
+from orchestrator.steps.job import WORK, Job
+from orchestrator.store.filesystem import without_secrets
+from orchestrator.store.folder import Folder, StoredFile
+from orchestrator.store.retries import patience
+
+_ARCHIVE_BYTES = 64 << 20
+_POINTERS_PER_TASK = 5000
+_RANGE_REQUESTS_AT_ONCE = 8
+# Shorter than for the archives, because an address that fails from the start is more likely wrong than busy.
+_LISTING_PATIENCE_SECONDS = 60
+_KEPT_HEADERS = ("WARC-Type", "WARC-Record-ID", "WARC-Date", "WARC-Target-URI", "WARC-Truncated", "Content-Type")
+
+Found = tuple[str, Record | Drop]
+"""A record, after the file that it comes from."""
+
+
+def build(job: Job) -> dict[str, Any]:
+    kind, corpus = kind_of(job.config, job.step.argument), job.config.corpus
+    assert isinstance(kind, CommonCrawl) and corpus
+    mirror = _Mirror(kind, kind.languages())
+
+    def run(phase: str, function: Any, tasks: list[Any]) -> list[Any]:
+        return job.map(phase, function, list(enumerate(tasks)), workers=corpus.workers, unit="files") if tasks else []
+
+    paths = [path for done in run("listing crawls", mirror.list_files, kind.source.commoncrawl) for path in done.value]
+    if kind.source.use_index:
+        outcomes = run("reading the index", mirror.look_up, paths)
+        lists = [file for done in outcomes for file in done.files.values()]
+        outcomes += run("downloading pages", mirror.copy_ranges, lists)
+    else:
+        outcomes = run("downloading", mirror.copy_file, paths)
+    tallies = [Tally.from_json(done.value) for done in outcomes]
+    total = Tally.sum(tallies)
+    check_damage(total, tallies, corpus.max_damaged_share)
+    return {"files": len(paths), "pages": total.kept, "dropped": dict(total.dropped), "examples": total.examples}
+
+
+@dataclass(frozen=True)
+class _Mirror:
+    kind: CommonCrawl
+    languages: list[str]
+
+    def list_files(self, task: tuple[int, str], output: Folder) -> list[str]:
+        source, crawl = self.kind.source, task[1]
+        listing = "cc-index-table" if source.use_index else source.format
+        with self._blaming(f"crawl-data/{crawl}/{listing}.paths.gz") as url, patience(_LISTING_PATIENCE_SECONDS):
+            try:
+                with open_file(url) as stream:
+                    paths = gzip.decompress(stream.read()).decode().split()
+            except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
+                raise Unreadable(f"it is not a list of files: {error}", "base_url") from None
+        # The index also covers robots.txt files and failed requests.
+        paths = [path for path in paths if not source.use_index or "/subset=warc/" in path]
+        wanted = min(source.max_files or len(paths), len(paths))
+        return [paths[number * len(paths) // wanted] for number in range(wanted)]
+
+    def copy_file(self, task: tuple[int, str], output: Folder) -> list[Any]:
+        number, path = task
+        with self._blaming(path) as url, open_file(url) as stream:
+            return self._keep(_records(stream, without_secrets(url)), number, output)
+
+    def look_up(self, task: tuple[int, str], output: Folder) -> list[Any]:
+        (number, path), tally = task, Tally()
+        with self._blaming(path) as url, open_file(url) as stream:
+            pointers = matching_records(stream, self.languages, tally)
+            for part, batch in enumerate(_batches(pointers, _POINTERS_PER_TASK)):
+                output.write(f"{WORK}/pointers/{number}-{part}", gzip.compress(json.dumps(batch).encode(), 1))
+        return tally.to_json()
+
+    def copy_ranges(self, task: tuple[int, StoredFile], output: Folder) -> list[Any]:
+        number, pointers = task
+        with ThreadPoolExecutor(_RANGE_REQUESTS_AT_ONCE) as threads:
+            # In batches, so that one throttled request does not make all later answers pile up in memory.
+            batches = _batches(iter(json.loads(gzip.decompress(pointers.read()))), 16 * _RANGE_REQUESTS_AT_ONCE)
+            found = (found for batch in batches for found in threads.map(self._fetch_range, batch))
+            return self._keep(found, number, output)
+
+    def _fetch_range(self, pointer: Pointer) -> Found:
+        path, offset, length = pointer
+        with self._blaming(path) as url:
+            where = f"{without_secrets(url)} at byte {offset}"
+            records = _records(io.BytesIO(read_range(url, offset, length)), where)
+            return next(records, (where, Damage("there is no page where the index says", "record 1")))
+
+    def _keep(self, records: Iterable[Found], number: int, output: Folder) -> list[Any]:
+        tally = Tally()
+        wanted = self._select(records, tally)
+        for part in count():
+            archive = Archive({"isPartOf": ", ".join(self.kind.source.commoncrawl)})
+            while len(archive.data) < _ARCHIVE_BYTES and (record := next(wanted, None)):
+                fields = record.labels
+                archive.add(
+                    {name: fields[name.lower()] for name in _KEPT_HEADERS if name.lower() in fields}, record.body
+                )
+            if not archive.records:
+                break
+            output.write(f"{ARCHIVES}{number:08d}-{part:04d}.warc.gz", archive.data)
+        return tally.to_json()
+
+    def _select(self, records: Iterable[Found], tally: Tally) -> Iterator[Record]:
+        for where, record in records:
+            if isinstance(record, Drop):
+                tally.drop(record, f"{where}, {record.place}")
+            elif self.languages and (label := label_of(record.labels)) and not mentions(label, self.languages):
+                tally.dropped[OTHER_LANGUAGE] += 1
+            else:
+                tally.kept += 1
+                yield record
+
+    @contextmanager
+    def _blaming(self, path: str) -> Iterator[str]:
+        """Yields the URL of `path`."""
+        url = f"{self.kind.source.base_url.rstrip('/')}/{path}"
+        try:
+            yield url
+        except FileNotFoundError:
+            cause, setting = "there is no such file; check the crawl's name and `base_url`", "commoncrawl"
+        except PermissionError as error:
+            cause, setting = f"it cannot be read: {error}", "base_url"
+        except Unreadable as error:
+            cause, setting = str(error), error.setting or "base_url"
+        else:
+            return
+        raise InputError(f"{without_secrets(url)}: {cause}", self.kind.key(setting))
+
+
+def _records(stream: IO[bytes], where: str) -> Iterator[Found]:
+    format, content = open_content(stream, Options(format="warc"))
+    return ((where, record) for record in format.read(content))
+
+
+def _batches(items: Iterator[Any], size: int) -> Iterator[list[Any]]:
+    while batch := list(islice(items, size)):
+        yield batch

@@ -1,0 +1,22 @@
+import pytest
+
+from tests.sources.web import Site
+
+
+@pytest.fixture
+def site():
+    """Starts a `Site`, which lasts as long as the test."""
+    started = []
+
+    def start(pages, address="127.0.0.1"):
+        started.append(Site(pages, address))
+        return started[-1]
+
+    yield start
+    for server in started:
+        server.close()
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("orchestrator.store.retries.random.uniform", lambda low, high: 0.01)

@@ -1,0 +1,180 @@
+"""Against a server on loopback, a bucket and a folder, all with Common Crawl's layout."""
+
+import gzip
+import io
+import json
+from dataclasses import replace
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pydantic import ValidationError
+
+import orchestrator
+from orchestrator.errors import InputError
+from orchestrator.sources.commoncrawl.labels import mentions
+from orchestrator.sources.steps import source_steps
+from orchestrator.store.folder import Folder
+from tests.sources.crawling.helpers import read_archives
+from tests.sources.helpers import configure, extract, page, response, sentence, warc_record
+from tests.sources.web import Reply, with_ranges
+from tests.support.shared import shared_data
+from tests.support.training import execute
+
+CRAWL, LATER = "CC-MAIN-2024-22", "CC-MAIN-2024-26"
+LABELS = ["nld", "eng", "eng,nld", "deu", ""]
+FILES = 4
+
+
+def publish(crawl):
+    """The files of a crawl, by path."""
+    files, rows = {}, []
+    for number in range(FILES):
+        stem = f"crawl-data/{crawl}/segments/1715971057216.39/%s/CC-MAIN-20240517233122-{number:05d}.%s.gz"
+        warc = wet = gzip.compress(warc_record(b"isPartOf: a crawl", "", "warcinfo", "application/warc-fields"))
+        for position, label in enumerate(LABELS):
+            url, text = f"http://example.org/{crawl}/{number}/{position}", sentence(f"{crawl}/{number}/{position}")
+            found = json.dumps({"languages": [{"code-iso-639-3": code} for code in label.split(",") if code]})
+            metadata = warc_record(f"languages-cld2: {found}\r\n".encode(), url, "metadata", "application/warc-fields")
+            warc += gzip.compress(warc_record(b"GET / HTTP/1.1\r\n\r\n", url, "request"))
+            member = gzip.compress(response(page(text), url=url))
+            rows.append((label or None, stem % ("warc", "warc"), len(warc), len(member)))
+            warc += member + gzip.compress(metadata)
+            header = f"\r\nWARC-Identified-Content-Language: {label}" if label else ""
+            wet += gzip.compress(warc_record(text.encode(), url, "conversion", f"text/plain{header}"))
+        files |= {stem % ("warc", "warc"): warc, stem % ("wet", "warc.wet"): wet}
+    columns = ["content_languages", "warc_filename", "warc_record_offset", "warc_record_length"]
+    pq.write_table(pa.table(list(zip(*rows, strict=True)), columns), index := io.BytesIO(), row_group_size=8)
+    for subset, content in (("crawldiagnostics", b"never read"), ("warc", index.getvalue())):
+        files[f"cc-index/table/cc-main/warc/crawl={crawl}/subset={subset}/part-00000.c000.gz.parquet"] = content
+    for listing, end in (("warc", ".warc.gz"), ("wet", ".wet.gz"), ("cc-index-table", ".parquet")):
+        paths = "".join(f"{path}\n" for path in files if path.endswith(end))
+        files[f"crawl-data/{crawl}/{listing}.paths.gz"] = gzip.compress(paths.encode())
+    return files
+
+
+PUBLISHED = publish(CRAWL) | publish(LATER)
+FIRST = next(iter(PUBLISHED))
+
+
+def texts(positions=range(5), files=range(FILES), crawls=(CRAWL,)):
+    return [sentence(f"{crawl}/{file}/{position}") for crawl in crawls for file in files for position in positions]
+
+
+@pytest.fixture
+def mirror(site):
+    return site({f"/{path}": with_ranges(content) for path, content in PUBLISHED.items()})
+
+
+def download(mirror, languages=(), **source):
+    return extract({"commoncrawl": CRAWL, "base_url": getattr(mirror, "url", mirror)} | source, languages=languages)
+
+
+@pytest.mark.parametrize("format", ["warc", "wet"])
+def test_other_languages_are_counted_and_unlabelled_pages_kept(mirror, format):
+    assert download(mirror, format=format).texts == texts()
+    dutch = download(mirror, ["nl"], format=format)
+    assert (dutch.texts, dutch.dropped) == (texts([0, 2, 4]), {"language_label": 2 * FILES})
+    assert download(mirror, ["nl", "und"], format=format).texts == texts()
+
+
+def test_several_crawls_and_a_limit_on_files(mirror):
+    assert download(mirror, commoncrawl=[CRAWL, LATER], max_files=2).texts == texts(files=[0, 2], crawls=[CRAWL, LATER])
+    assert len(mirror.log) == 6
+
+
+def test_the_index_fetches_only_the_matching_records(mirror, monkeypatch):
+    monkeypatch.setattr("orchestrator.sources.commoncrawl.download._POINTERS_PER_TASK", 3)
+    dutch = download(mirror, ["nl"], use_index=True)
+    assert (dutch.texts, dutch.dropped) == (texts([0, 2]), {"language_label": 3 * FILES})
+    spans = [request.headers["Range"][6:].split("-") for request in mirror.log if request.path.endswith(".warc.gz")]
+    assert len(spans) == 2 * FILES and all(int(stop) - int(start) < 400 for start, stop in spans)
+
+
+@pytest.mark.parametrize("use_index", [False, True])
+def test_throttling_and_cut_bodies_lose_and_repeat_nothing(mirror, short_pauses, use_index):
+    def unreliably(answer):
+        seen = []
+
+        def reply(request):
+            seen.append(request)
+            whole = answer(request)
+            faults = [Reply(status=503), Reply(status=429), replace(whole, cut_at=len(whole.body) // 2)]
+            return faults[len(seen) - 1] if len(seen) <= len(faults) else whole
+
+        return reply
+
+    mirror.pages.update({path: unreliably(answer) for path, answer in mirror.pages.items()})
+    assert download(mirror, ["de"], use_index=use_index).texts == texts([3] if use_index else [3, 4])
+    starts = [int(request.headers["Range"][6:].split("-")[0]) for request in mirror.log if FIRST in request.path]
+    assert len(starts) == 4 and starts[0] == starts[2] < starts[3]
+
+
+def test_from_s3_and_from_a_folder(any_store):
+    for path, content in publish(CRAWL).items():
+        Folder(any_store).write(path, content)
+    assert download(any_store, ["de"], max_files=1).texts == texts([3, 4], [0])
+    assert download(any_store, ["de"], use_index=True).texts == texts([3])
+
+
+def test_a_file_that_is_short_at_its_source_is_counted(mirror):
+    mirror.pages[f"/{FIRST}"] = with_ranges(PUBLISHED[FIRST][:-300])
+    downloaded = download(mirror)
+    assert downloaded.dropped == {"damaged": 1} and len(downloaded.texts) == len(texts()) - 1
+
+
+@pytest.mark.parametrize(("format", "name"), [("warc", "whirlwind.warc.gz"), ("wet", "whirlwind.warc.wet.gz")])
+def test_published_records(site, format, name):
+    listing, content = f"/crawl-data/{CRAWL}/{format}.paths.gz", shared_data(f"web/formats/{name}").read_bytes()
+    mirror = site({listing: gzip.compress(b"file"), "/file": content})
+    assert "Escopete" in download(mirror, ["es"], format=format).texts[0]
+    with pytest.raises(InputError, match="1 of its 1 records were dropped as language_label"):
+        download(mirror, ["nl"], format=format)
+
+
+def test_labels_are_mapped_to_our_codes():
+    pairs = {"zho": "zh", "heb": "he", "nor": "no", "nno": "nn", "tgl": "tl", "jav": "jv", "fas": "fa", "ceb": "ceb"}
+    assert all(mentions(f"eng,{label}", [code]) for label, code in pairs.items())
+    assert not mentions("afr,?", ["nl"])
+
+
+def test_a_finished_download_needs_no_network(mirror, tmp_path):
+    file = tmp_path / "crawl.yaml"
+    file.write_text(
+        f"corpus: {{sources: [{{commoncrawl: {CRAWL}, base_url: {mirror.url!r}}}], filters: [], dedup: []}}"
+    )
+    execute(orchestrator.load(file, [f"store={tmp_path}", "corpus.extractor=fast"]))
+    mirror.log.clear()
+    again = execute(orchestrator.load(file, [f"store={tmp_path}", "corpus.extractor=precise"]))
+    assert not mirror.log and again.result("corpus").summary["documents_out"] == len(texts())
+    assert len(read_archives(tmp_path.glob("commoncrawl/*/warc/*"))) == len(texts())
+
+
+@pytest.mark.parametrize(
+    ("pages", "source", "message", "key"),
+    [
+        ({}, {"commoncrawl": "CC-MAIN-2024-23"}, "2024-23/warc.paths.gz: there is no such file", "commoncrawl"),
+        ({"warc.paths.gz": Reply(status=403)}, {}, "HTTP 403", "base_url"),
+        ({"warc.paths.gz": b"<html>"}, {}, "not a list of files", "base_url"),
+        ({".parquet": with_ranges(b"PAR1 and no more")}, {"use_index": True}, "not a readable Parquet", "base_url"),
+        ({".parquet": b"PAR1"}, {"use_index": True}, "no range requests", "use_index"),
+    ],
+)
+def test_a_wrong_name_or_mirror_is_an_input_error(mirror, pages, source, message, key):
+    mirror.pages.update({path: reply for end, reply in pages.items() for path in mirror.pages if path.endswith(end)})
+    with pytest.raises(InputError, match=message) as failure:
+        download(mirror, ["nl"], **source)
+    assert failure.value.key == f"corpus.sources.0.{key}"
+
+
+def test_config_errors():
+    for source, message in [
+        ({"commoncrawl": "2024-22"}, "not the name of a crawl"),
+        ({"commoncrawl": []}, "not the name of a crawl"),
+        ({"format": "wet", "use_index": True}, "WARC files only"),
+        ({"max_bytes": "1GB"}, "set `max_files` too"),
+    ]:
+        with pytest.raises(ValidationError, match=message):
+            configure({"commoncrawl": CRAWL} | source)
+    with pytest.raises(InputError, match=r"needs `corpus\.languages`"):
+        source_steps(configure({"commoncrawl": CRAWL, "use_index": True}))[0].needs[0].check()
