@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import re
 import zlib
 from contextlib import suppress
 
 import brotli
 
-from orchestrator.sources.compression import codec_of, decompress, look_ahead
+from orchestrator.sources.compression import codec_of, decompress, look_ahead, read_chunks
 from orchestrator.sources.markup.limits import MAX_PAGE_BYTES
 from orchestrator.sources.records import NOT_TEXT, Damage, Drop, Record
 
@@ -74,7 +75,7 @@ def undo_coding(body: bytes, coding: str, max_bytes: int = MAX_PAGE_BYTES) -> by
     """Stops just past `max_bytes`, so that a compression bomb is counted as too large."""
     limit = max_bytes + 1
     if codec := codec_of(body):
-        page, blocks = look_ahead(decompress(iter([body]), codec), limit)
+        page, blocks = look_ahead(decompress(read_chunks(io.BytesIO(body)), codec), limit)
         if not page and isinstance(damage := next(blocks, None), Damage):
             raise damage
         return page

@@ -38,7 +38,7 @@ def open_file(url: str) -> IO[bytes]:
 
 def read_range(url: str, start: int, length: int) -> bytes:
     """Asks for just those bytes. There are fewer if the file ends early."""
-    with RemoteFile(url, length) as file:
+    with RemoteFile(url, length, start + length) as file:
         file.seek(start)
         data = b""
         while len(data) < length and (more := file.read(length - len(data))):
@@ -55,12 +55,13 @@ def seconds_to_wait(retry_after: str) -> float:
 
 
 class RemoteFile(io.RawIOBase):
-    def __init__(self, url: str, request_bytes: int = _FIRST_REQUEST_BYTES) -> None:
+    def __init__(self, url: str, request_bytes: int = _FIRST_REQUEST_BYTES, size: int | None = None) -> None:
+        """`size` saves an object store the request that asks for it."""
         self.url = url
         self._is_http = scheme_of(url) in ("http", "https")
         self._first_request_bytes = self._request_bytes = request_bytes
         self._at, self._ranges = 0, True
-        self._size: int | None = None
+        self._size = size
         self._chunk = memoryview(b"")
         self._answer: Generator[bytes] | None = None
 
@@ -118,9 +119,17 @@ class RemoteFile(io.RawIOBase):
 
     def _ask_store(self, stop: int) -> Generator[bytes]:
         filesystem, path = connect(self.url)
-        self._size = filesystem.size(path) if self._size is None else self._size
-        if self._at < self._size:
-            yield filesystem.cat_file(path, start=self._at, end=min(stop, self._size))
+        try:
+            self._size = filesystem.size(path) if self._size is None else self._size
+            stop = min(stop, self._size)
+            data = filesystem.cat_file(path, start=self._at, end=stop) if self._at < stop else b""
+        except Exception as error:  # Each fsspec back end raises its own client's errors.
+            if "Credentials" in type(error).__name__:
+                raise PermissionError(str(error)) from None
+            raise
+        if self._at + len(data) < stop:  # A cut body raises, so this is where the file ends.
+            self._size = self._at + len(data)
+        yield data
 
     def _ask_server(self, stop: int) -> Generator[bytes]:
         # Not through fsspec, which reports a throttled request as a missing file and keeps nothing of a cut body.

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from orchestrator.config.schema import Config
 from orchestrator.sources.steps import source_steps
-from tests.support.jobs import build
+from tests.support.jobs import InProcess, build
 
 
 @dataclass
@@ -24,6 +24,24 @@ class Extracted:
     @property
     def dropped(self):
         return self.summary["dropped"]
+
+
+class Dying(InProcess):
+    """Dies after each task that it has not died after before, and then comes back with another size."""
+
+    def __init__(self):
+        super().__init__()
+        self.deaths = set()
+
+    def cpus(self):
+        return 3 - len(self.deaths) % 3
+
+    def map(self, function, tasks, workers=None):
+        for index, outcome in super().map(function, tasks, workers):
+            if (function.receipts, index) not in self.deaths:
+                self.deaths.add((function.receipts, index))
+                raise KeyboardInterrupt
+            yield index, outcome
 
 
 def configure(source, data_seed=0, **corpus):

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+from contextlib import suppress
 from dataclasses import replace
 
 import pyarrow as pa
@@ -16,8 +17,9 @@ from orchestrator.sources.commoncrawl.labels import mentions
 from orchestrator.sources.steps import source_steps
 from orchestrator.store.folder import Folder
 from tests.sources.crawling.helpers import read_archives
-from tests.sources.helpers import configure, extract, page, response, sentence, warc_record
+from tests.sources.helpers import Dying, configure, extract, page, response, sentence, warc_record
 from tests.sources.web import Reply, with_ranges
+from tests.support.jobs import build
 from tests.support.shared import shared_data
 from tests.support.training import execute
 
@@ -115,6 +117,17 @@ def test_from_s3_and_from_a_folder(any_store):
         Folder(any_store).write(path, content)
     assert download(any_store, ["de"], max_files=1).texts == texts([3, 4], [0])
     assert download(any_store, ["de"], use_index=True).texts == texts([3])
+
+
+def test_a_resumed_download_asks_for_nothing_twice(mirror, tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.sources.commoncrawl.download._POINTERS_PER_TASK", 1)
+    source = {"commoncrawl": CRAWL, "base_url": mirror.url, "use_index": True}
+    config, compute, result = configure(source, languages=["nl", "en"]), Dying(), None
+    while not result:
+        with suppress(KeyboardInterrupt):
+            result = build(source_steps(config)[0].needs[0], config, tmp_path, compute)
+    assert list(read_archives(file.url for file in result.files_under("")).values()) == [*map(page, texts([0, 1, 2]))]
+    assert sum(path.endswith(".warc.gz") for path in mirror.paths) == 3 * FILES
 
 
 def test_a_file_that_is_short_at_its_source_is_counted(mirror):

@@ -51,7 +51,7 @@ def build(job: Job) -> dict[str, Any]:
     paths = [path for done in run("listing crawls", mirror.list_files, kind.source.commoncrawl) for path in done.value]
     if kind.source.use_index:
         outcomes = run("reading the index", mirror.look_up, paths)
-        lists = [file for done in outcomes for file in done.files.values()]
+        lists = [done.files[name] for done in outcomes for name in sorted(done.files)]
         outcomes += run("downloading pages", mirror.copy_ranges, lists)
     else:
         outcomes = run("downloading", mirror.copy_file, paths)
@@ -90,7 +90,7 @@ class _Mirror:
         with self._blaming(path) as url, open_file(url) as stream:
             pointers = matching_records(stream, self.languages, tally)
             for part, batch in enumerate(_batches(pointers, _POINTERS_PER_TASK)):
-                output.write(f"{WORK}/pointers/{number}-{part}", gzip.compress(json.dumps(batch).encode(), 1))
+                output.write(f"{WORK}/pointers/{number}-{part:06d}", gzip.compress(json.dumps(batch).encode(), 1))
         return tally.to_json()
 
     def copy_ranges(self, task: tuple[int, StoredFile], output: Folder) -> list[Any]:

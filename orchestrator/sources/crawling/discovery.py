@@ -10,9 +10,12 @@ MAX_SITEMAP_BYTES = 50 << 20
 MAX_LINKS = 50_000
 
 _TAG = re.compile(
-    r"""<(?:(a|area|base|frame|meta)\s((?:[^<>"']++|"[^"]{0,4096}+"|'[^']{0,4096}+'|["'])*+)>"""
+    r"""<(?=[abfmst!])(?:(a|area|base|frame|meta)\s((?:[^<>"']++|"[^"]{0,4096}+"|'[^']{0,4096}+'|["'])*+)>"""
     r"|!--.*?(?:-->|\Z)|(script|style|textarea)[\s>].*?(?:</\3|\Z))",
     re.I | re.S | re.A,
+)
+_PLAIN_LINK = re.compile(
+    r"""<a (?:(?!rel=|href=)[a-z-]++="[^"]*+" )*+href="([^"&]++)"(?: (?!rel=)[a-z-]++="[^"]*+")*+>"""
 )
 _ATTRIBUTE = re.compile(r"""([^\s="'/]++)(?:\s*+=\s*+(?:"([^"]*+)"|'([^']*+)'|(\S*+)))?""")
 # Only with its semicolon: in a URL, `&copy=1` is a parameter.
@@ -35,6 +38,9 @@ def read_markup(page: str, crawler: str) -> Markup:
     for match in _TAG.finditer(page):
         if not match[1]:
             continue
+        if plain := _PLAIN_LINK.fullmatch(match[0]):  # Most are, and need no closer look.
+            markup.links.append(plain[1])
+            continue
         tag, found = match[1].lower(), reversed(_ATTRIBUTE.findall(match[2]))
         attributes = {name.lower(): double or single or bare for name, double, single, bare in found}
         target = attributes.get("src" if tag == "frame" else "href")
@@ -48,8 +54,9 @@ def read_markup(page: str, crawler: str) -> Markup:
             continue
         if tag == "base":
             markup.base = markup.base or _unescape(target)
-        elif "nofollow" not in attributes.get("rel", "").lower() and len(markup.links) < MAX_LINKS:
+        elif "nofollow" not in attributes.get("rel", "").lower():
             markup.links.append(_unescape(target))
+    del markup.links[MAX_LINKS:]
     return markup
 
 

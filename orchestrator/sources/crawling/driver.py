@@ -64,7 +64,8 @@ def build(job: Job) -> dict[str, Any]:
         crawl.start()
     job.progress.begin("corpus: crawling", crawl.settings.max_pages, "pages", crawl.stored)
     while not (ended_by := crawl.end()):
-        crawl.run_round()
+        if not crawl.rest():
+            crawl.run_round()
         job.progress.update(crawl.stored, f"{sum(part.waiting for part in ledger.partitions):,} URLs wait")
 
     tally = Tally.from_json(ledger.tally)
@@ -118,10 +119,18 @@ class _Crawl:
         }
         return next((name for name, reached in ends.items() if reached), None)
 
+    def rest(self) -> bool:
+        """Waits a moment if no host may be asked yet, and says whether it did."""
+        busy = (part for part in self.ledger.partitions if part.waiting or part.mail)
+        pause = min(1.0, min(0 if part.mail else part.ready_at for part in busy) - time.time())
+        if pause > 0:
+            time.sleep(pause)
+            self.ledger.seconds += pause
+        return pause > 0
+
     def run_round(self) -> None:
         ledger, began, tasks = self.ledger, time.time(), self._plan()
         parts = [ledger.partitions[task.partition] for task in tasks]
-        time.sleep(max(0, min(tasks[0].seconds, *(0 if part.mail else part.ready_at - began for part in parts))))
         quiet = replace(self.job, progress=Progress())
         outcomes = quiet.map(f"round {ledger.round}", rounds.crawl, tasks, workers=self.workers)
         spent = [name for part in parts for name in (*part.frontier, *part.mail)]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.crawl import CrawlSettings
-from orchestrator.sources.crawling import client
+from orchestrator.sources.crawling.client import Failure
 from orchestrator.sources.crawling.frontier import Frontier, Link, Outbox, partition_of, read_mail
 from orchestrator.sources.crawling.visits import REQUESTS_PER_PAGE, SPARE_REQUESTS, Visitor
 from orchestrator.sources.kinds.base import ARCHIVES
@@ -115,9 +115,8 @@ class _Turns:
         for name, turn in self._running.items():
             with suppress(asyncio.CancelledError):
                 await turn
-            # It goes first in the next round. Once rounds last as long as a request may, it has had its chance.
-            if name in cut and self.task.seconds >= client.TIMEOUT_SECONDS:
-                visitor.fail(self.frontier.hosts[name], client.Failure("timeout", "it outlasted its round"))
+            if name in cut:  # Its next try starts with the next round, and has all of that.
+                visitor.fail(self.frontier.hosts[name], Failure("timeout", "it outlasted its round"))
 
     def _is_full(self, visitor: Visitor) -> bool:
         too_much = len(visitor.archive.data) > _MAX_ARCHIVE_BYTES or self.outbox.size > _MAX_OUTBOX_LINKS

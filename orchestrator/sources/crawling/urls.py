@@ -14,6 +14,7 @@ MAX_URL_LENGTH = 2000
 _MAX_SEGMENT_REPEATS = 3
 _AS_BROWSERS_READ = str.maketrans("", "", "\t\r\n")
 _HOST = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*|[0-9a-f.]*:[0-9a-f:.]+")
+_PLAIN = re.compile(r"(https?://[\w.:-]++)?((?:/[\w~-][\w.~-]*+)++/?)", re.ASCII)
 _TRACKING = re.compile(r"(utm_\w+|fbclid|gclid|msclkid|phpsessid|jsessionid)=", re.I)
 _SESSION_IN_PATH = re.compile(r";jsessionid=[^/]*", re.I)
 _NOT_A_PAGE = re.compile(r"[^?]*\.(avif|css|exe|gif|ico|jpe?g|mov|mp[34]|pdf|png|svg|webm|webp|woff2?|zip)$", re.I)
@@ -24,9 +25,12 @@ def normalise(reference: str, base: str = "") -> str | None:
     reference = reference.strip().partition("#")[0]
     if len(reference) > MAX_URL_LENGTH:
         return None
-    # Most links are in a site's menus, and mean the same on each of its pages.
-    shared = base and reference.startswith(("/", "http://", "https://"))
-    return _normalise(reference, origin_of(base) if shared else base)
+    if plain := _PLAIN.fullmatch(reference):  # Most paths need no change, and parsing takes ten times as long.
+        root = _normalise(plain[1], "") if plain[1] else base
+        url = origin_of(root) + plain[2] if root else None
+    else:
+        url = _normalise(reference, origin_of(base) if base and reference.startswith("/") else base)
+    return url if url and len(url) <= MAX_URL_LENGTH else None
 
 
 @lru_cache(maxsize=1 << 16)
@@ -41,8 +45,7 @@ def _normalise(reference: str, base: str) -> str | None:
         return None
     query = "&".join(pair for pair in url.raw_query_string.split("&") if pair and not _TRACKING.match(pair))
     host = f"[{host}]" if ":" in host else host
-    whole = f"{url.scheme}://{host}{port}{_SESSION_IN_PATH.sub('', url.raw_path)}{'?' if query else ''}{query}"
-    return whole if len(whole) <= MAX_URL_LENGTH else None
+    return f"{url.scheme}://{host}{port}{_SESSION_IN_PATH.sub('', url.raw_path)}{'?' if query else ''}{query}"
 
 
 def origin_of(url: str) -> str:

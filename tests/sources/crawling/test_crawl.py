@@ -12,11 +12,10 @@ import orchestrator
 from orchestrator.errors import InputError
 from orchestrator.steps.result import Result
 from tests.sources.crawling.helpers import crawl, endless, html, read_archives
-from tests.sources.helpers import configure, extract, sentence
+from tests.sources.helpers import Dying, configure, extract, sentence
 from tests.sources.web import Reply, in_turn, redirect
 from tests.support.command import Started
 from tests.support.command import orchestrator as command
-from tests.support.jobs import InProcess
 from tests.support.training import execute
 
 
@@ -118,10 +117,11 @@ def test_bombs_and_endless_bodies_are_counted(site):
     pages = {
         "/gzip": Reply(gzip.compress(bytes(1 << 20)) * 4000, headers={"Content-Encoding": "gzip"}),
         "/brotli": Reply(brotli.compress(bytes(50 << 20), quality=1), headers={"Content-Encoding": "br"}),
+        "/members": Reply(gzip.compress(b"<p>" * 50) * 200_000, headers={"Content-Encoding": "gzip"}),
         "/endless": Reply(repeat(b"<p>" * 100_000)),
     }
     crawled = crawl(site(pages | {"/": html(*pages)}))
-    assert (crawled.paths, crawled.skipped) == (["/"], {"too_large": 3})
+    assert (crawled.paths, crawled.skipped) == (["/"], {"too_large": 4})
 
 
 def test_a_dripping_host_times_out(site, monkeypatch):
@@ -131,32 +131,16 @@ def test_a_dripping_host_times_out(site, monkeypatch):
     assert crawl(server).skipped == {"timeout": 1}
 
 
-def test_a_hanging_host_does_not_hold_up_the_others(site, short_rounds, monkeypatch):
+def test_a_request_that_outlasts_its_round_is_cut_off_and_tried_again(site, monkeypatch):
+    monkeypatch.setattr("orchestrator.sources.crawling.driver.ROUND_SECONDS", (0.5, 10))
     monkeypatch.setattr("orchestrator.sources.crawling.rounds.GRACE_SECONDS", 0.05)
+    monkeypatch.setattr("tests.support.jobs.InProcess.cpus", lambda compute: 1)  # Its tasks run one after another.
     released = threading.Event()
-    hanging = site({"/": lambda request: released.wait(20) and html()})
+    slow = site({"/": lambda request: released.wait(20) and html()})
     quick = site({"*": endless, "/10": lambda request: released.set() or html()})
-    crawled = crawl(hanging, quick, max_pages_per_host=12, delay=0.03)
-    assert released.is_set() and hanging.paths.count("/") > 1
+    crawled = crawl(slow, quick, max_pages_per_host=12, delay=0.06)
+    assert released.is_set() and slow.paths.count("/") == 2
     assert len(crawled.pages) == 13 and "timeout" not in crawled.skipped
-
-
-class Dying(InProcess):
-    """Dies after each task that it has not died after before, and then comes back with another size."""
-
-    def __init__(self):
-        super().__init__()
-        self.deaths = set()
-
-    def cpus(self):
-        return 3 - len(self.deaths) % 3
-
-    def map(self, function, tasks, workers=None):
-        for index, outcome in super().map(function, tasks, workers):
-            if (function.receipts, index) not in self.deaths:
-                self.deaths.add((function.receipts, index))
-                raise KeyboardInterrupt
-            yield index, outcome
 
 
 def test_it_resumes_after_any_task_and_on_any_cluster_without_fetching_again(site, short_rounds, tmp_path):

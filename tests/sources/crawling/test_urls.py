@@ -44,6 +44,11 @@ def test_any_reference_gives_nothing_or_a_stable_ascii_url(reference):
         assert normalise(url) == url
 
 
+@given(st.from_regex(r"(https?://[aB1.:-]{1,6})?(/[aZ1_.~-]{0,3}){1,4}", fullmatch=True))
+def test_the_short_cut_for_plain_paths_changes_nothing(reference):
+    assert normalise(reference, BASE) == normalise(f"{reference}?", BASE)
+
+
 @pytest.mark.parametrize(("scope", "inside"), [("prefix", 2), ("host", 3), ("subdomains", 4), ("any", 6)])
 def test_scope(scope, inside):
     rules = Scope(CrawlSettings(seeds=["https://example.org/docs/start"], scope=scope))
@@ -59,7 +64,8 @@ def test_media_and_repeating_paths_are_no_pages():
 
 def test_links_are_found_as_a_browser_would():
     markup = read_markup(
-        """<BASE href=/root/><A title="a > b" HREF='one?a=1&amp;b=2&copy=3'><a href=two>
+        """<BASE href=/root/><A title="a > b" HREF='one?a=1&amp;b=2&copy=3'><a id="x" href="two">
+        <a href="paid" rel="nofollow"><a rel="nofollow" href="paid">
         <!-- <a href=hidden> --><script>"<a href=code>"</script><a data-href=no name=x><a rel="ugc nofollow" href=paid>
         <a title=it's href=three><meta http-equiv=Refresh content="0; URL=four"><frame src=five>
         <meta name=ROBOTS content=noindex><meta name=otherbot content=nofollow><meta name=ours content=noarchive>""",
