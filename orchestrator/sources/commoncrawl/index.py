@@ -27,7 +27,7 @@ def matching_records(file: IO[bytes], languages: Collection[str], tally: Tally) 
     try:
         index = pq.ParquetFile(file, pre_buffer=False)
         if missing := [name for name in (_LABEL, *_POINTER) if name not in index.schema_arrow.names]:
-            raise Unreadable(f"it has no column {missing[0]}; pages are labelled since CC-MAIN-2018-39", "use_index")
+            raise Unreadable(f"it has no column {missing[0]}; older crawls have no labels", "use_index")
         for batch in index.iter_batches(columns=[_LABEL, *_POINTER], use_threads=False):
             labels = batch[_LABEL].cast(pa.string())
             wanted = [label for label in labels.unique().to_pylist() if label and mentions(label, languages)]

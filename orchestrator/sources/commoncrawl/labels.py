@@ -1,4 +1,4 @@
-"""Common Crawl's own language labels: up to three ISO 639-3 codes a page, since August 2018."""
+"""Common Crawl's own language labels: up to three ISO 639-3 codes a page, since late 2018."""
 
 from __future__ import annotations
 

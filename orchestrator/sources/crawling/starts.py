@@ -56,9 +56,9 @@ class Starts:
                 if format not in _LIST_FORMATS:
                     raise Unreadable("a list of links should be CSV, JSON Lines or plain text")
                 for record in format.read(content):
-                    where = f"{file}, {record.place}"
+                    where = f"{file}, {record.place}" if record.place else file
                     if isinstance(record, Drop):
-                        raise record
+                        raise record if record.cause else Unreadable("it is empty")
                     url, score = _entry(record, _LIST_FORMATS[format])
                     if threshold is None or _number(score) >= threshold:
                         yield url

@@ -39,7 +39,7 @@ def _normalise(reference: str, base: str) -> str | None:
     try:
         url = URL(base, encoded=True).join(URL(path.replace("\\", "/") + mark + query))
         host, port = (url.raw_host or "").removesuffix("."), "" if url.is_default_port() else f":{url.port}"
-    except ValueError:
+    except (ValueError, IndexError):  # yarl raises the second for some misplaced brackets.
         return None
     if url.scheme not in ("http", "https") or not _HOST.fullmatch(host):
         return None

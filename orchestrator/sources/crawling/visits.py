@@ -17,7 +17,7 @@ from orchestrator.sources.crawling.frontier import Frontier, Host, Link
 from orchestrator.sources.crawling.urls import Scope, looks_like_a_page, normalise, origin_of
 from orchestrator.sources.http import media_of
 from orchestrator.sources.markup.limits import MAX_PAGE_BYTES
-from orchestrator.sources.records import NOT_TEXT, Drop
+from orchestrator.sources.records import NOT_TEXT, Damage, Drop
 
 DEFAULT_DELAY_SECONDS = 1.0
 FIRST_BACK_OFF_SECONDS = 1.0
@@ -55,6 +55,8 @@ class Visitor:
         except Drop as drop:
             host.failures = 0
             self._give_up(host, drop)
+        except Exception as error:  # Or one odd answer would end the crawl, and every attempt to resume it.
+            self._give_up(host, Damage(f"it could not be handled: {error!r:.200}"))
         finally:
             host.ready_at = time.time() + (0 if "" in host.closed else max(wait, self.delay(host, link.url)))
 
@@ -103,8 +105,8 @@ class Visitor:
     async def _fetch_rules(self, host: Host, link: Link) -> None:
         origin = origin_of(link.url)
         text = await robots.fetch_rules(self.client, origin)
-        host.robots[origin] = (time.time(), text)
         rules = self._rules[origin] = robots.Rules(text, self._name)
+        host.robots[origin] = (time.time(), text)
         host.delay = max(host.delay, rules.delay)
         if host.delay > MAX_WAIT_SECONDS:
             host.closed[""] = ("wait_too_long", f"robots.txt asks for {host.delay:g} s between requests")

@@ -124,6 +124,12 @@ def test_bombs_and_endless_bodies_are_counted(site):
     assert (crawled.paths, crawled.skipped) == (["/"], {"too_large": 4})
 
 
+def test_an_answer_that_breaks_a_parser_costs_only_itself(site):
+    odd = site({"/robots.txt": b"User-agent: *\nRequest-rate: 1/" + b"9" * 400, "/": html()})
+    crawled = crawl(odd, site({"/": html()}))
+    assert crawled.skipped == {"robots_unreachable": 1} and "OverflowError" in str(crawled.summary["examples"])
+
+
 def test_a_dripping_host_times_out(site, monkeypatch):
     monkeypatch.setattr("orchestrator.sources.crawling.client.TIMEOUT_SECONDS", 0.3)
     server = site({"/": html("/drip")})
@@ -152,10 +158,10 @@ def test_it_resumes_after_any_task_and_on_any_cluster_without_fetching_again(sit
     assert all(len(set(server.paths)) == len(server.paths) and min(server.gaps) >= 0.04 for server in servers)
 
 
-def test_a_new_extractor_or_filter_does_not_crawl_again(site, tmp_path):
+def test_a_new_extractor_or_filter_does_not_crawl_again(site, tmp_path, any_store):
     server, file = site({"*": endless}), tmp_path / "crawl.yaml"
     file.write_text(f"corpus: {{sources: [crawl: {{seeds: [{server.url!r}], max_pages: 3, allow_private: true}}]}}")
-    plain = [f"store={tmp_path}/store", "corpus.filters=[]", "corpus.dedup=[]", "corpus.extractor=fast"]
+    plain = [f"store={any_store}", "corpus.filters=[]", "corpus.dedup=[]", "corpus.extractor=fast"]
     first = execute(orchestrator.load(file, plain))
     assert first.result("corpus").summary["documents_out"] == 3 and "Crawled 3 pages" in first.notes[0]
     second = execute(orchestrator.load(file, [*plain, "corpus.extractor=precise", "corpus.languages=[en]"]))

@@ -28,6 +28,7 @@ BASE = "https://example.org/a/b?x=1"
         ("http://[2001:DB8::1]:81", "http://[2001:db8::1]:81/"),
         *((bad, None) for bad in ("mailto:a@example.org", "javascript:go()", "file:///x", "http://[", "http://a b/")),
         ("http://example.org:99999/", None),
+        ("http://1]=[@/a", None),
         pytest.param("/" + "x" * 2000, None, id="long"),
     ],
 )
