@@ -82,7 +82,8 @@ def decode_page(data: bytes, declared: str = "") -> str:
     """Tries a byte-order mark, UTF-8, the HTTP header, the page's own declaration and detection, in that order."""
     if marked := marked_charset(data):
         return data.decode(marked, "replace")
-    if b"\x1b$B" not in data:  # ISO-2022-JP is all ASCII bytes.
+    # ISO-2022-JP is all ASCII bytes. Looking for one byte first is many times faster.
+    if b"\x1b" not in data or b"\x1b$B" not in data:
         with suppress(UnicodeDecodeError):
             return data.decode()
         if _is_mostly_utf8(data):

@@ -132,11 +132,13 @@ def test_s3_through_throttling_and_cut_bodies(bucket, s3_server, short_pauses, m
 
     for name in ("data/a.jsonl.gz", "data/b.parquet"):
         Folder(bucket).write(name, FILES[name])
-    monkeypatch.setattr("orchestrator.sources.extract.task_bytes", lambda files: 40_000)
     with FaultyProxy(s3_server) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         monkeypatch.setattr(S3FileSystem, "cachable", False)
         monkeypatch.setattr(S3FileSystem, "retries", 1)  # Its own would hide the faults.
-        proxy.plan(["slow_down", "slow_down", None, "cut_response", "cut_request"], only="b.parquet")
+        faults = iter(["slow_down", "slow_down", "cut_response", None, "cut_request", "cut_response"])
+        proxy.on_request = lambda method, path, body: (
+            next(faults, None) if method == "GET" and "?" not in path else None
+        )
         assert extract(f"{bucket}/data").texts == 2 * TEXTS
-        assert len(proxy.injected) == 4
+        assert not list(faults)

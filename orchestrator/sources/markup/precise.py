@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-import trafilatura
+import warnings
 
 from orchestrator.sources.markup.page import HTML_PARSER, parse
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "SOCKS support")  # For its downloader, which is not used.
+    import trafilatura
 
 _NEVER_TEXT = ("button", "iframe", "img", "input", "link", "meta", "nav", "select", "source", "style", "svg")
 

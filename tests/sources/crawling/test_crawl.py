@@ -102,7 +102,7 @@ def test_max_pages_holds_exactly_against_endless_calendars(site, limit):
 def test_limits_per_host_and_on_time(site):
     crawled = crawl(site({"*": endless}), site({"*": endless}), max_pages_per_host=3)
     assert (crawled.paths, crawled.skipped) == (["/", "/", "/1", "/1", "/2", "/2"], {"max_pages_per_host": 8})
-    assert crawl(site({"*": endless}), max_seconds=0.4, delay=0.02).summary["ended_by"] == "max_seconds"
+    assert crawl(site({"*": endless}), max_seconds=1, delay=0.02).summary["ended_by"] == "max_seconds"
 
 
 def test_endless_runs_that_store_nothing_end(site, monkeypatch):
