@@ -37,9 +37,7 @@ def main():
             ["`plan` for 175B parameters", timed("plan", "quickstart", "model={architecture: gpt2, size: 175b}")[2]]
         )
     print_table("Seconds of wall clock", ["Command", "Seconds"], [[name, f"{value:.1f}"] for name, value in rows])
-    print(
-        f"\nThe quickstart's validation loss is {last['validation_loss']:.2f}, the unigram loss {last['unigram_loss']:.2f}."
-    )
+    print(f"\nQuickstart: validation loss {last['validation_loss']:.2f}, unigram loss {last['unigram_loss']:.2f}")
 
 
 if __name__ == "__main__":

@@ -2,8 +2,9 @@
 
     python -m benchmarks.training [--cores N] [CASE ...]
 
-Trainer gets its best settings: the fused optimiser, SDPA attention, no padding, no logging, and batches that were
-masked before the clock starts. Ours is the whole `train` stage, with its data, metrics and DeepSpeed engine.
+Trainer gets its best settings: the fused optimiser, SDPA attention, no padding, no logging, our tuning of malloc, and
+batches that were masked before the clock starts.
+Ours is the whole `train` stage, with its data, metrics and DeepSpeed engine.
 """
 
 import argparse
@@ -32,8 +33,10 @@ def trainer_seconds(config, tokens):
     import transformers
 
     from orchestrator.store.tensors import view_tensors
+    from orchestrator.training.devices import tune_allocator
     from orchestrator.training.estimates import planned_model
 
+    tune_allocator(torch.device("cpu"), zero_stage=0)
     torch.distributed.destroy_process_group()  # Or else Trainer would pay for DistributedDataParallel.
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]

@@ -3,6 +3,8 @@ from tests.support.network import isolate
 # First of all, while this process still has one thread.
 ISOLATED = isolate()
 
+import os  # noqa: E402
+
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
@@ -12,6 +14,11 @@ pytest_plugins = ["tests.support.fixtures"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    if os.environ.get("CI") and not ISOLATED:
+        pytest.exit("CI must run the tests in a network namespace of their own", returncode=1)
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ class Lines(Progress):
     def _show_beginning(self) -> None:
         # A stage may have dozens of short phases. Those that last get their line from `_show_progress`.
         stage = self._title.partition(":")[0]
-        if stage != self._stage or not self._total:
+        if stage != self._stage or stage == self._title or not self._total:
             self._stage = stage
             self.note(self._title)
 

@@ -8,15 +8,34 @@ import threading
 import uuid
 from collections.abc import Callable
 from functools import partial
+from typing import Any
+from unittest import mock
 
 from ray import train
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
+from ray.train.torch import config as torch_config
 
 from orchestrator.compute.nodes import capacity, staying_nodes
 from orchestrator.errors import OrchestratorError
 from orchestrator.steps.job import RanksLostError
 
 _POLL_SECONDS = 0.5
+
+
+def _meeting_point() -> tuple[str, int]:
+    # Given the bare loopback address, torch would ask the machine's name server what that is called.
+    address, port = torch_config.get_address_and_port()
+    return "localhost" if address == "127.0.0.1" else address, port
+
+
+class _TorchBackend(torch_config._TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: Any) -> None:
+        with mock.patch.object(torch_config, "get_address_and_port", _meeting_point):
+            super().on_start(worker_group, backend_config)
+
+
+class _TorchConfig(TorchConfig):
+    backend_cls = _TorchBackend
 
 
 def run_ranks(function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float) -> None:
@@ -27,7 +46,7 @@ def run_ranks(function: Callable[[], None], workers: int, poll: Callable[[], Non
     with tempfile.TemporaryDirectory(prefix="ray-train-") as scratch:
         trainer = TorchTrainer(
             partial(_run_rank, function, threads),
-            torch_config=TorchConfig(timeout_s=max(int(timeout), 60)),
+            torch_config=_TorchConfig(timeout_s=max(int(timeout), 60)),
             scaling_config=train.ScalingConfig(
                 num_workers=workers, use_gpu=gpus, resources_per_worker={"GPU": 1} if gpus else {"CPU": threads}
             ),

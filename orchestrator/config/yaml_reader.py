@@ -82,7 +82,8 @@ def _check_depth(text: str, name: str) -> None:
     for event in yaml.parse(text, Loader=yaml.BaseLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            raise InputError(f"{name}:{event.start_mark.line + 1}: is nested more than {MAX_DEPTH} levels deep")
+            line = event.start_mark.line + 1 if event.start_mark else 1
+            raise InputError(f"{name}:{line}: is nested more than {MAX_DEPTH} levels deep")
 
 
 class _Reader:

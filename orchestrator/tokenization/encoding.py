@@ -103,7 +103,9 @@ class Encoder:
         parts: dict[str, list[dict[str, Any]]] = {split: [] for split in _SPLITS}
         for split, rows in zip(_SPLITS, (np.flatnonzero(~held_out), np.flatnonzero(held_out)), strict=True):
             if len(rows):
-                parts[split] = self._write(task, split, sorted((languages[row], row) for row in rows), texts, output)
+                parts[split] = self._write(
+                    task, split, sorted((languages[row], int(row)) for row in rows), texts, output
+                )
         if task.is_fullest:
             rows = np.argsort(~held_out, kind="stable")[:_SAMPLE_DOCUMENTS]
             samples = [(texts[row][:_SAMPLE_CHARACTERS], bool(held_out[row])) for row in rows]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import platform
 import time
 
 import psutil
 import torch
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
 
 
 def own_device() -> torch.device:
@@ -27,6 +30,20 @@ def prepare(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32. Attention is fused already: transformers calls SDPA.
+
+
+def tune_allocator(device: torch.device, zero_stage: int) -> None:
+    """On a CPU, tensors come from glibc's malloc, whose defaults suit neither end of ZeRO."""
+    if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
+        return
+    set_option = ctypes.CDLL(None).mallopt
+    if zero_stage == 0:
+        # Keep freed memory. Having the kernel clear it again for every step's tensors costs a tenth of the time.
+        set_option(_MMAP_MAX, 0)
+        set_option(_TRIM_THRESHOLD, -1)
+    elif zero_stage == 3:
+        # Give it back. Gathered weights would leave holes in the heap that add up to more than sharding saves.
+        set_option(_MMAP_THRESHOLD, 1 << 20)
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -147,7 +147,7 @@ class Engine:
 
     def _shares(self) -> Iterator[_Share]:
         zero, stage = self._zero, self.layout.zero_stage
-        masters = {}
+        masters: dict[int, Tensor] = {}
         if stage == 0 and not self._is_plain:
             for halves, fulls in zip(zero.fp16_groups, zero.fp32_groups, strict=True):
                 masters |= {id(half): full for half, full in zip(halves, fulls, strict=True)}

@@ -52,6 +52,7 @@ class Rank:
         self.model_config = planned_model(self.config, self.vocabulary)
         self.estimates = Estimates(self.config, self.model_config)
         self.layout = self._agree_on_layout()
+        devices.tune_allocator(self.layout.device, self.layout.zero_stage)
         self.engine = Engine(self._make_learner, self.train, self.layout)
         self.engine.learner.train()
         name = f"orchestrator-shards-{os.getuid()}-{assignment.output.url.rpartition('/')[2]}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 
 import torch
 
@@ -104,7 +104,7 @@ class Saver:
         views = [view for _, view in self._engine.owned()]
         for index, offset, target in self._snapshot.targets():
             torch.from_numpy(target).copy_(views[index][offset : offset + len(target)])
-        stored = State(**asdict(state) | {"loss_scale": self._engine.loss_scale_state})
+        stored = replace(state, loss_scale=self._engine.loss_scale_state)
         self._in_flight = self._uploader.submit(self._upload, stored, before_commit)
 
     def wait(self) -> None:

@@ -94,7 +94,7 @@ def test_plan_counts_the_steps_of_an_epoch_as_training_does(workshop):
     assert forecast(workshop.config(*settings))["steps"] == workshop.train(*settings).column("step")[-1] > 1
 
 
-@pytest.mark.parametrize(("gigabytes", "stage"), [(400, 1), (45, 2), (28, 3)])
+@pytest.mark.parametrize(("gigabytes", "stage"), [(400, 1), (38, 2), (28, 3)])
 def test_auto_takes_the_lowest_stage_that_fits(tmp_path, gigabytes, stage):
     settings = f"train={{workers: 8, zero_stage: auto, micro_batch_size: 1, device_memory_gb: {gigabytes}}}"
     config = api.load("quickstart", ["model={architecture: gpt2, size: 6.7b}", settings, f"store={tmp_path}"])

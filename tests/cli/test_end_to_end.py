@@ -13,6 +13,7 @@ from orchestrator.steps.result import Result
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support.command import Started, orchestrator
+from tests.support.network import attempts_to_leave
 from tests.support.shared import shared_data
 
 pytestmark = pytest.mark.ray
@@ -58,12 +59,12 @@ train: {{steps: 10, batch_size: 8, sequence_length: 64, workers: 2, zero_stage: 
         "run", "web.yaml", cwd=tmp_path, command=(sys.executable, "-X", "importtime", "-m", "orchestrator")
     )
     assert second.stderr.count("already in the store") == 5
-    assert "| ray\n" not in second.stderr.replace("  ", "").replace("|ray", "| ray")
+    assert "ray" not in {line.rpartition("|")[2].strip() for line in second.stderr.splitlines()}
     for expected in ("documents read", "unigram loss", "[MASK]", f"Model: {stages['export']['url']}"):
         assert expected in second.stdout
 
 
-def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, tmp_path):
+def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, private_network, tmp_path):
     store = workshop.new_store()
     arguments = (
         "run",
@@ -74,17 +75,14 @@ def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, t
         "train",
         "--json",
     )
+    attempts = attempts_to_leave()
     with Started(*arguments, "train.workers=2", cwd=tmp_path) as started:
-        started.wait_until(
-            lambda: (
-                "\ntrain\n" in started.stderr
-                or (list(store.glob("train/*/metrics.jsonl")) and read_metrics(find_training(f"{store}/runs/small")))
-            )
-        )
+        started.wait_until(lambda: "\ntrain\n" in started.stderr)
         os.killpg(started.process.pid, signal.SIGINT)  # A terminal signals the whole group.
         assert started.wait() == 75, started.stderr
         assert started.processes() == []
     assert "Traceback" not in started.stderr
+    assert attempts_to_leave() == attempts, "the embedded cluster tried to reach another machine"
     (saved,) = list_steps(find_training(f"{store}/runs/small"))
     assert 0 < saved < 300
     assert orchestrator(*arguments, cwd=tmp_path).json["stages"]["train"]["resumed_from"] == saved

@@ -62,7 +62,14 @@ def snapshot(folder):
 
 def test_golden_fingerprints(project):
     """If this fails, stored work would be built again. Mark a new key `AddedLater`, or raise the step's version."""
-    assert fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]") == GOLDEN
+    assert fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]") == {
+        "extract-0": "d1bdeffa4ba993f988a4",
+        "corpus": "48f228f99fc548ba07e2",
+        "tokenizer": "4cc6d67a7019d205b6b7",
+        "tokens": "604191a50bae74bb134d",
+        "train": "0e6a2d3d9c8a38de7fbb",
+        "export": "79d1ad7151d80c61c37a",
+    }
 
 
 @pytest.mark.parametrize(
@@ -222,6 +229,3 @@ def test_a_lock_from_a_later_release_is_refused(project):
     Folder(load(project).run_url).write_json("lock.json", {"format": 2})
     with pytest.raises(InputError, match="upgrade orchestrator"):
         Lock.read(load(project).run_url)
-
-
-GOLDEN = {}

@@ -26,7 +26,7 @@ def run_on_ranks(function, world_size, poll=lambda: None, timeout=600, threads=1
     """Returns each rank's result. Raises what a rank raised, or RanksLostError if one died."""
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
-        environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        environment |= {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
         ranks = [
             _FORKS.Process(target=_rank, args=(function, environment, rank, threads, Path(scratch)))
             for rank in range(world_size)
@@ -67,7 +67,8 @@ def _rank(function, environment, rank, threads, scratch):
         if environment["WORLD_SIZE"] != "1":
             torch.distributed.barrier()
     except Exception as error:
-        traceback.print_exc()
+        if not hasattr(error, "exit_status"):
+            traceback.print_exc()
         (scratch / f"partial-{rank}").write_bytes(pickle.dumps(error))
         (scratch / f"partial-{rank}").rename(scratch / f"error-{rank}")
         os._exit(1)
