@@ -19,7 +19,7 @@ from orchestrator.store.inputs import open_input
 @contextmanager
 def opened(given: Input) -> Iterator[IO[bytes]]:
     try:
-        with open_input(given.file.url) as stream:
+        with open_input(given.file.url, patiently=True) as stream:
             yield stream
     except (FileNotFoundError, PermissionError) as error:
         raise given.error(f"it cannot be opened: {error.strerror or error}") from None

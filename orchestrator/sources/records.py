@@ -27,7 +27,7 @@ class Record:
     charset: str = ""
     """Empty when it is not known."""
     labels: Mapping[str, str] = field(default_factory=dict)
-    """For `Kind.reject`: a WARC record's headers and the fields of its metadata record, by lower-case name."""
+    """A WARC record's headers and the fields of its metadata record, by lower-case name."""
 
 
 class Drop(Exception):

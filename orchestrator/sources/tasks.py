@@ -74,8 +74,6 @@ class Worker:
                 tally.drop(record, _where(piece, record.place))
             elif share < 1 and xxhash.xxh3_64_intdigest(record.body, seed) >= share * 2**64:
                 tally.dropped["not_sampled"] += 1
-            elif reason := self.kind.reject(record):
-                tally.dropped[reason] += 1
             else:
                 yield record
 

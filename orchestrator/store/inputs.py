@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import glob
+import io
 import os
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +18,8 @@ from platformdirs import user_cache_path
 from orchestrator.errors import InputError
 from orchestrator.store.filesystem import connect, is_local, scheme_of
 from orchestrator.store.folder import checksum, checksum_of_stream
+from orchestrator.store.remote import CHUNK_BYTES, RemoteFile, is_http
+from orchestrator.store.retries import patient
 
 # Smaller files are hashed faster than a cache entry is looked up and kept.
 _CACHE_HASHES_FROM_BYTES = 8 << 20
@@ -29,28 +34,47 @@ class InputFile:
     digest: str
     """A hash of the content, or an object's ETag."""
 
+    @patient
+    def is_unchanged(self) -> bool:
+        """Whether the file at `url` still has this content."""
+        try:
+            if is_local(self.url):
+                return _still_matches(self, _stamp(Path(self.url)))
+            if is_http(self.url):
+                return _identify_on_server(self.url, patiently=True) == self
+            filesystem, path = connect(self.url)
+            return _identify(self.url, filesystem.info(path)) == self
+        except FileNotFoundError:
+            return False
 
-def open_input(url: str) -> IO[bytes]:
-    """Opens a file for reading. It can seek wherever the server allows that."""
+
+def open_input(url: str, *, patiently: bool = False) -> IO[bytes]:
+    """Opens a file for reading. It can seek wherever the server allows that, and reads ride out outages.
+
+    Opening fails within seconds when there is no answer. Open `patiently` where the address is known to be right.
+    """
     if is_local(url):
         return open(url, "rb")
-    filesystem, path = connect(url)
-    return filesystem.open(path, "rb")
+    file = RemoteFile(url)
+    file.connect(patiently)
+    return io.BufferedReader(file, CHUNK_BYTES)
 
 
-def find_files(pattern: str, key: str | None = None) -> list[InputFile]:
+def find_files(pattern: str, key: str | None = None, *, without: Collection[str] = ()) -> list[InputFile]:
     """The files that a file name, folder, glob or URL stands for, in sorted order. Hidden files are left out.
 
-    `key` is the config key to blame when there are none.
+    `key` is the config key to blame when there are none. The files and folders in `without` are left out too, unless
+    the pattern itself names them or starts inside them.
     """
+    skipped = tuple(folder for place in without if not f"{pattern}/".startswith(folder := f"{place.rstrip('/')}/"))
     try:
-        files = _find_local(pattern) if is_local(pattern) else _find_remote(pattern)
+        files = _find_local(pattern, skipped) if is_local(pattern) else _find_remote(pattern, skipped)
     except FileNotFoundError:
         files = []
     except InputError as error:
         raise InputError(str(error), key) from error
     except Exception as error:  # Each fsspec back end raises its own client's errors.
-        raise InputError(f"{pattern} cannot be read: {error}", key) from error
+        raise InputError(f"{pattern} cannot be read: {getattr(error, 'strerror', None) or error}", key) from error
     if not files:
         raise InputError(f"no file matches {pattern}", key)
     return sorted(files, key=lambda file: file.url)
@@ -60,7 +84,7 @@ def _is_hidden(relative_path: str) -> bool:
     return any(part.startswith(".") or part == "__MACOSX" for part in relative_path.split("/"))
 
 
-def _find_local(pattern: str) -> list[InputFile]:
+def _find_local(pattern: str, skipped: tuple[str, ...]) -> list[InputFile]:
     # Brackets in the part of the path that exists are a folder's name, not a pattern.
     root = next(path for path in (Path(pattern), *Path(pattern).parents) if path.exists())
     rest = os.path.relpath(pattern, root)
@@ -72,12 +96,27 @@ def _find_local(pattern: str) -> list[InputFile]:
             paths.update(match / name for name in names if not _is_hidden(name))
         else:
             paths.add(match)
-    return [InputFile(str(path), path.stat().st_size, _content_hash(path)) for path in paths if path.is_file()]
+    wanted = (path for path in paths if path.is_file() and not f"{path}/".startswith(skipped))
+    return [_identify_on_disk(path) for path in wanted]
+
+
+def _identify_on_disk(path: Path) -> InputFile:
+    return InputFile(str(path), path.stat().st_size, _content_hash(path))
+
+
+def _stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{path}\0{status.st_ino}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}"
+
+
+@lru_cache(maxsize=64)
+def _still_matches(file: InputFile, stamp: str) -> bool:
+    """`stamp` keys the cache, so that a worker hashes a huge file once and not after each of its pieces."""
+    return _identify_on_disk(Path(file.url)) == file
 
 
 def _content_hash(path: Path) -> str:
-    status = path.stat()
-    stamp = f"{path}\0{status.st_ino}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}"
+    status, stamp = path.stat(), _stamp(path)
     entry = user_cache_path("orchestrator") / "hashes" / checksum(os.fsencode(stamp))
     cacheable = status.st_size >= _CACHE_HASHES_FROM_BYTES and time.time() - status.st_ctime > _SETTLED_AFTER_SECONDS
     if cacheable:
@@ -93,10 +132,10 @@ def _content_hash(path: Path) -> str:
     return digest
 
 
-def _find_remote(pattern: str) -> list[InputFile]:
+def _find_remote(pattern: str, skipped: tuple[str, ...]) -> list[InputFile]:
+    if is_http(pattern):
+        return [_identify_on_server(pattern, patiently=False)]
     filesystem, path = connect(pattern)
-    if scheme_of(pattern) in ("http", "https"):
-        return [_identify(pattern, filesystem.info(path))]
     matches = filesystem.glob(path, detail=True) if glob.has_magic(path) else {path: filesystem.info(path)}
     files: dict[str, dict[str, Any]] = {}
     for match, details in matches.items():
@@ -105,19 +144,20 @@ def _find_remote(pattern: str) -> list[InputFile]:
             files.update({name: below[name] for name in below if not _is_hidden(name[len(match) :])})
         else:
             files[match] = details
-    return [
-        _identify(f"{scheme_of(pattern)}://{name}", details)
-        for name, details in files.items()
-        if not name.endswith("/")
-    ]
+    urls = {f"{scheme_of(pattern)}://{name}": details for name, details in files.items() if not name.endswith("/")}
+    return [_identify(url, details) for url, details in urls.items() if not f"{url}/".startswith(skipped)]
+
+
+def _identify_on_server(url: str, patiently: bool) -> InputFile:
+    with RemoteFile(url, request_bytes=1) as file:
+        file.connect(patiently)
+        return _identify(url, {"ETag": file.etag, "size": file.size})
 
 
 def _identify(url: str, details: dict[str, Any]) -> InputFile:
     tag = next((details[name] for name in ("ETag", "etag", "blob_id") if details.get(name)), None)
     if tag and details.get("size") is not None:
         return InputFile(url, details["size"], str(tag).strip('"'))
-    filesystem, path = connect(url)
-    # A block size of 0 streams, for servers that answer no range requests.
-    with filesystem.open(path, "rb", block_size=0) as stream:
+    with RemoteFile(url) as file, io.BufferedReader(file, CHUNK_BYTES) as stream:
         digest = checksum_of_stream(stream)
-        return InputFile(url, stream.tell(), digest)
+        return InputFile(url, file.tell(), digest)

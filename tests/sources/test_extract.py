@@ -11,12 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 from pydantic import ValidationError
 
+from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.sources import pieces, shards
-from orchestrator.sources.kinds.path import Path
 from orchestrator.sources.steps import source_steps
 from tests.sources.helpers import configure, extract, extract_bytes, jsonl, warc_record
 from tests.support.jobs import InProcess, build
+from tests.support.training import execute
 
 TEXTS = [f"{number} {random.Random(number).randbytes(400).hex()}" for number in range(1500)]
 
@@ -168,13 +169,8 @@ def test_a_size_cap_keeps_the_first_documents_and_stops_reading(small_tasks):
     assert result.summary["documents_in"] < len(TEXTS) / 2
 
 
-def test_a_kind_can_reject_a_record_by_its_metadata(monkeypatch):
-    monkeypatch.setattr(Path, "reject", lambda self, record: None if record.labels["tongue"] == "nl" else "language")
-    records = [
-        warc_record(b"tekst", "http://a/", "conversion", "text/plain"),
-        warc_record(b"tongue: nl\r\n", "http://a/", "metadata", "application/warc-fields"),
-        warc_record(b"text", "http://b/", "conversion", "text/plain"),
-        warc_record(b"tongue: en\r\n", "http://b/", "metadata", "application/warc-fields"),
-    ]
-    result = extract_bytes(b"".join(records))
-    assert (result.texts, result.dropped) == (["tekst"], {"language": 1})
+def test_a_folder_that_holds_the_store_does_not_feed_on_it(tmp_path):
+    (tmp_path / "a.txt").write_text("Some text.")
+    corpus = {"sources": [str(tmp_path)], "filters": [], "dedup": []}
+    config = Config.model_validate({"store": str(tmp_path / "store"), "corpus": corpus})
+    assert [execute(config, "corpus").stages["corpus"]["cached"] for _ in range(2)] == [False, True]

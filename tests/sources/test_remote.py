@@ -6,24 +6,29 @@ import json
 import os
 import random
 import re
+import socket
 import subprocess
 import sys
 import threading
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
+import orchestrator
 from orchestrator.errors import InputError, StoppedError
-from orchestrator.sources.remote import open_file, read_range
 from orchestrator.store.folder import Folder
+from orchestrator.store.inputs import InputFile, find_files, open_input
+from orchestrator.store.remote import read_range
 from orchestrator.store.retries import patience
 from tests.sources.helpers import extract, jsonl
 from tests.sources.test_extract import TEXTS, as_parquet
 from tests.sources.web import Reply, in_turn, with_ranges
 from tests.support.proxy import FaultyProxy
+from tests.support.training import execute
 
 FILES = {"data/a.jsonl.gz": gzip.compress(jsonl(TEXTS), 1), "data/b.parquet": as_parquet(500), "README.md": b"A card."}
 
@@ -104,7 +109,7 @@ def test_any_run_of_faults_gives_the_same_bytes(site, short_pauses, ranges):
 
     server = site({"/file": unreliably})
     for _ in range(3):
-        with open_file(f"{server.url}/file") as stream:
+        with open_input(f"{server.url}/file") as stream:
             assert stream.seekable() == ranges and stream.read() == data
         start = chance.randrange(len(data))
         assert read_range(f"{server.url}/file", start, 200_000) == data[start : start + 200_000]
@@ -113,9 +118,52 @@ def test_any_run_of_faults_gives_the_same_bytes(site, short_pauses, ranges):
 
 def test_an_empty_file_and_a_server_that_stays_busy(site, short_pauses):
     server = site({"/empty": with_ranges(b""), "/busy": Reply(status=503)})
-    assert open_file(f"{server.url}/empty").read() == b""
+    assert open_input(f"{server.url}/empty").read() == b""
     with patience(0.05), pytest.raises(StoppedError, match="/busy does not answer: HTTP 503"):
-        open_file(f"{server.url}/busy")
+        open_input(f"{server.url}/busy", patiently=True)
+
+
+@pytest.fixture
+def impatience(monkeypatch, short_pauses):
+    monkeypatch.setattr("orchestrator.store.remote._FIRST_CONTACT_SECONDS", 0.1)
+    monkeypatch.setattr("orchestrator.store.remote._FIRST_SILENCE_SECONDS", 0.1)
+
+
+@pytest.mark.parametrize("use", [find_files, orchestrator.load])
+def test_a_server_that_gives_no_file_is_reported_with_the_cause(site, impatience, use):
+    server = site({"/busy": Reply(status=429, headers={"Retry-After": "3600"}), "/secret": Reply(status=403)})
+    with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        causes = {
+            f"{server.url}/busy": "does not answer: HTTP 429",
+            f"{server.url}/secret": "HTTP 403",
+            f"{server.url}/absent": "no file matches|HTTP 404",
+            f"http://127.0.0.1:{silent.getsockname()[1]}/a": "does not answer: timed out",
+            f"http://127.0.0.1:{closed.getsockname()[1]}/a": "does not answer: Connection refused",
+        }
+        for url, cause in causes.items():
+            with pytest.raises(InputError, match=cause):
+                use(url)
+
+
+def test_configs_and_block_lists_ride_out_faults(site, short_pauses, tmp_path):
+    def flaky(data):
+        replies = cycle([Reply(status=503), Reply(data, cut_at=3), Reply(data)])
+        return lambda request: next(replies)
+
+    server = site({"/list": flaky(b"# A comment.\ntwo\n"), "/a": flaky(jsonl(["one", "two"]))})
+    server.pages["/c.yaml"] = flaky(b"corpus: {sources: [a], filters: [{word_blocklist: {lists: list}}], dedup: []}")
+    config = orchestrator.load(f"{server.url}/c.yaml", {"store": tmp_path})
+    assert execute(config, "corpus").result("corpus").summary["dropped"] == {"word_blocklist.listed": 1}
+
+
+def test_a_file_on_a_server_is_identified_by_its_etag_or_else_by_its_content(site, tmp_path):
+    (tmp_path / "a").write_bytes(data := b"some text")
+    tagged = {"ETag": '"tag"'}
+    server = site({"/ranges": with_ranges(data), "/tagged": Reply(data, headers=tagged), "/bare": Reply([data])})
+    digests = {"ranges": str(hash(data)), "tagged": "tag", "bare": find_files(f"{tmp_path}/a")[0].digest}
+    for name, digest in digests.items():
+        assert find_files(url := f"{server.url}/{name}") == [InputFile(url, len(data), digest)]
 
 
 def test_throttling_after_a_read_is_not_taken_for_a_change(site, short_pauses):

@@ -52,3 +52,12 @@ def test_a_cached_hash_does_not_outlive_a_change_that_keeps_size_and_time(tmp_pa
         path.write_text("two")
         os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert find_files(str(path))[0].digest != before.digest
+
+
+@pytest.mark.parametrize(
+    ("pattern", "names"),
+    [("", ["a.txt"]), ("/**/*.txt", ["a.txt"]), ("/deep", ["deep/c.txt"]), ("/b.txt", ["b.txt"])],
+)
+def test_places_are_left_out_unless_they_are_asked_for(data, pattern, names):
+    found = find_files(data + pattern, without=[f"{data}/deep/", f"{data}/b.txt", f"{data}/a"])
+    assert [file.url for file in found] == [f"{data}/{name}" for name in names]

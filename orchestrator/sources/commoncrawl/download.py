@@ -22,11 +22,12 @@ from orchestrator.sources.kinds import kind_of
 from orchestrator.sources.kinds.base import ARCHIVES
 from orchestrator.sources.kinds.commoncrawl import CommonCrawl
 from orchestrator.sources.records import Damage, Drop, Record, Unreadable
-from orchestrator.sources.remote import open_file, read_range
 from orchestrator.sources.tally import Tally, check_damage
 from orchestrator.steps.job import WORK, Job
 from orchestrator.store.filesystem import without_secrets
 from orchestrator.store.folder import Folder, StoredFile
+from orchestrator.store.inputs import open_input
+from orchestrator.store.remote import read_range
 from orchestrator.store.retries import patience
 
 _ARCHIVE_BYTES = 64 << 20
@@ -71,7 +72,7 @@ class _Mirror:
         listing = "cc-index-table" if source.use_index else source.format
         with self._blaming(f"crawl-data/{crawl}/{listing}.paths.gz") as url, patience(_LISTING_PATIENCE_SECONDS):
             try:
-                with open_file(url) as stream:
+                with open_input(url, patiently=True) as stream:
                     paths = gzip.decompress(stream.read()).decode().split()
             except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
                 raise Unreadable(f"it is not a list of files: {error}", "base_url") from None
@@ -82,12 +83,12 @@ class _Mirror:
 
     def copy_file(self, task: tuple[int, str], output: Folder) -> list[Any]:
         number, path = task
-        with self._blaming(path) as url, open_file(url) as stream:
+        with self._blaming(path) as url, open_input(url, patiently=True) as stream:
             return self._keep(_records(stream, without_secrets(url)), number, output)
 
     def look_up(self, task: tuple[int, str], output: Folder) -> list[Any]:
         (number, path), tally = task, Tally()
-        with self._blaming(path) as url, open_file(url) as stream:
+        with self._blaming(path) as url, open_input(url, patiently=True) as stream:
             pointers = matching_records(stream, self.languages, tally)
             for part, batch in enumerate(_batches(pointers, _POINTERS_PER_TASK)):
                 output.write(f"{WORK}/pointers/{number}-{part:06d}", gzip.compress(json.dumps(batch).encode(), 1))
@@ -105,7 +106,8 @@ class _Mirror:
         path, offset, length = pointer
         with self._blaming(path) as url:
             where = f"{without_secrets(url)} at byte {offset}"
-            records = _records(io.BytesIO(read_range(url, offset, length)), where)
+            data = read_range(url, offset, length)
+            records = _records(io.BytesIO(data), where) if data else iter(())
             return next(records, (where, Damage("there is no page where the index says", "record 1")))
 
     def _keep(self, records: Iterable[Found], number: int, output: Folder) -> list[Any]:
@@ -142,7 +144,7 @@ class _Mirror:
         except FileNotFoundError:
             cause, setting = "there is no such file; check the crawl's name and `base_url`", "commoncrawl"
         except PermissionError as error:
-            cause, setting = f"it cannot be read: {error}", "base_url"
+            cause, setting = f"it cannot be read: {error.strerror or error}", "base_url"
         except Unreadable as error:
             cause, setting = str(error), error.setting or "base_url"
         else:

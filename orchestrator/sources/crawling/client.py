@@ -15,7 +15,7 @@ from orchestrator.sources.crawling import addresses
 from orchestrator.sources.crawling.urls import normalise
 from orchestrator.sources.http import undo_coding
 from orchestrator.sources.records import TOO_LARGE, Drop
-from orchestrator.sources.remote import seconds_to_wait
+from orchestrator.store.remote import seconds_to_wait
 
 TIMEOUT_SECONDS = 30.0
 _REDIRECTS = (301, 302, 303, 307, 308)

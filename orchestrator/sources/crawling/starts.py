@@ -15,9 +15,9 @@ from orchestrator.sources.crawling.frontier import Link, Outbox, partition_of
 from orchestrator.sources.crawling.urls import Scope, normalise
 from orchestrator.sources.formats import FORMATS, Options, open_content
 from orchestrator.sources.records import Damage, Drop, Record, Unreadable
-from orchestrator.sources.remote import open_file
 from orchestrator.sources.tally import Tally
 from orchestrator.store.folder import Folder
+from orchestrator.store.inputs import open_input
 
 _LINKS_PER_FILE = 500_000
 _LIST_FORMATS = {FORMATS[name]: name for name in ("csv", "jsonl", "text")}
@@ -50,7 +50,7 @@ class Starts:
     def _listed(self, file: str, tally: Tally) -> Iterator[str]:
         threshold, where = self.settings.min_score, file
         try:
-            with open_file(file) as stream:
+            with open_input(file, patiently=True) as stream:
                 options = Options(text_field="url" if threshold is None else "score", split="line")
                 format, content = open_content(stream, options)
                 if format not in _LIST_FORMATS:

@@ -9,12 +9,10 @@ from typing import IO, TYPE_CHECKING, Any, Generic, TypeVar
 
 from orchestrator.config.schema import Config
 from orchestrator.config.sources import SourceConfig
-from orchestrator.sources.records import Record
-from orchestrator.sources.remote import open_file
 from orchestrator.sources.tally import Tally
 from orchestrator.steps.job import Job
 from orchestrator.steps.step import Step
-from orchestrator.store.inputs import InputFile
+from orchestrator.store.inputs import InputFile, open_input
 
 if TYPE_CHECKING:
     from orchestrator.sources.formats.base import Content, Format, Records, Span
@@ -38,7 +36,7 @@ class Kind(Generic[Settings]):
     # On the driver.
 
     def settings(self) -> dict[str, Any]:
-        """All that shapes the extracted text. A kind whose `reject` reads another setting adds it."""
+        """All that shapes the extracted text."""
         assert self.config.corpus
         seed = {"data_seed": self.config.data_seed} if self.source.sample < 1 else {}
         return self.source.identity("corpus.sources") | {"corpus.extractor": self.config.corpus.extractor} | seed
@@ -64,7 +62,7 @@ class Kind(Generic[Settings]):
 
     def open(self, file: InputFile) -> AbstractContextManager[IO[bytes]]:
         """The stream need not be able to seek."""
-        return open_file(file.url)
+        return open_input(file.url, patiently=True)
 
     def reading(self) -> dict[str, Any]:
         """The fields of `formats.base.Options` that this kind sets."""
@@ -78,10 +76,6 @@ class Kind(Generic[Settings]):
     def records(self, file: InputFile, span: Span | None) -> Records:
         with self._content(file, span) as (format, content):
             yield from format.read(content)
-
-    def reject(self, record: Record) -> str | None:
-        """A reason to count a record under, in place of extracting it."""
-        return None
 
     @contextmanager
     def _content(self, file: InputFile, span: Span | None) -> Iterator[tuple[Format, Content]]:

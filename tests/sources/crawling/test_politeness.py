@@ -5,7 +5,7 @@ from email.utils import formatdate
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.sources.remote import seconds_to_wait
+from orchestrator.store.remote import seconds_to_wait
 from tests.sources.crawling.helpers import crawl, endless, html
 from tests.sources.web import Reply, in_turn, redirect
 
