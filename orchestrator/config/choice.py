@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
@@ -33,7 +33,12 @@ class Choice(Section):
                 raise ValueError(f"{name!r:.60} is not known; {did_you_mean(name, cls.model_fields)}")
         if not isinstance(data, dict) or len(data) != 1:
             raise ValueError("should be one name, or one name with its settings under it: {name: {key: value}}")
-        return {name: {} if settings is None else settings for name, settings in data.items()}
+        ((name, settings),) = data.items()
+        if settings is None and name in cls.model_fields:
+            fields = get_args(cls.model_fields[name].annotation)[0].model_fields
+            if required := [key for key, field in fields.items() if field.is_required()]:
+                raise ValueError(f"needs its setting `{required[0]}`: {{{name}: {{{required[0]}: ...}}}}")
+        return {name: {} if settings is None else settings}
 
     @model_serializer(mode="wrap")
     def _only_the_choice(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:

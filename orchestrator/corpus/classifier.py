@@ -75,11 +75,11 @@ class Training:
             records = read_documents(given, Options(text_field=settings.text_field), self.extractor)
             failure, is_empty = None, True
             for place, outcome in islice(records, _RECORDS_OF_A_FILE):
-                if isinstance(outcome, Drop):
-                    failure = failure or f"{place}: {outcome.cause or outcome.reason}"
-                else:
+                if not isinstance(outcome, Drop):
                     is_empty = False
                     yield outcome.text
+                elif outcome.cause:
+                    failure = failure or f"{place}: {outcome.cause}"
             if failure and is_empty:
                 raise given.error(failure)
 

@@ -28,7 +28,7 @@ def fingerprint(**corpus):
         ({"filters": ["c4", {"gofer": {}}]}, "filters.1.gofer", "did you mean 'gopher'"),
         ({"filters": [{"gopher_quality": {"min_word": 1}}]}, "filters.0.gopher_quality.min_word", "'min_words'"),
         ({"filters": [{"c4": {}, "gopher": {}}]}, "filters.0", "one name"),
-        ({"filters": ["url_blocklist"]}, "filters.0.url_blocklist.lists", "is required"),
+        ({"filters": ["url_blocklist"]}, "filters.0", "{url_blocklist: {lists: ...}}"),
         ({"filters": [{"python": "no_such_module:keep"}]}, "filters.0.python", "no no_such_module.py"),
         ({"dedup": ["minhsh"]}, "dedup.0", "did you mean 'minhash'"),
         ({"dedup": [], "dedup_against": ["old"]}, "dedup_against", "no effect"),

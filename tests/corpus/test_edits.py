@@ -140,6 +140,7 @@ def test_a_python_filter_keeps_edits_and_drops(own_filter, corpus):
         ("def keep(document):\n    return 1 / 0", "mine.py: line 2: keep failed on document 1: ZeroDivisionError"),
         ("def keep(document): pass", "return True, False or a reason, not None"),
         ("def keeps(document): pass", "did you mean 'keeps'"),
+        ("def keep(document):\n    document.text += chr(0xD800)\n    return True", "surrogates not allowed"),
         ("def keep(:", "cannot be imported: SyntaxError"),
     ],
 )
@@ -165,7 +166,7 @@ def test_the_classifier_finds_trusted_text_in_the_sources_and_resamples_by_paret
 
 
 @pytest.mark.parametrize(
-    ("texts", "message"), [([ENGLISH], "needs 20 documents"), ([{"body": "a"}], "no field 'text'")]
+    ("texts", "message"), [([ENGLISH], "needs 20 documents"), ([], "found 0"), ([{"body": "a"}], "no field 'text'")]
 )
 def test_trusted_text_that_cannot_train_a_classifier(tmp_path, corpus, texts, message):
     with pytest.raises(InputError, match=message):

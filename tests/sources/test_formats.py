@@ -120,6 +120,30 @@ def test_an_unreadable_file_names_the_cause(data, cause):
         extract_bytes(data)
 
 
+@pytest.mark.parametrize(
+    "data",
+    [
+        b'id,text,url\r1,"a, b\nc",http://a/\r2,d,\r',
+        b'id, text, url\n1, "a, b\nc", http://a/\nid, text, url\n2, d, \n',
+    ],
+    ids=["cr-rows-and-lf-cells", "typed-with-spaces"],
+)
+def test_tables_from_a_mac_and_from_a_keyboard(data):
+    result = extract_bytes(data)
+    assert [(row["text"], row["url"]) for row in result.rows] == [("a, b\nc", "http://a/"), ("d", None)]
+    assert result.dropped == {}
+
+
+@pytest.mark.parametrize("format", ["auto", "jsonl", "csv", "parquet", "warc"])
+def test_an_empty_file_in_a_folder_is_counted(format, tmp_path):
+    files = {"csv": b"id,text\n1,x\n", "parquet": parquet({"text": ["x"]})}
+    files["warc"] = response(b"x", "Content-Type: text/plain")
+    (tmp_path / "part").write_bytes(files.get(format, jsonl(["x"])))
+    (tmp_path / "_SUCCESS").touch()
+    result = extract({"path": str(tmp_path), "format": format})
+    assert (result.texts, result.dropped) == (["x"], {"empty": 1})
+
+
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_parquet(pack):
     result = extract_bytes(pack(parquet({"text": ["a", None, "b"], "url": ["http://a/", None, None]})))

@@ -23,8 +23,11 @@ from orchestrator.errors import InputError
 def apply(document: Document, settings: PythonFilter, context: Context) -> Iterator[Check]:
     function, source = context.once(load_function, settings)
     name = settings.function.split(":")[1]
+    before = document.text
     try:
         outcome = function(document, **settings.arguments)
+        if isinstance(document.text, str) and document.text is not before:
+            document.text.encode()  # Half a surrogate pair could not be stored.
     except Exception as error:
         raise _failure(source, error, f"{name} failed on document {document.id}") from None
     if not isinstance(outcome, bool | np.bool_ | str) or not isinstance(document.text, str):

@@ -34,7 +34,8 @@ def open_content(file: IO[bytes], options: Options, span: Span | None = None) ->
     marked = charsets.marked_charset(head)
     readable = head.decode(marked, "replace").encode() if marked else head
     matching = (format for format in FORMATS.values() if format.matches(readable, options))
-    format = FORMATS.get(options.format) or next(matching)
+    # An empty file, such as Spark's _SUCCESS, is counted as empty whatever format the others have.
+    format = FORMATS.get(options.format if head else "text") or next(matching)
     if span:
         file.seek(span[0])
         blocks = read_chunks(file, span[1] - span[0])
@@ -44,9 +45,14 @@ def open_content(file: IO[bytes], options: Options, span: Span | None = None) ->
     if format.is_text:
         if stated := marked or options.encoding:
             head, blocks = look_ahead(charsets.transcode(blocks, stated), _HEAD_BYTES)
-        if old_mac := b"\n" not in head and b"\r" in head[:-1]:
+        if old_mac := _has_cr_line_ends(head):
             head = head.replace(b"\r", b"\n")
             blocks = (block.replace(b"\r", b"\n") if isinstance(block, bytes) else block for block in blocks)
         charset = "utf-8" if stated else charsets.guess_charset(head)
         as_stored = not (codec or stated or old_mac)
     return format, Content(Stream(blocks), head, charset, options, file, codec, as_stored, span)
+
+
+def _has_cr_line_ends(head: bytes) -> bool:
+    """The first line decides, since a spreadsheet that ends its rows with CR still breaks a cell with LF."""
+    return b"\r" in head[:-1].partition(b"\n")[0] and b"\r\n" not in head

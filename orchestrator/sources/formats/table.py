@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from orchestrator.sources.formats.base import Content, Format, Options, Records
 from orchestrator.sources.records import MAX_RECORD_BYTES, Damage, Record, Unreadable, describe_missing_field
@@ -26,6 +27,11 @@ class _Header:
     line: int
     delimiter: str
     names: list[str]
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows each delimiter, as in a file that was typed."""
+        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
 
     def column(self, wanted: str) -> int | None:
         folded = [name.strip().casefold() for name in self.names]
@@ -46,8 +52,9 @@ def _candidates(head: bytes) -> Iterator[tuple[_Header, list[int]]]:
             with suppress(csv.Error):
                 names = next(csv.reader([line], delimiter=delimiter), [])
                 if len(line) < 4096 and (len(names) > 1 or delimiter == ","):
-                    rows = csv.reader(lines[number:], delimiter=delimiter)
-                    yield _Header(number, delimiter, names), [len(row) for row in islice(filter(any, rows), 20)]
+                    header = _Header(number, delimiter, names)
+                    rows = csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=header.is_spaced)
+                    yield header, [len(row) for row in islice(filter(any, rows), 20)]
 
 
 def _find_header(head: bytes, options: Options) -> _Header | None:
@@ -73,12 +80,12 @@ def _read(content: Content) -> Records:
     if header is None or (text := header.column(wanted)) is None:
         missing = describe_missing_field(wanted, header.names if header else [])
         raise Unreadable(f"{missing} (if it is not a table, set `format: text`)", "text_field")
-    url, width = header.column("url"), len(header.names)
+    url, width, names = header.column("url"), len(header.names), [name.strip() for name in header.names]
     for number, row in _rows(content.stream, header, _quoting(content.head, header)):
         place = f"line {number}"
         if isinstance(row, Damage):
             yield Damage(row.cause, place)
-        elif not any(cell.strip() for cell in row) or row == header.names:
+        elif not any(cells := [cell.strip() for cell in row]) or cells == names:
             continue
         elif len(row) <= text or any(row[width:]):
             yield Damage(f"it has {len(row)} fields, and the header has {width}", place)
@@ -110,7 +117,8 @@ def _rows(stream: Stream, header: _Header, quoting: bool) -> Iterator[tuple[int,
         return stream.readline().replace(b"\r\n", b"\n").rstrip(b"\x1a").decode(_BYTES)
 
     style = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
-    rows = csv.reader(iter(next_line, ""), delimiter=header.delimiter, quoting=style, strict=True)  # type: ignore[arg-type]
+    dialect: dict[str, Any] = {"delimiter": header.delimiter, "quoting": style, "skipinitialspace": header.is_spaced}
+    rows = csv.reader(iter(next_line, ""), strict=True, **dialect)
     while True:
         first = number + 1
         try:
