@@ -22,6 +22,7 @@ def source_steps(config: Config) -> list[Step]:
             needs=kind.needs(),
             find_inputs=kind.find_inputs,
             argument=kind.index,
+            config_key=kind.key(),
         )
         for kind in kinds
     ]

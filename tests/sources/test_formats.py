@@ -125,8 +125,9 @@ def test_an_unreadable_file_names_the_cause(data, cause):
     [
         b'id,text,url\r1,"a, b\nc",http://a/\r2,d,\r',
         b'id, text, url\n1, "a, b\nc", http://a/\nid, text, url\n2, d, \n',
+        b'"id", "text", "url"\n1, "a, b\nc", "http://a/"\n2, "d", ""\n',
     ],
-    ids=["cr-rows-and-lf-cells", "typed-with-spaces"],
+    ids=["cr-rows-and-lf-cells", "typed-with-spaces", "typed-with-quotes"],
 )
 def test_tables_from_a_mac_and_from_a_keyboard(data):
     result = extract_bytes(data)

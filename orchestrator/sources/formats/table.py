@@ -27,11 +27,8 @@ class _Header:
     line: int
     delimiter: str
     names: list[str]
-
-    @property
-    def is_spaced(self) -> bool:
-        """Whether a space follows each delimiter, as in a file that was typed."""
-        return len(self.names) > 1 and all(name.startswith(" ") for name in self.names[1:])
+    is_spaced: bool
+    """Whether a space follows each delimiter, as in a file that was typed."""
 
     def column(self, wanted: str) -> int | None:
         folded = [name.strip().casefold() for name in self.names]
@@ -52,9 +49,11 @@ def _candidates(head: bytes) -> Iterator[tuple[_Header, list[int]]]:
             with suppress(csv.Error):
                 names = next(csv.reader([line], delimiter=delimiter), [])
                 if len(line) < 4096 and (len(names) > 1 or delimiter == ","):
-                    header = _Header(number, delimiter, names)
-                    rows = csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=header.is_spaced)
-                    yield header, [len(row) for row in islice(filter(any, rows), 20)]
+                    spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+                    rows = csv.reader(lines[number:], delimiter=delimiter, skipinitialspace=spaced)
+                    names = next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced), [])
+                    widths = [len(row) for row in islice(filter(any, rows), 20)]
+                    yield _Header(number, delimiter, names, spaced), widths
 
 
 def _find_header(head: bytes, options: Options) -> _Header | None:
@@ -65,6 +64,7 @@ def _find_header(head: bytes, options: Options) -> _Header | None:
         # The last row may be cut off by the end of the sample.
         fitting = widths.count(width) / max(len(widths) - (widths[-1:] != [width]), 1)
         named = all(_COLUMN_NAME.fullmatch(name) for name in header.names) and sum(map(bool, header.names)) > 1
+        named = named and not header.is_spaced  # Prose has a space after its commas too.
         if header.column(options.text_field) is not None:
             lone = width == 1 and header.line == 1 and header.names[0].strip() == options.text_field
             if options.format == "csv" or lone or (width > 1 and (fitting >= 0.5 or (named and header.line == 1))):
@@ -80,12 +80,12 @@ def _read(content: Content) -> Records:
     if header is None or (text := header.column(wanted)) is None:
         missing = describe_missing_field(wanted, header.names if header else [])
         raise Unreadable(f"{missing} (if it is not a table, set `format: text`)", "text_field")
-    url, width, names = header.column("url"), len(header.names), [name.strip() for name in header.names]
+    url, width = header.column("url"), len(header.names)
     for number, row in _rows(content.stream, header, _quoting(content.head, header)):
         place = f"line {number}"
         if isinstance(row, Damage):
             yield Damage(row.cause, place)
-        elif not any(cells := [cell.strip() for cell in row]) or cells == names:
+        elif not any(cell.strip() for cell in row) or row == header.names:
             continue
         elif len(row) <= text or any(row[width:]):
             yield Damage(f"it has {len(row)} fields, and the header has {width}", place)

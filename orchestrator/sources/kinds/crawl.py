@@ -19,6 +19,7 @@ class Crawl(Kind[CrawlSource]):
             build="orchestrator.sources.crawling.driver:build",
             find_inputs=self._find_links,
             argument=self.index,
+            config_key=self.key(),
         )
         return (crawl,)
 
