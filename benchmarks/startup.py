@@ -34,7 +34,10 @@ def main():
         first = read_metrics(Folder(result.json["stages"]["train"]["url"]))[0]
         rows.append(["To the end of the first step, with the earlier stages cached", first["time"] - started])
         rows.append(
-            ["`plan` for 175B parameters", timed("plan", "quickstart", "model={architecture: gpt2, size: 175b}")[2]]
+            [
+                "`plan` for 175B parameters",
+                timed("plan", "quickstart", "model={architecture: gpt2, size: 175b, config: null}")[2],
+            ]
         )
     print_table("Seconds of wall clock", ["Command", "Seconds"], [[name, f"{value:.1f}"] for name, value in rows])
     print(f"\nQuickstart: validation loss {last['validation_loss']:.2f}, unigram loss {last['unigram_loss']:.2f}")

@@ -13,6 +13,7 @@ MODEL_FILES = "model"
 PROBE = "probe.safetensors"
 """A short input and the logits that the engine gave for it after the last step."""
 
+_MILESTONE, _SET_ASIDE = "milestone", "damaged-manifest.json"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -29,20 +30,33 @@ def list_steps(training: Folder) -> list[int]:
     return [step for step in _begun_steps(training) if checkpoint_folder(training, step).exists(MANIFEST)]
 
 
-def remove(training: Folder, step: int) -> None:
+def mark_milestone(training: Folder, step: int) -> None:
+    """Kept in the store, so that it also binds a later config that does not list the step."""
+    checkpoint_folder(training, step).write(_MILESTONE, b"")
+
+
+def set_aside(training: Folder, step: int) -> None:
+    """Takes a damaged checkpoint off the list, so that its step can be saved anew. Its files are not deleted."""
     folder = checkpoint_folder(training, step)
-    folder.remove(MANIFEST)  # First, so that a crash leaves an uncommitted checkpoint and not a damaged one.
-    folder.remove("")
+    folder.write(_SET_ASIDE, folder.read(MANIFEST))
+    folder.remove(MANIFEST)
 
 
 def remove_uncommitted(training: Folder) -> None:
     """Clears away what a save that was cut off left behind. No save may be in flight."""
     training.abort_uploads()
     for step in set(_begun_steps(training)) - set(list_steps(training)):
-        remove(training, step)
+        if not checkpoint_folder(training, step).exists(_SET_ASIDE):
+            _remove(training, step)
 
 
 def retain(training: Folder, keep: int, milestones: Collection[int]) -> None:
     for step in list_steps(training)[:-keep]:
-        if step not in milestones:
-            remove(training, step)
+        if step not in milestones and not checkpoint_folder(training, step).exists(_MILESTONE):
+            _remove(training, step)
+
+
+def _remove(training: Folder, step: int) -> None:
+    folder = checkpoint_folder(training, step)
+    folder.remove(MANIFEST)  # First, so that a crash leaves an uncommitted checkpoint and not a damaged one.
+    folder.remove("")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from orchestrator.store.tensors import FLOAT_BYTES
 
 FORMAT = 1
 WEIGHTS = "weights"
+_PARALLEL_READS = 8
 
 
 def content_checksum(content: dict[str, Any]) -> str:
@@ -43,25 +45,34 @@ class Checkpoint:
         """Elements `start` to `stop` of the flattened tensor. Only the slices that hold them are fetched."""
         tensor = self._tensors[group][name]
         stop = math.prod(tensor["shape"]) if stop is None else stop
-        values, filled = np.empty(stop - start, np.float32), 0
-        for part in tensor["slices"]:
+        values = np.empty(stop - start, np.float32)
+
+        def fill(part: dict[str, Any]) -> int:
             low, high = max(start, part["start"]), min(stop, part["stop"])
-            if low < high:
-                end = part["offset"] + FLOAT_BYTES * (part["stop"] - part["start"])
-                data = self.files[part["file"]].read_range(part["offset"], end, part["checksum"])
-                stored = np.frombuffer(data, np.float32)
-                values[low - start : high - start] = stored[low - part["start"] : high - part["start"]]
-                filled += high - low
-        if filled != len(values):
-            raise DamagedError(f"{self.url} is damaged: it lacks a part of {group}/{name}")
+            end = part["offset"] + FLOAT_BYTES * (part["stop"] - part["start"])
+            stored = np.frombuffer(
+                self.files[part["file"]].read_range(part["offset"], end, part["checksum"]), np.float32
+            )
+            values[low - start : high - start] = stored[low - part["start"] : high - part["start"]]
+            return high - low
+
+        parts = [part for part in tensor["slices"] if max(start, part["start"]) < min(stop, part["stop"])]
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            if sum(pool.map(fill, parts) if len(parts) > 1 else map(fill, parts)) != len(values):
+                raise DamagedError(f"{self.url} is damaged: it lacks a part of {group}/{name}")
         return values
 
-    def verify(self) -> list[str]:
-        """What is wrong with each damaged file."""
-        faults = []
-        for file in self.files.values():
-            try:
-                file.read()
-            except DamagedError as error:
-                faults.append(str(error))
-        return faults
+
+def faults_of(folder: Folder) -> list[str]:
+    """Reads a whole checkpoint, and says what is wrong with each damaged file."""
+    faults = []
+    try:
+        files = Checkpoint(folder).files
+    except DamagedError as error:
+        return [str(error)]
+    for file in files.values():
+        try:
+            file.read()
+        except DamagedError as error:
+            faults.append(str(error))
+    return faults

@@ -39,15 +39,13 @@ def list_(run: RunArgument, as_json: Json = False) -> None:
 @app.command()
 def verify(run: RunArgument, as_json: Json = False) -> None:
     """Read every kept checkpoint and compare it with its checksums. The exit status is 1 if one is damaged."""
-    from orchestrator.checkpoints.reading import Checkpoint
+    from orchestrator.checkpoints.reading import faults_of
+    from orchestrator.steps.result import MANIFEST
 
-    faults: dict[int, list[str]] = {}
     kept = _open(run)[1]
-    for step, folder in kept.items():
-        try:
-            faults[step] = Checkpoint(folder).verify()
-        except DamagedError as error:
-            faults[step] = [str(error)]
+    faults = {step: faults_of(folder) for step, folder in kept.items()}
+    # A run that is still going may have retired one meanwhile.
+    faults = {step: found for step, found in faults.items() if not found or kept[step].exists(MANIFEST)}
     entries = [
         {"step": step, "url": kept[step].url, "ok": not found, "faults": found} for step, found in faults.items()
     ]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from orchestrator.store.filesystem import without_secrets
+from orchestrator.store.filesystem import redacted, without_secrets
 
 ConfigArgument = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, a URL or a shipped config's name.")]
 Overrides = Annotated[
@@ -19,4 +19,4 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON value, and no
 
 
 def show(result: Any, text: str, as_json: bool) -> None:
-    print(without_secrets(json.dumps(result, indent=1) if as_json else text))
+    print(json.dumps(redacted(result), indent=1) if as_json else without_secrets(text))

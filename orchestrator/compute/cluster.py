@@ -6,9 +6,11 @@ import logging
 import os
 import secrets
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 from unittest import mock
 
@@ -22,6 +24,9 @@ _LONGEST_TEMPORARY_FOLDER = 20
 # Only handles on files pass through the object store. Ray's default would claim 30% of the memory.
 _OBJECT_STORE_BYTES = 256 << 20
 
+# Ray reads the token once in a process's life, so every cluster that this process starts has the same one.
+_TOKEN = secrets.token_hex(32)
+
 _PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on the loopback interface.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -33,9 +38,10 @@ _PRIVATE_ENVIRONMENT = {
 
 
 class RayCompute:
-    def __init__(self) -> None:
+    def __init__(self, private: bool) -> None:
         from orchestrator.compute.pool import Pool
 
+        self._private = private
         self._pool = Pool()
 
     def cpus(self) -> int:
@@ -46,7 +52,7 @@ class RayCompute:
     def capacity(self) -> Capacity:
         from orchestrator.compute.nodes import capacity
 
-        return capacity()
+        return replace(capacity(), can_grow=not self._private)
 
     def map(
         self, function: Callable[[Any], Any], tasks: Sequence[Any], workers: int | None = None
@@ -66,13 +72,12 @@ class RayCompute:
 @contextmanager
 def connect() -> Iterator[RayCompute]:
     """Uses the cluster that is already connected or that `RAY_ADDRESS` names, as under `ray job submit`."""
-    import sys
-
     with ExitStack() as stack:
         connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        private = not connected and not os.environ.get("RAY_ADDRESS")
         if not connected:
-            stack.enter_context(_joined_cluster() if os.environ.get("RAY_ADDRESS") else _private_cluster())
-        compute = RayCompute()
+            stack.enter_context(_private_cluster() if private else _joined_cluster())
+        compute = RayCompute(private)
         stack.callback(compute.close)
         yield compute
 
@@ -93,9 +98,8 @@ def _joined_cluster() -> Iterator[None]:
 def _private_cluster() -> Iterator[None]:
     short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
     folder = tempfile.mkdtemp(prefix="ray-", dir=None if short_enough else "/tmp")
-    loopback = next((name for name in psutil.net_if_addrs() if name in ("lo", "lo0")), "lo")
     # A token of its own keeps the machine's other users out, and leaves nothing in the home folder.
-    environment = _PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": _TOKEN, "GLOO_SOCKET_IFNAME": loopback}
+    environment = _PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": _TOKEN}
     others = set(psutil.Process().children(recursive=True))
     with mock.patch.dict(os.environ, environment):
         import ray
@@ -121,10 +125,6 @@ def _private_cluster() -> Iterator[None]:
                 ray.shutdown()
                 _end(ours | set(psutil.Process().children(recursive=True)) - others)
                 shutil.rmtree(folder, ignore_errors=True)
-
-
-# Ray reads the token once in a process's life, so every cluster that this process starts has the same one.
-_TOKEN = secrets.token_hex(32)
 
 
 def _end(processes: set[psutil.Process]) -> None:

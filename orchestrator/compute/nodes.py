@@ -32,6 +32,7 @@ def capacity() -> Capacity:
     ranks = sum(node.gpus if has_gpus else node.cpus for node in nodes)
     leaving = set(state.get_draining_nodes())
     if leaving:
-        groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]
+        job, table = ray.get_runtime_context().get_job_id(), ray.util.placement_group_table()
+        groups = [group for name, group in table.items() if name.endswith(job) and group["state"] == "CREATED"]
         leaving &= {node for group in groups for node in group["bundles_to_node_id"].values()}
     return Capacity(ranks, has_gpus, frozenset(leaving))

@@ -8,45 +8,30 @@ import threading
 import uuid
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-from unittest import mock
 
 from ray import train
-from ray.train.torch import TorchConfig, TorchTrainer, get_device
-from ray.train.torch import config as torch_config
+from ray.train.torch import TorchTrainer, get_device
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
+from orchestrator.compute.meeting import MeetingConfig
 from orchestrator.compute.nodes import capacity, staying_nodes
 from orchestrator.errors import OrchestratorError
-from orchestrator.steps.job import RanksLostError
+from orchestrator.steps.job import RanksLostError, RanksNotPlacedError
 
 _POLL_SECONDS = 0.5
-
-
-def _meeting_point() -> tuple[str, int]:
-    # Given the bare loopback address, torch would ask the machine's name server what that is called.
-    address, port = torch_config.get_address_and_port()
-    return "localhost" if address == "127.0.0.1" else address, port
-
-
-class _TorchBackend(torch_config._TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: Any) -> None:
-        with mock.patch.object(torch_config, "get_address_and_port", _meeting_point):
-            super().on_start(worker_group, backend_config)
-
-
-class _TorchConfig(TorchConfig):
-    backend_cls = _TorchBackend
+_SECONDS_TO_PLACE = 120
 
 
 def run_ranks(function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float) -> None:
     os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(timeout)
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", str(_POLL_SECONDS))
+    os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(_SECONDS_TO_PLACE))
     gpus = capacity().gpus
-    threads = 1 if gpus else _threads_per_rank(workers)
+    threads = _threads_per_gpu() if gpus else _threads_per_rank(workers)
     with tempfile.TemporaryDirectory(prefix="ray-train-") as scratch:
         trainer = TorchTrainer(
             partial(_run_rank, function, threads),
-            torch_config=_TorchConfig(timeout_s=max(int(timeout), 60)),
+            torch_config=MeetingConfig(timeout_s=max(int(timeout), 60), meeting_file=f"{scratch}/meeting"),
             scaling_config=train.ScalingConfig(
                 num_workers=workers, use_gpu=gpus, resources_per_worker={"GPU": 1} if gpus else {"CPU": threads}
             ),
@@ -77,6 +62,11 @@ def run_ranks(function: Callable[[], None], workers: int, poll: Callable[[], Non
         raise _explain(failures[0])
 
 
+def _threads_per_gpu() -> int:
+    """An offloaded optimiser runs on these."""
+    return max(1, min((node.cpus // node.gpus for node in staying_nodes() if node.gpus), default=1))
+
+
 def _threads_per_rank(workers: int) -> int:
     """The most CPUs that each rank can have, with all of a rank's on one node."""
     nodes = staying_nodes()
@@ -100,5 +90,7 @@ def _explain(failure: BaseException) -> OrchestratorError:
     for cause in causes:
         if isinstance(cause, OrchestratorError):
             return cause
+    if isinstance(causes[0], WorkerGroupStartupTimeoutError):
+        return RanksNotPlacedError("the cluster has no free room for the workers")
     lines = [line for line in str(causes[0]).strip().splitlines() if line.strip()]
     return RanksLostError(f"{type(causes[0]).__name__}: {lines[0] if lines else ''}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, PrivateAttr
@@ -17,8 +18,13 @@ Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 def _check_name(name: str) -> str:
-    if not name or name[0] == "." or len(name.encode(errors="replace")) > 200 or not name.isprintable() or "/" in name:
-        raise ValueError("names a folder: it needs 1 to 200 bytes of printable text, with no '/' and no '.' in front")
+    if (
+        not name
+        or name[0] == "."
+        or len(name.encode(errors="replace")) > 200
+        or re.search(r"[/\x00-\x1f\x7f\ud800-\udfff]", name)
+    ):
+        raise ValueError("names a folder: it needs 1 to 200 bytes, no '/' or control character, and no '.' first")
     return name
 
 

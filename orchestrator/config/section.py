@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -46,11 +46,23 @@ class Text(str):
     base = ""
 
 
+class Spelt:
+    """Mixed into the numbers from a config file. Where text is wanted, `1.10` must not turn into `1.1`."""
+
+    text: Text
+
+
+class SpeltInt(int, Spelt):
+    pass
+
+
+class SpeltFloat(float, Spelt):
+    pass
+
+
 def _locate(value: Any) -> Any:
     if value == "":
         raise ValueError("is empty, and should be a path or a URL")
-    if isinstance(value, int) and not isinstance(value, bool):  # A folder named 2024.
-        raise ValueError(f'should be a path: put it in quotes, as "{value}"')
     return absolute(str(value), getattr(value, "base", "")) if isinstance(value, str) else value
 
 
@@ -101,10 +113,12 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _refuse_booleans_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+    def _read_scalar(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and _is_numeric(annotation):
             raise ValueError(f"should be a number, not {str(value).lower()}")
+        if isinstance(value, Spelt) and _is_text(annotation):
+            return value.text
         return value
 
     @model_validator(mode="wrap")
@@ -155,6 +169,12 @@ def _is_numeric(annotation: Any) -> bool:
         return True
     options = getattr(annotation, "__args__", ())
     return bool not in options and any(type(option) is int or _is_numeric(option) for option in options)
+
+
+def _is_text(annotation: Any) -> bool:
+    options = [option for option in getattr(annotation, "__args__", ()) if option is not type(None)]
+    is_container = get_origin(annotation) in (list, dict, tuple)
+    return annotation is str or (bool(options) and not is_container and all(map(_is_text, options)))
 
 
 def _places_in(value: Any, key: str) -> dict[str, str]:

@@ -12,7 +12,7 @@ from orchestrator.store.filesystem import absolute
 UNSHARDABLE = {"lamb": "needs the norm of each whole tensor", "adafactor": "needs the rows and columns of each matrix"}
 """Optimisers that would go silently wrong on ZeRO's partitions, and why."""
 
-Count = Annotated[int, Field(ge=1)]
+Count = Annotated[int, Field(ge=1, le=10**18)]
 Length = Annotated[int, Field(ge=8)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.config.section import Text
+from orchestrator.config.section import SpeltFloat, SpeltInt, Text
 from orchestrator.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -65,6 +65,9 @@ def parse(text: str, name: str, base: str) -> Document:
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
+        if (pasted := re.search(r"(^ *|:|-)\u00a0", text, re.MULTILINE)) is not None:
+            line = text.count("\n", 0, pasted.start()) + 1
+            raise InputError(f"{name}:{line}: has a no-break space where YAML needs a plain one") from None
         problem = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else error.problem
         opened = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
         raise InputError(f"{name}:{line}: is not valid YAML: {problem}{opened}") from None
@@ -130,17 +133,18 @@ class _Reader:
         return inherited | own
 
     def _scalar(self, node: yaml.ScalarNode) -> Any:
-        spelling = node.value
-        if node.style is None:
-            if spelling.lower() in _CONSTANTS:
-                return _CONSTANTS[spelling.lower()]
-            if _INTEGER.fullmatch(spelling):
-                return int(spelling.replace("_", ""))
-            if _FLOAT.fullmatch(spelling):
-                return float(spelling.replace("_", ""))
-            self._check_look_alikes(spelling, node.start_mark.line + 1)
-        text = Text(spelling)
+        text = Text(node.value)
         text.base = self.base
+        if node.style is not None:
+            return text
+        if text.lower() in _CONSTANTS:
+            return _CONSTANTS[text.lower()]
+        for pattern, kind in ((_INTEGER, SpeltInt), (_FLOAT, SpeltFloat)):
+            if pattern.fullmatch(text):
+                number = kind(text.replace("_", ""))
+                number.text = text
+                return number
+        self._check_look_alikes(text, node.start_mark.line + 1)
         return text
 
     def _check_look_alikes(self, spelling: str, line: int) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 from orchestrator.checkpoints.catalog import PROBE, checkpoint_folder
 from orchestrator.checkpoints.model_folder import write_model_folder
 from orchestrator.checkpoints.reading import Checkpoint
+from orchestrator.errors import DamagedError
 from orchestrator.export.card import model_card
 from orchestrator.steps.job import Job
-from orchestrator.steps.result import Result
+from orchestrator.steps.result import MANIFEST, Result
 from orchestrator.store.folder import Folder
 from orchestrator.tokenization.encoding import SAMPLES
 
@@ -33,8 +34,12 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
 
     train, tokens = needs
     training, facts = Folder(train.url), train.summary
-    checkpoint = Checkpoint(checkpoint_folder(training, facts["steps"]))
-    write_model_folder(training, checkpoint, output)
+    try:
+        checkpoint = Checkpoint(checkpoint_folder(training, facts["steps"]))
+        write_model_folder(training, checkpoint, output)
+    except DamagedError as error:
+        remedy = f"Remove {training.url_of(MANIFEST)} and run again, to train on from the checkpoint before"
+        raise DamagedError(f"{error}. {remedy}") from None
     samples = json.loads(tokens.files[SAMPLES].read())
     loads = checks.fits_in_memory(facts["parameters"])
 

@@ -51,12 +51,18 @@ class Order:
         self._sizes, self._seed = sizes, seed
         self._slots = epoch_slots(sizes, weights)
         self.epoch_size = int(self._slots.sum())
-        # A shard of weight 3 is shuffled as three, so that its repeats lie far apart.
-        rounds: dict[tuple[str, int], list[tuple[int, int, int]]] = {}
-        for index, (part, size, slots) in enumerate(zip(parts, sizes, self._slots, strict=True)):
-            for first in range(0, slots, max(size, 1)):
-                rounds.setdefault((part.file.url, first // size), []).append((index, first, min(size, slots - first)))
-        self._rounds = list(rounds.values())
+        by_shard: dict[str, list[int]] = {}
+        for index, part in enumerate(parts):
+            by_shard.setdefault(part.file.url, []).append(index)
+        largest = max(sizes[members].sum() for members in by_shard.values())
+        # A shard of weight 3 is shuffled as three rounds, so that its repeats lie far apart. Rounds are as large as
+        # shards, or else a small part's many repeats would crowd all else out of the windows.
+        self._rounds: list[list[tuple[int, int, int]]] = []
+        for members in by_shard.values():
+            count = -(-self._slots[members].sum() // largest)
+            for turn in range(count):
+                edges = ((index, *(self._slots[index] * (turn + end) // count for end in (0, 1))) for index in members)
+                self._rounds.append([(index, first, stop - first) for index, first, stop in edges])
         self._round_sizes = np.array([sum(count for _, _, count in spans) for spans in self._rounds])
         self._windows = lru_cache(3)(self._lay_out_epoch)
         self._contents = lru_cache(3)(self._fill_window)

@@ -7,7 +7,7 @@ import json
 from typing import Any
 
 from orchestrator.steps.step import Step
-from orchestrator.store.filesystem import without_secrets
+from orchestrator.store.filesystem import redacted, without_secrets
 from orchestrator.store.inputs import InputFile
 
 Record = dict[str, Any]
@@ -22,7 +22,7 @@ def record_of(step: Step, needs: list[str], inputs: list[InputFile], version: in
         "kind": step.kind,
         "fingerprint": hashlib.sha256(identity.encode()).hexdigest()[:20],
         "version": version,
-        "settings": json.loads(without_secrets(settings)),
+        "settings": redacted(json.loads(settings)),
         "needs": needs,
         "inputs": [{"url": without_secrets(file.url), "size": file.size, "digest": file.digest} for file in inputs],
     }

@@ -16,7 +16,7 @@ from orchestrator.pipeline.identity import Record, differences, inputs_of, recor
 from orchestrator.steps.lock import Lock, step_url
 from orchestrator.steps.result import Result
 from orchestrator.steps.step import STAGES, Step
-from orchestrator.store.filesystem import without_secrets
+from orchestrator.store.filesystem import redacted, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile
 from orchestrator.store.retries import first_contact
@@ -89,7 +89,7 @@ class Plan:
     def lock(self, unfinished: bool) -> Lock:
         records = {name: planned.record for name, planned in self.steps.items()}
         kept = self.earlier.steps if self.earlier.unfinished and "train" not in records else {}
-        saved = json.loads(without_secrets(self.config.model_dump_json()))
+        saved = redacted(json.loads(self.config.model_dump_json()))
         return Lock(unfinished, saved, _places(self.config), kept | records)
 
 
@@ -99,18 +99,22 @@ def make_plan(config: Config, until: str | None = None, restart: bool = False) -
     with blaming(config), first_contact(f"{config.store} cannot be read", "store"):
         earlier = Lock.read(config.run_url)
     pins = earlier.steps if earlier.unfinished and not restart else {}
-    same_places = earlier.places == _places(config)
+    spared = _spared(config, pins)
     steps: dict[str, Planned] = {}
     problems = []
     for step in steps_of(config, until):
         try:
             needs = [steps[need.name].fingerprint for need in step.needs if need.name in steps]
-            steps[step.name] = _plan_step(config, step, needs, pins.get(step.name), same_places)
+            same_places = _within(earlier.places, step.config_key) == _within(_places(config), step.config_key)
+            steps[step.name] = _plan_step(config, step, needs, pins.get(step.name), same_places, step.name in spared)
         except InputError as error:
             problems.append(config.blame(error.key, str(error)) if error.key else str(error))
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
-    return Plan(config, earlier, steps, until)
+    plan = Plan(config, earlier, steps, until)
+    if any(planned.step.name in spared for planned in plan.missing):  # The config has changed, and needs it after all.
+        return make_plan(config, until, restart=True)
+    return plan
 
 
 @contextmanager
@@ -128,7 +132,26 @@ def _places(config: Config) -> dict[str, str]:
     return {key: without_secrets(place) for key, place in config.places().items() if key != "store"}
 
 
-def _plan_step(config: Config, step: Step, needs: list[str], pin: Record | None, same_places: bool) -> Planned:
+def _within(places: dict[str, str], config_key: str) -> dict[str, str]:
+    return {key: place for key, place in places.items() if not config_key or key.startswith(f"{config_key}.")}
+
+
+def _spared(config: Config, pins: dict[str, Record]) -> set[str]:
+    """The pinned steps that are not in the store and need not be, because all that was made from them is."""
+    spared, needless = set(), set()
+    for name, pin in reversed(pins.items()):
+        users = [user for user, other in pins.items() if pin["fingerprint"] in other["needs"]]
+        if Result.open(step_url(config.store, pin["kind"], pin["fingerprint"])):
+            needless.add(name)
+        elif users and name not in STAGES and needless.issuperset(users):
+            spared.add(name)
+            needless.add(name)
+    return spared
+
+
+def _plan_step(
+    config: Config, step: Step, needs: list[str], pin: Record | None, same_places: bool, spared: bool
+) -> Planned:
     if step.adopted_from:
         return _adopt(step, step.adopted_from)
 
@@ -139,7 +162,7 @@ def _plan_step(config: Config, step: Step, needs: list[str], pin: Record | None,
 
     def honours_pin(candidate: Planned) -> bool:
         # Only training goes on across versions. Any other half-built step would mix the shards of two.
-        usable = candidate.result is not None or bool(list_steps(Folder(candidate.url)))
+        usable = spared or candidate.result is not None or bool(list_steps(Folder(candidate.url)))
         return pin is not None and candidate.fingerprint == pin["fingerprint"] and usable
 
     if pin is None:

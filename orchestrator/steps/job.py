@@ -30,6 +30,10 @@ class RanksLostError(OrchestratorError):
     """A rank or its machine died. Starting them again may help."""
 
 
+class RanksNotPlacedError(RanksLostError):
+    """The cluster had no free room for the ranks."""
+
+
 @dataclass(frozen=True)
 class Capacity:
     ranks: int
@@ -37,6 +41,7 @@ class Capacity:
     gpus: bool = False
     leaving: frozenset[str] = frozenset()
     """The nodes that run ranks and are being drained, as a spot node is shortly before it goes."""
+    can_grow: bool = False
 
 
 class Compute(Protocol):

@@ -31,6 +31,8 @@ class Step:
     """Looks up the files from outside the store that the step reads. Their sizes and digests enter the fingerprint."""
     argument: Any = None
     """Tells `build` which part of the config this step stands for. It is no part of the fingerprint."""
+    config_key: str = ""
+    """The part of the config whose paths `find_inputs` looks up. By default, all of it."""
     check: Callable[[], None] = lambda: None
     """Raises InputError for what is too slow to check with the config. It runs before Ray starts, unless cached."""
     ranks: int = 0

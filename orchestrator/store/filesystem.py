@@ -12,8 +12,13 @@ if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
-_PASSWORD = re.compile(r"(://)[^/\s@\"']+@")
-_SIGNATURE = re.compile(r"([?&][\w.-]*(?:sig|token|key|secret|password|credential)[\w.-]*=)[^&\s\"']+", re.IGNORECASE)
+# An AWS secret may hold slashes. A port number tells a host from a user's name.
+_PASSWORD = re.compile(r"(://)(?:[^/\s:@]+:(?!\d+[/?#])[^\s@]*@|[^/\s@]+@)(?:[^/\s@]*@)*")
+_SECRET_WORDS = "sig|signature|token|key|secret|password|pwd|credentials?|auth"
+_SIGNATURE = re.compile(rf"([?&][\w.-]*(?:{_SECRET_WORDS})(?:_?id)?=)[^&\s\"']+", re.IGNORECASE)
+_SECRET_NAME = re.compile(
+    r"(.*[._-])?(api_?key|access_key|secret(_key)?|(access|auth|api|hf)_token|password)|token", re.IGNORECASE
+)
 
 
 def scheme_of(url: str) -> str:
@@ -28,6 +33,17 @@ def is_local(url: str) -> bool:
 def without_secrets(text: str) -> str:
     """`text` with the passwords and signatures taken out of its URLs, for anything that is shown or stored."""
     return _SIGNATURE.sub(r"\1***", _PASSWORD.sub(r"\1***@", text))
+
+
+def redacted(value: Any, name: str = "") -> Any:
+    """A JSON value without the secrets in its URLs, and without the texts whose keys say that they are secrets."""
+    if isinstance(value, dict):
+        return {key: redacted(inner, str(key)) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [redacted(inner, name) for inner in value]
+    if isinstance(value, str):
+        return "***" if _SECRET_NAME.fullmatch(name) else without_secrets(str(value))
+    return value
 
 
 def absolute(location: str, base: str = "") -> str:
@@ -47,7 +63,8 @@ def connect(url: str) -> tuple[AbstractFileSystem, str]:
 
     scheme = scheme_of(url)
     try:
-        filesystem = fsspec.filesystem(scheme, **_options(scheme))
+        kind = fsspec.get_filesystem_class(scheme)
+        filesystem = kind(**kind._get_kwargs_from_urls(url), **_options(scheme))
     except (ImportError, ValueError) as error:
         raise InputError(f"{url}: cannot open {scheme}:// addresses: {error}") from error
     return filesystem, filesystem._strip_protocol(url)

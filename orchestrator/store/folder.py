@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 import shutil
@@ -72,11 +73,13 @@ class StoredFile:
     def _fetch(self, start: int | None, stop: int | None) -> bytes:
         filesystem, path = connect(self.url)
         try:
-            if filesystem.size(path) != self.size:
-                raise DamagedError(f"{self.url} is damaged: it no longer has {self.size} bytes")
             return filesystem.cat_file(path, start=start, end=stop)
         except FileNotFoundError:
             raise DamagedError(f"{self.url} is missing") from None
+        except OSError as error:
+            if error.errno == errno.EINVAL and filesystem.size(path) != self.size:  # A range beyond the file's end.
+                raise DamagedError(f"{self.url} is damaged: it no longer has {self.size} bytes") from None
+            raise
 
 
 @dataclass

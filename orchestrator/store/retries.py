@@ -48,7 +48,7 @@ def first_contact(failure: str, key: str | None = None) -> Iterator[None]:
 
 
 def patient(method: Method) -> Method:
-    """Retries, with jittered back-off, a method of something that has a remote `url`."""
+    """Retries, with jittered back-off, a method of something that has a `url`."""
 
     @functools.wraps(method)
     def retrying(self: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -57,7 +57,7 @@ def patient(method: Method) -> Method:
             try:
                 return method(self, *arguments, **keywords)
             except Exception as error:  # Each fsspec back end raises its own client's errors.
-                if is_local(self.url) or _is_an_answer(error):
+                if _is_an_answer(error, is_local(self.url)):
                     raise
                 cause = without_secrets(f"{self.url} does not answer: {error or type(error).__name__}")
                 if time.monotonic() >= deadline:
@@ -69,7 +69,9 @@ def patient(method: Method) -> Method:
     return cast(Method, retrying)
 
 
-def _is_an_answer(error: Exception) -> bool:
+def _is_an_answer(error: Exception, local: bool) -> bool:
     """Whether the same request would fail the same way again."""
+    if local:  # NFS says this of a file that another machine has just replaced.
+        return getattr(error, "errno", None) != errno.ESTALE
     refused = getattr(error, "errno", None) == errno.EINVAL or "Credentials" in type(error).__name__
     return refused or isinstance(error, _ANSWERS)

@@ -219,6 +219,10 @@ def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
         "gradient_clipping": 0 if is_plain else train.max_grad_norm,
         "bf16": {"enabled": layout.precision == "bf16"},
         "fp16": {"enabled": layout.precision == "fp16", "hysteresis": 1},
+        # bf16 has too few digits to add up many passes in. At ZeRO 0 and 1 they add up where torch puts them.
+        **(
+            {"data_types": {"grad_accum_dtype": "fp32"}} if layout.precision == "bf16" and layout.zero_stage > 1 else {}
+        ),
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {

@@ -60,7 +60,7 @@ class Estimates:
         width = 4 if precision == "fp32" else 2
         largest = max(self._sizes)
         weights = width * (share + largest + 4 * BUCKET_ELEMENTS if stage == 3 else whole)
-        gradients = width * (whole if stage < 2 else share + largest)
+        gradients = width * whole if stage < 2 else 4 * share + width * largest
         # ZeRO keeps a master copy even of fp32 weights, and flattens the gradient for the optimiser's step.
         master = 0 if stage == 0 and precision == "fp32" else 4
         state = (master + self._moment_bytes) * (whole if stage == 0 else share)

@@ -58,7 +58,8 @@ class Loop:
                 if bad_in_a_row >= train.max_non_finite_steps:
                     self.saver.wait()
                     message = f"the loss or its gradient was not finite in {bad_in_a_row} steps in a row, up to {step}"
-                    raise InputError(f"{message}. Lower this, or set train.skip_steps", "train.learning_rate")
+                    remedy = "Branch off with train.continue_from, at a lower rate or with train.skip_steps"
+                    raise InputError(f"{message}. {remedy}", "train.learning_rate")
 
             last = step == self.timeline.steps
             scores = self.validate(stretch.sequence_length) if last or step % train.validate_every == 0 else None

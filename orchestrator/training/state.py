@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 import torch
 
 from orchestrator.checkpoints import catalog
-from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
+from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint, faults_of
 from orchestrator.checkpoints.writing import Slice, Snapshot, commit
 from orchestrator.config.training import CheckpointConfig
 from orchestrator.errors import DamagedError, InputError
@@ -77,14 +77,23 @@ def resume(engine: Engine, group: Group, training: Folder, fresh: State, note: C
     if group.rank == 0:
         catalog.remove_uncommitted(training)
         steps = catalog.list_steps(training)
-    for step in reversed(group.gather(steps)[0]):
+    steps = group.gather(steps)[0]
+    for passed_over, step in enumerate(reversed(steps)):
+        folder = catalog.checkpoint_folder(training, step)
         try:
-            return restore(engine, group, catalog.checkpoint_folder(training, step), fresh)
+            state = restore(engine, group, folder, fresh)
         except DamagedError as error:
+            # To a node that lacks the mount, every file is missing. The first rank has just listed them.
+            if not group.gather(group.rank == 0 and bool(faults_of(folder)))[0]:
+                raise InputError(f"not every worker can read it: {error}", "store") from None
             note(f"{error}. Going back to before step {step}")
-            if group.rank == 0:
-                catalog.remove(training, step)  # Training will pass this step again, and save it anew.
-            group.gather(None)
+            continue
+        for damaged in steps[len(steps) - passed_over :] if group.rank == 0 else ():
+            catalog.set_aside(training, damaged)
+        return state
+    if steps:
+        faults = "; ".join(faults_of(catalog.checkpoint_folder(training, steps[-1])))
+        raise DamagedError(f"no checkpoint is whole: {faults}. To train from the start, remove {training.url}")
     return None
 
 
@@ -122,6 +131,8 @@ class Saver:
         share = self._snapshot.upload(folder, self._label, read_back=self._settings.keep == 1)
         if shares := self._group.gather_on_first(share):
             before_commit()
+            if state.step in self._settings.milestones:
+                catalog.mark_milestone(self._training, state.step)
             commit(folder, shares, asdict(state))
             logger.info("saved %s", folder.url)
             catalog.retain(self._training, self._settings.keep, self._settings.milestones)

@@ -43,6 +43,7 @@ def train_step(config: Config, tokenizer: Step, tokens: Step) -> Step:
         build="orchestrator.training.supervisor:build",
         needs=(tokenizer, tokens),
         find_inputs=partial(_find_parent, config),
+        config_key="train",
         check=partial(_check, config),
         ranks=train.workers.min if train.workers else 1,
     )

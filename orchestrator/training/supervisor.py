@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.checkpoints import catalog
-from orchestrator.errors import InputError, OrchestratorError, StoppedError
-from orchestrator.steps.job import Job, RanksLostError
+from orchestrator.errors import DamagedError, InputError, OrchestratorError, StoppedError
+from orchestrator.steps.job import Job, RanksLostError, RanksNotPlacedError
 from orchestrator.steps.result import MANIFEST
 from orchestrator.steps.stopping import deferred_stop
 from orchestrator.store.folder import Folder
@@ -24,13 +24,14 @@ from orchestrator.training.steps import settings_of
 def build(job: Job) -> dict[str, Any]:
     train, output = settings_of(job.config), job.output
     parent = job.inputs[0].url if job.inputs else None
-    failures, best = 0, _latest_checkpoint(output)
+    failures, best, last_placed = 0, _latest_checkpoint(output), time.monotonic()
     if parent and not best and not Folder(parent).exists(MANIFEST):
         kept = catalog.list_steps(Folder(parent.rsplit("/", 2)[0]))
         raise InputError(f"is no checkpoint of that run, which has kept {kept}", "train.continue_from.step")
     while True:
         workers, attempt = _wait_for_workers(job), uuid.uuid4().hex[:8]
-        job.progress.begin(f"train: starting {workers} worker{'s' * (workers > 1)}")
+        device = "GPU" if job.compute.capacity().gpus else "CPU"
+        job.progress.begin(f"train: starting {workers} {device} worker{'s' * (workers > 1)}")
         assignment = Assignment(job.config, job.needs["tokenizer"], job.needs["tokens"], output, attempt, parent)
         lost = None
         with deferred_stop() as stop:
@@ -47,6 +48,12 @@ def build(job: Job) -> dict[str, Any]:
             return _finish(output, status.summary)
         if latest > best:
             failures, best = 0, latest
+        if isinstance(lost, RanksNotPlacedError):
+            if time.monotonic() - last_placed > 60 * train.timeout_minutes:
+                raise StoppedError(str(lost))
+            job.progress.note(f"train: waiting, since {lost}")
+            continue
+        last_placed = time.monotonic()
         if lost:
             failures += 1
             if failures > train.max_restarts:
@@ -92,7 +99,8 @@ class _Watch:
         self.sent, self.notes, self.training = Request.NONE, 0, False
 
     def __call__(self) -> None:
-        with patience(0), suppress(StoppedError):  # An outage of the store is the ranks' to ride out.
+        # Trouble with the store is the ranks' to ride out or to report.
+        with patience(0), suppress(StoppedError, DamagedError, OSError):
             self._show_progress()
             if self.stop.is_set() and not self.training:
                 raise KeyboardInterrupt  # There is nothing to save yet.

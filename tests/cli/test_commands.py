@@ -76,7 +76,7 @@ def test_plan_names_the_field_and_changes_nothing(workshop, tmp_path):
 
 
 def test_plan_sizes_175b_parameters_and_what_it_suggests_fits(tmp_path):
-    large = ["model={architecture: gpt2, size: 175b}", "tokenizer.vocab_size=50257", f"store={tmp_path}"]
+    large = ["model={architecture: gpt2, size: 175b, config: null}", "tokenizer.vocab_size=50257", f"store={tmp_path}"]
     large += ["train={tokens: 300e9, sequence_length: 2048, batch_size: 1536, workers: 8, device_memory_gb: 80}"]
     result = forecast(api.load("quickstart", large))
     assert result["parameters"] == pytest.approx(174.6e9, rel=0.002)
@@ -97,7 +97,9 @@ def test_plan_counts_the_steps_of_an_epoch_as_training_does(workshop):
 @pytest.mark.parametrize(("gigabytes", "stage"), [(400, 1), (38, 2), (28, 3)])
 def test_auto_takes_the_lowest_stage_that_fits(tmp_path, gigabytes, stage):
     settings = f"train={{workers: 8, zero_stage: auto, micro_batch_size: 1, device_memory_gb: {gigabytes}}}"
-    config = api.load("quickstart", ["model={architecture: gpt2, size: 6.7b}", settings, f"store={tmp_path}"])
+    config = api.load(
+        "quickstart", ["model={architecture: gpt2, size: 6.7b, config: null}", settings, f"store={tmp_path}"]
+    )
     assert forecast(config)["zero_stage"] == stage
 
 

@@ -106,6 +106,7 @@ tokeniser: {}
         ("corpus:\n  sources: [a\ntrain: {}\n", "c.yaml:3: is not valid YAML"),
         ("seed: 1\nname: a\x01\n", "c.yaml:2: holds the control character"),
         ("corpsu: {sources: [a]}\n", "c.yaml:1: corpsu: unknown key; did you mean 'corpus'?"),
+        ("corpus:\u00a0x\n  a: b\n", "c.yaml:1: has a no-break space"),
         ("seed: 1\n", "c.yaml: corpus: is required"),
         (CORPUS + "name: “mine”\n", "c.yaml:3: '“mine”' starts with a curly quote"),
         (CORPUS + "name: ../elsewhere\n", "c.yaml:3: name: names a folder"),
@@ -158,6 +159,11 @@ def test_mappings_merge_lists_replace_and_null_removes(tmp_path):
     assert (config.train.steps, config.train.epochs) == (None, 2)
     assert orchestrator.load("c.yaml", ["train.tokens=5"]).train.epochs is None
     assert orchestrator.load("c.yaml", {"train": None}).train is None
+
+
+def test_a_name_or_a_folder_that_looks_like_a_number_keeps_its_spelling(tmp_path):
+    config = orchestrator.load(write(tmp_path / "sub" / "c.yaml", CORPUS + "name: 1.10\nstore: 2024_01\n"))
+    assert config.run_url == f"{tmp_path}/sub/2024_01/runs/1.10"
 
 
 def test_a_mistake_in_the_parent_names_the_parent(tmp_path):

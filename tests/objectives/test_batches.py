@@ -15,7 +15,7 @@ IDS = Vocabulary(600)
 
 
 def objective(*overrides):
-    return objective_of(orchestrator.load("quickstart", overrides), IDS)
+    return objective_of(orchestrator.load("quickstart", ["objective=null", *overrides]), IDS)
 
 
 def random_rows(seed, count=16, width=62, full=False):

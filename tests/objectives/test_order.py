@@ -69,6 +69,12 @@ def test_weights_repeat_or_thin_a_source_and_no_visit_is_made_twice():
     assert sorted(listed(order, range(800))) == expected
 
 
+def test_the_many_repeats_of_a_rare_language_do_not_crowd_out_the_rest():
+    order = order_for([200] * 63 + [1], [1] * 63 + [200])
+    parts = order.at(np.arange(order.epoch_size)).parts
+    assert {len(set(window)) for window in parts.reshape(4, -1).tolist()} == {SHARDS_PER_WINDOW}
+
+
 def test_the_language_exponent_gives_mberts_shares():
     sizes = np.array([60_000, 1000, 40_000])
     amounts = part_weights(parts_for(sizes, languages="ab"), [], 0.7) * sizes

@@ -161,6 +161,30 @@ def test_an_unfinished_run_resumes_whatever_happened_to_its_sources(cut_off, cha
     assert execute(load(cut_off), until="train").stages["train"]["resumed_from"] == 2
 
 
+def test_an_unfinished_run_needs_neither_its_sources_nor_their_raw_text(cut_off):
+    for folder in ("data", "store/extract"):
+        shutil.rmtree(cut_off / folder)
+    assert [planned.step.name for planned in make_plan(load(cut_off)).missing] == ["train", "export"]
+    with pytest.raises(InputError, match="no file matches"):
+        make_plan(load(cut_off, "corpus.dedup=[]"))
+
+
+def test_moving_one_source_leaves_another_pinned(project):
+    add_text(project / "here", shift=2)
+    sources = "corpus.sources=[{0}/data, {0}/{1}/data]"
+    with pytest.raises(OrchestratorError, match="-9"):
+        execute(load(project, sources.format(project, "here")), compute=faults.at_step(3, faults.kill))
+    add_text(project, "b", shift=1)
+    (project / "here").rename(project / "there")
+    assert make_plan(load(project, sources.format(project, "there"))).causes("train") == []
+
+
+def test_no_secret_reaches_the_store(project):
+    execute(load(project, "train.deepspeed={comet: {api_key: hunter2}}"), until="corpus")
+    assert "comet" in (project / "store/runs/c/lock.json").read_text()
+    assert not any(b"hunter2" in path.read_bytes() for path in (project / "store").rglob("*") if path.is_file())
+
+
 def test_an_unfinished_run_resumes_whatever_happened_to_our_versions(cut_off, monkeypatch):
     def newer(make):
         return lambda *arguments: dataclasses.replace(make(*arguments), version=99)

@@ -5,7 +5,7 @@ import pytest
 
 from orchestrator.errors import DamagedError, StoppedError
 from orchestrator.store.cache import FileCache
-from orchestrator.store.filesystem import connect, without_secrets
+from orchestrator.store.filesystem import connect, redacted, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.retries import patience
 from tests.support.proxy import FaultyProxy
@@ -118,7 +118,37 @@ def test_the_cache_keeps_to_its_limit_and_serves_more_than_fits(bucket, tmp_path
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) == 3000
 
 
-def test_secrets_are_taken_out_of_urls():
-    text = '"https://ann:pw@host/a?X-Amz-Signature=abc&part=2&token=t" s3://key:secret@bucket ann@example.org'
-    expected = '"https://***@host/a?X-Amz-Signature=***&part=2&token=***" s3://***@bucket ann@example.org'
-    assert without_secrets(text) == expected
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "https://ann:pw@host/a?X-Amz-Signature=abc&part=2&token=t",
+            "https://***@host/a?X-Amz-Signature=***&part=2&token=***",
+        ),
+        ("see https://me:p@ss'w0rd@host/x?auth=1&pwd=2 now", "see https://***@host/x?auth=***&pwd=*** now"),
+        ("s3://AKIA:abc/def@bucket/key", "s3://***@bucket/key"),
+        ("https://tokenonly@host", "https://***@host"),
+        ("http://host:8080/@ann?keyword=a ann@example.org", None),
+        ("hf://datasets/team/set@main/a", None),
+    ],
+)
+def test_secrets_are_taken_out_of_urls(text, expected):
+    assert without_secrets(text) == (expected or text)
+
+
+def test_secrets_are_taken_out_of_settings_by_their_key():
+    settings = {"comet": {"api_key": "k"}, "a.b.password": "p", "mask_token": "[MASK]", "text": '<a href="x?key=1">'}
+    expected = {
+        "comet": {"api_key": "***"},
+        "a.b.password": "***",
+        "mask_token": "[MASK]",
+        "text": '<a href="x?key=***">',
+    }
+    assert redacted(settings) == expected
+
+
+def test_a_range_beyond_the_end_of_a_truncated_file_is_damage(any_store):
+    stored = Folder(any_store).write("file", b"0123456789")
+    Folder(any_store).write("file", b"01")
+    with pytest.raises(DamagedError, match="file is damaged"):
+        stored.read_range(5, 10, "any")

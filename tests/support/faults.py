@@ -74,3 +74,15 @@ def _for_one_pass(loop, change):
         return {term: change(value) for term, value in sums.items()}
 
     handle = loop.engine.learner.register_forward_hook(hook)
+
+
+@dataclass
+class SecondRankIsBlind:
+    """As on a node where the store is not mounted."""
+
+    function: Any
+
+    def __call__(self):
+        if os.environ["RANK"] == "1":
+            self.function.output.url = "/not/mounted"
+        self.function()

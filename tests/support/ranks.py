@@ -26,7 +26,6 @@ def run_on_ranks(function, world_size, poll=lambda: None, timeout=600, threads=1
     """Returns each rank's result. Raises what a rank raised, or RanksLostError if one died."""
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"WORLD_SIZE": str(world_size), "LOCAL_WORLD_SIZE": str(world_size)}
-        environment |= {"MASTER_ADDR": "localhost", "MASTER_PORT": str(free_port())}
         ranks = [
             _FORKS.Process(target=_rank, args=(function, environment, rank, threads, Path(scratch)))
             for rank in range(world_size)
@@ -61,7 +60,9 @@ def _rank(function, environment, rank, threads, scratch):
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(threads)
-    torch.distributed.init_process_group("gloo")
+    torch.distributed.init_process_group(
+        "gloo", f"file://{scratch}/meeting", rank=rank, world_size=int(os.environ["WORLD_SIZE"])
+    )
     try:
         (scratch / f"result-{rank}").write_bytes(pickle.dumps(function()))
         if environment["WORLD_SIZE"] != "1":

@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
-from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
-from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint, faults_of
+from orchestrator.errors import DamagedError, InputError, OrchestratorError
 from orchestrator.steps.lock import find_training
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support import faults
+from tests.support.jobs import InProcess
 
 SAVING = ("checkpoint.every_steps=4", "train.micro_batch_size=3")
 
@@ -108,7 +109,28 @@ def test_a_damaged_checkpoint_is_named_and_the_one_before_is_used(workshop, patt
     assert resumed.stages["train"]["resumed_from"] == 4
     assert any(str(victim) in note for note in resumed.notes)
     assert resumed.column("loss") == pytest.approx(unbroken(workshop).column("loss"), rel=1e-4)
-    assert Checkpoint(checkpoint_folder(resumed.training, 8)).verify() == []
+    assert faults_of(checkpoint_folder(resumed.training, 8)) == []
+
+
+def test_with_no_whole_checkpoint_the_run_stops_and_deletes_nothing(workshop):
+    store = workshop.new_store(like=killed(workshop, *layout(2, 2)))
+    for victim in store.glob("train/*/checkpoints/*/weights-*-0001-*"):
+        truncate(victim)
+    with pytest.raises(DamagedError, match="no checkpoint is whole"):
+        workshop.train(*SAVING, store=store)
+    assert list_steps(training_of(store)) == [4, 8]
+
+
+def test_a_rank_that_cannot_see_the_store_condemns_no_checkpoint(workshop):
+    store = workshop.new_store(like=killed(workshop, *layout(2, 2)))
+    with pytest.raises(InputError, match="not every worker can read it"):
+        workshop.train(*SAVING, *layout(2, 2), store=store, compute=InProcess(wrap=faults.SecondRankIsBlind))
+    assert list_steps(training_of(store)) == [4, 8]
+
+
+def test_a_milestone_stays_when_a_later_config_does_not_list_it(workshop):
+    store = workshop.new_store(like=killed(workshop, "checkpoint.milestones=[3]"))
+    assert list_steps(workshop.train("checkpoint.keep=1", store=store).training) == [3, 20]
 
 
 def test_a_save_that_was_cut_off_is_ignored_and_cleared(workshop):
