@@ -5,17 +5,17 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 from unittest import mock
 
 import psutil
 
+from orchestrator.compute import reaper
 from orchestrator.steps.job import Capacity
 from orchestrator.steps.stopping import uninterruptible
 
@@ -101,6 +101,11 @@ def _private_cluster() -> Iterator[None]:
     # A token of its own keeps the machine's other users out, and leaves nothing in the home folder.
     environment = _PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": _TOKEN}
     others = set(psutil.Process().children(recursive=True))
+    watcher = None
+
+    def ours() -> set[psutil.Process]:
+        return set(psutil.Process().children(recursive=True)) - others
+
     with mock.patch.dict(os.environ, environment):
         import ray
         from ray._private import node, ray_constants
@@ -118,24 +123,12 @@ def _private_cluster() -> Iterator[None]:
                     logging_level=logging.WARNING,
                     _temp_dir=folder,
                 )
+            watcher = reaper.watch(ours(), folder)
             yield
         finally:
             with uninterruptible():
-                ours = set(psutil.Process().children(recursive=True)) - others
+                before_shutdown = ours()
                 ray.shutdown()
-                _end(ours | set(psutil.Process().children(recursive=True)) - others)
-                shutil.rmtree(folder, ignore_errors=True)
-
-
-def _end(processes: set[psutil.Process]) -> None:
-    for process in processes:
-        with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs([process for process in processes if _is_working(process)], timeout=2)
-
-
-def _is_working(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+                reaper.clean_up(before_shutdown | ours(), folder)
+                if watcher:
+                    watcher.communicate()

@@ -1,0 +1,43 @@
+import json
+
+import numpy as np
+import pytest
+
+from orchestrator.objectives.order import SHARDS_PER_WINDOW
+from orchestrator.objectives.packing import Cut, PackedSequences
+from orchestrator.store.cache import FileCache
+from orchestrator.store.folder import Folder
+from orchestrator.tokenization.shards import Part, pack_shard
+
+
+def test_a_corpus_larger_than_the_cache_streams_and_starts_before_it_has_all_arrived(bucket, tmp_path):
+    parts, flags = [], np.ones(40, bool)
+    for number in range(3 * SHARDS_PER_WINDOW):
+        content = pack_shard(np.arange(40, dtype=np.uint16) + 40 * number, np.zeros(1), flags, flags)
+        parts.append(Part(Folder(bucket).write(str(number), content), 0, "en", 0, 40))
+
+    def sequences(name, shards):
+        cache = FileCache(tmp_path / name, shards * parts[0].file.size)
+        return PackedSequences(parts, np.ones(len(parts)), Cut(10), 0, cache)
+
+    def copies(name):
+        return len(list(tmp_path.glob(f"{name}/*.copy")))
+
+    roomy, cramped = sequences("roomy", 1000), sequences("cramped", 2)
+    roomy.rows(np.arange(8))
+    assert 0 < copies("roomy") <= 8
+    batches = np.arange(roomy.epoch_size).reshape(-1, 32)
+    streamed = np.concatenate([cramped.rows(batch).tokens for batch in batches])
+    assert copies("cramped") == 2
+    assert np.array_equal(streamed, roomy.rows(batches.ravel()).tokens)
+    assert sorted(streamed.ravel()) == list(range(40 * len(parts)))
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(1, 20), (3, 40)])
+def test_a_sources_weight_reaches_training(workshop, tmp_path, weight, expected):
+    # With its [SEP] the document has 300 tokens, which fill 10 sequences.
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": "x" + "\n" * 297 + "x"}))
+    sources = f"corpus.sources=[{tmp_path}/a.jsonl, {{path: {tmp_path}/a.jsonl, weight: {weight}}}]"
+    origin = f"tokenizer.from={workshop.prepared.stages['tokenizer']['url']}"
+    outcome = workshop.train(sources, origin, "train={epochs: 1, batch_size: 1}")
+    assert outcome.column("step")[-1] == expected
