@@ -200,9 +200,13 @@ class Folder:
             return
         try:
             filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
-        except FileExistsError:
-            if filesystem.cat_file(path) != content:  # Equal when our own request went through and was retried.
+        except OSError as error:
+            # s3fs knows the refusal only in Amazon's own wording, and gives EINVAL for that of other servers.
+            refused = isinstance(error, FileExistsError) or error.errno == errno.EINVAL
+            if not (exclusive and refused and _is_file(url)):
                 raise
+            if filesystem.cat_file(path) != content:  # Equal when our own request went through and was retried.
+                raise FileExistsError(url) from None
 
     @contextmanager
     def _staged(self, url: str, exclusive: bool = False) -> Iterator[IO[bytes]]:

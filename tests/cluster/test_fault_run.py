@@ -114,7 +114,8 @@ def test_no_series_of_faults_changes_a_bit_or_repeats_more_than_it_must(workshop
 
     assert saboteur.due == {}
     assert saboteur.injected.total() >= (10 if short else 50)
-    assert len(saboteur.resumed) > sum(count for fault, count in saboteur.injected.items() if "kill" in fault) - 1
+    # Only a kill may cost a restart.
+    assert len(saboteur.resumed) == 1 + sum(count for fault, count in saboteur.injected.items() if "kill" in fault)
     assert all(started == last_good for started, last_good in saboteur.resumed.values()), saboteur.resumed
     assert len(saboteur.damaged) == 2
     assert all(url in messages for url in saboteur.damaged)
