@@ -25,7 +25,7 @@ EVERY = 3
 NETWORK = ["slow_down", "cut_request", "cut_response"]
 # Damage is followed by a kill, since only a restart reads a checkpoint.
 SHORT = ["kill worker in upload", "truncate, kill driver in upload", "flip, kill worker", "outage", *NETWORK]
-FULL = [*SHORT, "kill driver", "kill worker", "kill driver in upload", "kill worker in upload", "outage", *NETWORK * 13]
+FULL = [*SHORT, "kill driver", "kill worker", "outage", *NETWORK * 13]
 
 
 class Saboteur:
@@ -38,12 +38,15 @@ class Saboteur:
         self.steps = max(self.due) + 4 * EVERY
         self.driver, self.injected, self.damaged = None, Counter(), []
         self.committed, self.resumed, self.reads_cut = {}, {}, set()
+        self.cut_off = []
         self._guard = threading.Lock()
         proxy.on_request, proxy.on_success = self.on_request, self.on_success
 
     def on_request(self, method, path, body):
         match = re.search(r"step-(\d+)/(\w+)", path)
         with self._guard:
+            if method == "PUT" and any(attempt in path for attempt in self.cut_off):
+                return "cut_request"
             if match and method == "GET" and match[2] == "weights" and match[1] not in self.reads_cut:
                 self.reads_cut.add(match[1])
                 self.injected["cut while resuming"] += 1
@@ -55,9 +58,9 @@ class Saboteur:
                 return None
             del self.due[int(match[1])]
             self.injected.update(fault.split(", "))
-            return fault if fault in NETWORK else self.strike(fault)
+            return fault if fault in NETWORK else self.strike(fault, path)
 
-    def strike(self, fault):
+    def strike(self, fault, path):
         if fault == "outage":
             self.proxy.outage(self.random.uniform(4, 8))
             return "cut_request"
@@ -76,6 +79,8 @@ class Saboteur:
         )
         if "in upload" in fault or "," in fault:
             victim.kill()
+            # The ranks outlive their driver by a moment, in which they would finish this save and hide the damage.
+            self.cut_off.append(re.search(r"optimizer(-\w+-)", path)[1])
             return "cut_request"
         threading.Timer(self.random.uniform(0.05, 0.2), victim.kill).start()
         return None
