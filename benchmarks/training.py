@@ -2,9 +2,9 @@
 
     python -m benchmarks.training [--cores N] [CASE ...]
 
-Trainer gets its best settings: the fused optimiser, SDPA attention, no padding, no logging, our tuning of malloc, and
-batches that were masked before the clock starts.
-Ours is the whole `train` stage, with its data, metrics and DeepSpeed engine.
+Trainer gets its best settings: the fused optimiser, SDPA attention, no padding, no logging, and batches that were
+masked before the clock starts. It runs once as it is, and once in a process with our tuning of malloc. Ours is the
+whole `train` stage, with its data, metrics and DeepSpeed engine.
 """
 
 import argparse
@@ -27,7 +27,7 @@ CASES = {  # architecture, size, batch size, timed steps
 }
 
 
-def trainer_seconds(config, tokens):
+def trainer_seconds(config, tokens, tuned_malloc):
     """The duration of each of Trainer's steps."""
     import torch
     import transformers
@@ -36,7 +36,8 @@ def trainer_seconds(config, tokens):
     from orchestrator.training.devices import tune_allocator
     from orchestrator.training.estimates import planned_model
 
-    tune_allocator(torch.device("cpu"), zero_stage=0)
+    if tuned_malloc:
+        tune_allocator(torch.device("cpu"), zero_stage=0)
     torch.distributed.destroy_process_group()  # Or else Trainer would pay for DistributedDataParallel.
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
@@ -87,9 +88,10 @@ def measure(workshop, case, cores):
         statistics.median(ours.column(key)[WARM_UP:]) for key in ("tokens_per_second", "mfu", "data_wait_share")
     )
     peer = partial(trainer_seconds, ours.config, workshop.prepared.result("tokens"))
-    theirs = batch_size * LENGTH / statistics.median(run_on_ranks(peer, 1, threads=cores)[0][WARM_UP:])
-    figures = (f"{theirs:,.0f}", f"{rate:,.0f}", f"{rate / theirs:.2f}", f"{utilisation:.0%}", f"{waiting:.2%}")
-    return [f"{architecture} {size}", batch_size, *figures]
+    seconds = (run_on_ranks(partial(peer, tuned), 1, threads=cores)[0][WARM_UP:] for tuned in (False, True))
+    theirs = [batch_size * LENGTH / statistics.median(steps) for steps in seconds]
+    compared = [f"{peer_rate:,.0f} ({rate / peer_rate:.2f}×)" for peer_rate in theirs]
+    return [f"{architecture} {size}", batch_size, f"{rate:,.0f}", *compared, f"{utilisation:.0%}", f"{waiting:.2%}"]
 
 
 def main():
@@ -102,7 +104,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         workshop = workshop_in(folder)
         rows = [measure(workshop, case, arguments.cores) for case in arguments.cases]
-    header = ["Model", "Batch", "Trainer", "orchestrator", "Ratio", "Of the matrix-multiply rate", "Waiting for data"]
+    header = ["Model", "Batch", "Ours", "Trainer", "Trainer, our malloc", "Our `mfu`", "Waiting for data"]
     print_table(f"Tokens per second on {arguments.cores} core(s), fp32, length {LENGTH}", header, rows)
 
 
