@@ -15,7 +15,8 @@ from typing import Any
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan
-from orchestrator.steps.job import WORK, Capacity, Compute, Job
+from orchestrator.pipeline.preflight import check_cluster
+from orchestrator.steps.job import WORK, Compute, Job
 from orchestrator.steps.lock import Lock, step_url
 from orchestrator.steps.progress import Progress
 from orchestrator.steps.result import MANIFEST, MANIFEST_FORMAT, Result, describe_files
@@ -68,13 +69,6 @@ class Run:
         for planned in self.plan.missing:
             planned.step.check()
 
-    def _check_capacity(self, capacity: Capacity, ranks: int) -> None:
-        # A run that has trained before waits for its machines to come back.
-        if ranks > capacity.ranks and not (capacity.can_grow and self._final_lock().unfinished):
-            devices = "GPU" if capacity.gpus else "CPU"
-            message = f"asks for {ranks} workers, and each needs a {devices}, but the cluster has {capacity.ranks}"
-            raise InputError(message, "train.workers")
-
     def _final_lock(self) -> Lock:
         return self.plan.lock(unfinished=self.plan.unfinished_training(self.plan.lock(True)) is not None)
 
@@ -99,7 +93,7 @@ class Run:
         try:
             progress.begin("starting Ray")
             with cluster() as compute, interruptible():
-                self._check_capacity(compute.capacity(), max(planned.step.ranks for planned in missing))
+                check_cluster(self.plan, compute)
                 for planned in missing:
                     stage, started = planned.step.stage, time.monotonic()
                     planned.result = self._build(planned, compute, progress)
