@@ -4,7 +4,7 @@ SERVICES ?= .services
 BIN := $(VENV)/bin
 export WEED := $(abspath $(SERVICES))/bin/weed
 
-.PHONY: install demo test test-cluster check services bench bench-training bench-corpus reference
+.PHONY: install demo test models test-cluster check services bench bench-training bench-corpus reference
 
 install: $(VENV)/.installed
 
@@ -16,8 +16,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 demo: install
 	$(BIN)/orchestrator run quickstart
 
-test: install
-	$(BIN)/pytest -m 'not cluster'
+test: install models
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not cluster'
+
+models: install
+	$(BIN)/python -m tests.support.hub
 
 test-cluster: install services
 	$(BIN)/pytest -m cluster
@@ -40,6 +43,8 @@ bench-training: install
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.batches
+	$(BIN)/python -m benchmarks.fine_tuning
 	$(MAKE) services
 	$(BIN)/python -m benchmarks.checkpoints
 
