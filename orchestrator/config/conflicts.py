@@ -6,13 +6,15 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from orchestrator.config.model import OBJECTIVE_OF
+from orchestrator.config.compatibility import recipe_conflicts
+from orchestrator.config.evaluate import EvaluateConfig
 from orchestrator.config.schema import Config
 from orchestrator.config.training import UNSHARDABLE, TrainConfig
 
 ALTERNATIVES = {
     "corpus": ("from", "sources"),
-    "tokenizer": ("from", "kind"),
+    "tokenizer": ("from", "kind", "pretrained"),
+    "model": ("pretrained", "architecture"),
     "train": ("steps", "tokens", "epochs"),
 }
 """Keys of a section that exclude each other. Setting one drops the inherited others."""
@@ -31,18 +33,35 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
         given = [key for key in keys if section and {key, f"{key}_"} & section.model_fields_set]
         if len(given) > 1:
             yield Conflict(f"{name}.{given[1]}", f"cannot be set together with {name}.{given[0]}")
-    if config.corpus is None:
-        yield Conflict("corpus", "is required: it says where the text comes from")
-    elif not config.corpus.sources and not config.corpus.from_:
+    if config.corpus is None and _needs_corpus(config):
+        yield Conflict("corpus", "is required: it says where the text comes from", ("evaluate",))
+    elif config.corpus and not config.corpus.sources and not config.corpus.from_:
         yield Conflict("corpus.sources", "needs at least one source", ("corpus.from",))
-    architecture = config.model.architecture
-    if config.objective_kind != OBJECTIVE_OF[architecture]:
-        message = f"{architecture} trains with '{OBJECTIVE_OF[architecture]}', not '{config.objective_kind}'"
-        yield Conflict("objective.kind", message, ("model.architecture",))
+    yield from (Conflict(*finding) for finding in recipe_conflicts(config))
+    if evaluate := getattr(config, "evaluate", None):
+        yield from _evaluation_conflicts(config, evaluate)
     if config.train:
         yield from _training_conflicts(config.train)
         if config.train.continue_from and config.train.continue_from.url_in(config.store) == config.run_url:
             yield Conflict("train.continue_from.run", "is this very run: give the new one another `name`", ("name",))
+
+
+def _needs_corpus(config: Config) -> bool:
+    if config.train or config.tokens:
+        return True
+    if config.tokenizer:
+        return not getattr(config.tokenizer, "pretrained", None)
+    return getattr(config, "evaluate", None) is None
+
+
+def _evaluation_conflicts(config: Config, evaluate: EvaluateConfig) -> Iterator[Conflict]:
+    if not config.train and not config.model.pretrained:
+        yield Conflict("evaluate", "needs a model: add `train`, or set model.pretrained", ("train", "model.pretrained"))
+    if not evaluate.tasks:
+        yield Conflict("evaluate.tasks", "needs at least one task")
+    for name, task in evaluate.tasks.items():
+        prefix = f"evaluate.tasks.{name}"
+        yield from (Conflict(f"{prefix}.{key}", message, (prefix,)) for key, message in task.conflicts())
 
 
 def _training_conflicts(train: TrainConfig) -> Iterator[Conflict]:

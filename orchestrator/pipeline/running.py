@@ -1,4 +1,4 @@
-"""Builds the missing steps of a plan, one after another, each under a lease."""
+"""Builds the missing steps of a plan, each under a lease."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
 from functools import cache
-from importlib.metadata import version
 from pkgutil import resolve_name
 from typing import Any
 
@@ -16,9 +15,11 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan
 from orchestrator.pipeline.preflight import check_cluster
+from orchestrator.pipeline.waves import build_side_by_side, waves
 from orchestrator.steps.job import WORK, Compute, Job
 from orchestrator.steps.lock import Lock, step_url
 from orchestrator.steps.progress import Progress
+from orchestrator.steps.releases import release_of
 from orchestrator.steps.result import MANIFEST, MANIFEST_FORMAT, Result, describe_files
 from orchestrator.steps.stopping import interruptible
 from orchestrator.store import lease
@@ -94,33 +95,52 @@ class Run:
             progress.begin("starting Ray")
             with cluster() as compute, interruptible():
                 check_cluster(self.plan, compute)
-                for planned in missing:
-                    stage, started = planned.step.stage, time.monotonic()
-                    planned.result = self._build(planned, compute, progress)
-                    self._seconds[stage] += time.monotonic() - started
-                    if planned.step.name == stage:
-                        progress.stage_finished(stage, stage not in self._built, self._seconds[stage])
+                for wave in waves(missing):
+                    self._build_wave(wave, compute, progress)
         except InputError:
             self._final_lock().write(folder)  # The user will mend the input, and the next run must see that.
             raise
 
-    def _build(self, planned: Planned, compute: Compute, progress: Progress) -> Result:
+    def _build_wave(self, wave: list[Planned], compute: Compute, progress: Progress) -> None:
+        first, started = wave[0].step, time.monotonic()
+        width = min(len(wave), max(compute.capacity().ranks, 1)) if first.side_by_side else 1
+
+        def build(planned: Planned, own_progress: Progress) -> None:
+            planned.result = self._build(planned, compute, own_progress, width)
+
+        if first.side_by_side:
+            build_side_by_side(wave, build, width, progress)
+        else:
+            build(wave[0], progress)
+        self._seconds[first.stage] += time.monotonic() - started
+        if first.name == first.stage:
+            progress.stage_finished(first.stage, first.stage not in self._built, self._seconds[first.stage])
+
+    def _build(self, planned: Planned, compute: Compute, progress: Progress, width: int) -> Result:
         step = planned.step
         say_once = cache(lambda holder: progress.note(f"{step.stage}: waiting for {holder}, which is building it too"))
+
+        def wait(holder: str) -> None:
+            say_once(holder)
+            if step.side_by_side:
+                progress.update(0)  # No signal reaches this thread, so this is where it learns of a stop.
+
         leases = Folder(step_url(f"{self.config.store.rstrip('/')}/leases", step.kind, planned.fingerprint))
-        with lease.hold(leases, say_once) as fence:
+        with lease.hold(leases, wait) as fence:
             if finished := Result.open(planned.url):
                 return finished
             output = Folder(planned.url, fence)
             output.abort_uploads()
             needs = {need.name: result for need in step.needs if (result := self.plan.steps[need.name].result)}
-            summary = resolve_name(step.build)(Job(self.config, step, output, needs, planned.inputs, compute, progress))
+            job = Job(self.config, step, output, needs, planned.inputs, compute, progress)
+            job.side_by_side = width
+            summary = resolve_name(step.build)(job)
             files = {name: file for name, file in output.written.items() if not name.startswith(f"{WORK}/")}
             manifest = {
                 "format": MANIFEST_FORMAT,
                 **planned.record,
                 "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-                "libraries": {name: version(name) for name in _LIBRARIES},
+                "libraries": {name: release_of(name) for name in _LIBRARIES},
                 "summary": summary,
                 "files": describe_files(files),
             }

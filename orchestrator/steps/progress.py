@@ -10,7 +10,7 @@ class Progress:
         """A new piece of work starts, and the one before it is over. `done` of it was finished earlier."""
 
     def update(self, done: int, detail: str = "") -> None:
-        """`done` units of the current piece are finished."""
+        """`done` units of the current piece are finished. It raises when the work is no longer wanted."""
 
     def note(self, message: str) -> None:
         """Something that the user should read."""

@@ -18,7 +18,7 @@ from orchestrator.checkpoints.reading import WEIGHTS
 from orchestrator.checkpoints.writing import Slice
 from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError
-from orchestrator.training.optimizers import fresh_state, make_optimizer
+from orchestrator.training.optimizers import clip_gradients, fresh_state, make_optimizer
 
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 BUCKET_ELEMENTS = 1 << 23
@@ -177,13 +177,8 @@ class Engine:
         apply, limit = self._optimizer.step, self._train.max_grad_norm
 
         def guarded() -> None:
-            gradients = [weight.grad for weight in self._parameters.values() if weight.grad is not None]
-            # Row by row, because one sum over millions of fp32 values loses four digits on a CPU.
-            rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
-            self._norm = rows.double().norm().item()
+            self._norm = clip_gradients(self._parameters.values(), limit)
             if math.isfinite(self._norm):
-                if 0 < limit < self._norm + 1e-6:
-                    torch._foreach_mul_(gradients, limit / (self._norm + 1e-6))
                 apply()
 
         self._optimizer.step = guarded  # type: ignore[method-assign, assignment]

@@ -1,4 +1,4 @@
-"""The training loop, as every rank runs it. It knows no model and no objective."""
+"""The training loop, of every rank and every fine-tuning. It knows no model and no objective."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ import torch
 
 from orchestrator.config.training import CheckpointConfig, TrainConfig
 from orchestrator.errors import InputError
-from orchestrator.objectives.base import Batch, Objective
+from orchestrator.objectives.base import Batch
 from orchestrator.objectives.randomness import mix
-from orchestrator.training.engine import Engine
-from orchestrator.training.feed import Feed, prefetched
-from orchestrator.training.group import Group
-from orchestrator.training.journal import Journal
+from orchestrator.training.feed import prefetched
 from orchestrator.training.mailbox import Request
-from orchestrator.training.state import Saver, State
+from orchestrator.training.parts import Engine, Feed, Group, Journal, Objective, Saver
+from orchestrator.training.state import State
 from orchestrator.training.timeline import Timeline
+
+
+def _advise_branching(finding: str) -> InputError:
+    remedy = "Branch off with train.continue_from, at a lower rate or with train.skip_steps"
+    return InputError(f"{finding}. {remedy}", "train.learning_rate")
 
 
 @dataclass
@@ -36,6 +39,7 @@ class Loop:
     journal: Journal
     validate: Callable[[int], dict[str, float]]
     state: State
+    on_divergence: Callable[[str], Exception] = _advise_branching
 
     def run(self) -> bool:
         """Trains from `state` on. Returns whether it reached the end, or else left as the driver asked."""
@@ -58,8 +62,7 @@ class Loop:
                 if bad_in_a_row >= train.max_non_finite_steps:
                     self.saver.wait()
                     message = f"the loss or its gradient was not finite in {bad_in_a_row} steps in a row, up to {step}"
-                    remedy = "Branch off with train.continue_from, at a lower rate or with train.skip_steps"
-                    raise InputError(f"{message}. {remedy}", "train.learning_rate")
+                    raise self.on_divergence(message)
 
             last = step == self.timeline.steps
             scores = self.validate(stretch.sequence_length) if last or step % train.validate_every == 0 else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,11 +37,26 @@ def make_optimizer(train: TrainConfig, matrices: Iterable[Tensor], others: Itera
         {"params": list(matrices), "weight_decay": train.weight_decay},
         {"params": list(others), "weight_decay": 0.0},
     ]
+    return optimizer_of_groups(train, groups)
+
+
+def optimizer_of_groups(train: TrainConfig, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     if train.optimizer == "adafactor":
         return torch.optim.Adafactor(groups, lr=train.learning_rate)
     if train.optimizer == "lamb":
         return Lamb(groups, {"lr": train.learning_rate, "betas": train.betas, "eps": train.epsilon})
     return torch.optim.AdamW(groups, lr=train.learning_rate, betas=train.betas, eps=train.epsilon, fused=True)
+
+
+def clip_gradients(weights: Iterable[Tensor], limit: float) -> float:
+    """Returns the norm that they had. A limit of 0 clips nothing."""
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    # Row by row, because one sum over millions of fp32 values loses four digits on a CPU.
+    rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
+    norm = rows.double().norm().item()
+    if math.isfinite(norm) and 0 < limit < norm + 1e-6:
+        torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+    return norm
 
 
 def fresh_state(optimizer: str, weight: Tensor, updates: int) -> dict[str, Tensor]:

@@ -1,0 +1,156 @@
+"""The `evaluate` section."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from orchestrator.config.evaluate_files import Names, TaskFiles, check_name, spelt
+from orchestrator.config.pretrained import Pretrained
+from orchestrator.config.section import How, Section, did_you_mean
+from orchestrator.config.training import Count, Share
+
+Kind = Literal[
+    "classification", "regression", "multiple_choice", "question_answering", "tagging", "relation",
+    "perplexity", "last_word", "prompt",
+]  # fmt: skip
+Seeds = Annotated[int, Field(ge=1, le=100)]
+
+_OF_LABELS = ("accuracy", "f1", "macro_f1", "matthews")
+_OF_LIKELIHOOD = ("accuracy", "perplexity", "word_perplexity", "bits_per_byte")
+METRICS = {
+    "classification": _OF_LABELS,
+    "regression": ("pearson", "spearman"),
+    "multiple_choice": ("accuracy",),
+    "question_answering": ("exact_match", "f1"),
+    "tagging": ("accuracy", "f1", "precision", "recall"),
+    "relation": _OF_LABELS,
+    "perplexity": _OF_LIKELIHOOD,
+    "last_word": _OF_LIKELIHOOD,
+    "prompt": (*_OF_LABELS, "exact_match", "rouge1", "rouge2", "rougeL", "bleu"),
+}
+"""What each kind can report. A task reports those that suit its labels."""
+TRAINED_KINDS = ("classification", "regression", "multiple_choice", "question_answering", "tagging", "relation")
+
+
+class FineTuning(Section):
+    epochs: Count = 3
+    """Passes over `train`. The one that scores best on the development split is kept."""
+    batch_size: Count = 32
+    """Examples in a step."""
+    learning_rate: Annotated[float | None, Field(gt=0)] = None
+    """The peak rate. By default 3e-5 at width 768 (a decoder 6.25e-5), more if narrower, and 1e-3 if `frozen`."""
+    warmup_share: Share = 0.1
+    """The share of the steps that warm up. The rate then falls linearly."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.01
+    """AdamW's decay, for matrices only."""
+    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Each layer learns at this share of the rate of the one above it. ELECTRA used 0.8."""
+    language_model_weight: Annotated[float, Field(ge=0)] = 0.5
+    """For a decoder, the weight of the language-model loss beside the task's, as in GPT-1."""
+    frozen: bool = False
+    """Keeps the model as it is, and trains a mix of its layers and a BiLSTM on top, as ELMo did."""
+    group_by_length: bool = True
+    """Puts examples of like length in one batch, which saves most of the padding."""
+    export: bool = True
+    """Keeps the fine-tuned model in the store."""
+    precision: Annotated[Literal["auto", "fp32", "bf16"], How] = "auto"
+    """Of training. `auto` is bf16 where the hardware has instructions for it. Scoring is always in fp32."""
+
+
+class Prompting(Section):
+    template: str | None = None
+    """`prompt`: the text before the answer, with `{column}` for a row's values. By default, the format's."""
+    choices: Annotated[dict[str, str], BeforeValidator(spelt)] = {}
+    """`prompt`: the words that stand for each label. With neither this nor `options`, the answer is generated."""
+    shots: Annotated[int, Field(ge=0)] = 0
+    """`prompt`: solved examples to put first, drawn from `train` afresh for each test example."""
+    separator: str = "\n\n"
+    """`prompt`: what follows each solved example."""
+    normalize: Literal["none", "tokens", "unconditional"] = "tokens"
+    """`prompt`: an option's likelihood is taken whole, per token, or over that after `Answer:` alone."""
+    max_new_tokens: Count = 100
+    """`prompt`: the most tokens to generate."""
+    stop: Names = ["\n"]
+    """`prompt`: generated text ends before the first of these."""
+    top_k: Count = 1
+    """`prompt`: samples among this many tokens. GPT-2 used 2 for summaries."""
+    sentences: Count | None = None
+    """`prompt`: keeps this many generated sentences. GPT-2 kept 3 of a summary and 1 of a translation."""
+
+
+class TaskConfig(Prompting, FineTuning, TaskFiles):
+    kind: Kind
+    """What the model is asked to do."""
+    metrics: Names = []
+    """The mean of these chooses the epoch and enters the average. By default, the data set's usual ones."""
+    seeds: Annotated[Seeds | None, How] = None
+    """By default, `evaluate.seeds`."""
+    max_length: Annotated[int | None, Field(ge=16)] = None
+    """Tokens in an input. By default 128, 384 for `question_answering`, and the model's most where nothing trains."""
+    stride: Annotated[int, Field(ge=0)] = 128
+    """`question_answering`, `perplexity`: the tokens that a window shares with the one before, up to half of it."""
+    max_answer_length: Count = 30
+    """`question_answering`: the most tokens in an answer."""
+    symmetric: bool | None = None
+    """Reads a pair in both orders and adds the scores. By default a decoder does, for similarity and paraphrase."""
+    positive: str | None = None
+    """The label that `f1` is about. By default, `1` or `true` of two labels. Otherwise `f1` is the mean over labels."""
+    negative: str | None = None
+    """A label that means "none of these". `f1` is then pooled over all the others, as for TACRED."""
+    micro_batch_size: Annotated[Count, How] = 32
+    """The most examples in one pass, in training and in scoring. Lower it when memory runs out."""
+
+    @property
+    def trains(self) -> bool:
+        return self.train is not None and self.kind in TRAINED_KINDS
+
+    @property
+    def is_random(self) -> bool:
+        return self.trains or self.shots > 0 or self.top_k > 1
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        for key, kinds in _ONLY_FOR.items():
+            if self.kind not in kinds and getattr(self, key) != TaskConfig.model_fields[key].default:
+                yield key, f"is not for a {self.kind} task, only for {', '.join(kinds)}"
+        for metric in self.metrics:
+            if metric not in METRICS[self.kind]:
+                yield "metrics", f"{self.kind} has no '{metric}'; {did_you_mean(metric, METRICS[self.kind])}"
+        if self.shots and not self.train:
+            yield "shots", "needs `train`, to draw them from"
+        if self.choices and self.options:
+            yield "choices", "cannot be set together with `options`"
+        if self.positive and self.negative:
+            yield "negative", "cannot be set together with `positive`"
+        if self.frozen and not self.train:
+            yield "frozen", "needs `train`, for the network on top to learn from"
+
+
+_ONLY_FOR: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys([*FineTuning.model_fields, "dev", "dev_share"], TRAINED_KINDS),
+    **dict.fromkeys(Prompting.model_fields, ("prompt",)),
+    **dict.fromkeys(["train", "train_limit"], (*TRAINED_KINDS, "prompt")),
+    **dict.fromkeys(["positive", "negative"], ("classification", "relation", "prompt")),
+    "options": ("multiple_choice", "prompt"),
+    "mentions": ("relation",),
+    "stride": ("question_answering", "perplexity"),
+    "max_answer_length": ("question_answering",),
+    "symmetric": ("classification", "regression"),
+}
+
+
+class EvaluateConfig(Section):
+    tasks: dict[Annotated[str, AfterValidator(check_name)], TaskConfig] = {}
+    """The tasks, by names of your choice."""
+    baseline: Annotated[Pretrained | None, How] = None
+    """Another model that gets the same tasks, to compare with. It is named as `model.pretrained` is."""
+    seeds: Seeds = 1
+    """Runs of each task that involves chance, with the seeds from `seed` up. The score is their mean."""
+
+    def places(self, prefix: str = "") -> dict[str, str]:
+        places = super().places(prefix)
+        for name, task in self.tasks.items():
+            places |= task.places(f"{prefix}.tasks.{name}")
+        return places
