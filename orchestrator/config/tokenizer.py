@@ -4,24 +4,62 @@ from __future__ import annotations
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, ValidationInfo, field_validator
 
-from orchestrator.config.section import How, Location, Section
+from orchestrator.config.pretrained import Pretrained
+from orchestrator.config.section import AddedLater, How, Location, Section
+
+Kind = Literal["unigram", "bpe", "unigram_wordpiece", "bpe_wordpiece", "wordpiece", "word_bpe", "byte_bpe"]
+
+_SMALLEST_VOCABULARY = 300
 
 
 class TokenizerConfig(Section):
     from_: Annotated[Location | None, How, Field(alias="from")] = None
     """The URL of a finished tokenizer stage, to use in place of training one."""
-    kind: Literal["unigram", "bpe"] = "unigram"
-    """SentencePiece's algorithm."""
-    vocab_size: Annotated[int, Field(ge=300, le=2_000_000)] = 32_000
-    """The number of pieces, with the 5 special tokens and the 256 bytes."""
+    pretrained: Annotated[Pretrained | None, How] = None
+    """A Hugging Face name, a folder, an export or a run, whose tokenizer is used as it is."""
+    kind: Kind = "unigram"
+    """SentencePiece's `unigram` or `bpe`, either rewritten as WordPiece, or WordPiece, word-level or byte-level BPE."""
+    vocab_size: Annotated[int, Field(ge=_SMALLEST_VOCABULARY, le=2_000_000)] = 32_000
+    """The exact number of pieces, with the 5 special tokens, the sentinels and any bytes."""
+    lowercase: Annotated[bool, AddedLater(False)] = False
+    """Lower-cases all text."""
+    strip_accents: Annotated[bool, AddedLater(False)] = False
+    """Decomposes letters and drops their non-spacing marks, as uncased BERT does."""
+    split_cjk: Annotated[bool | None, AddedLater(None)] = None
+    """Keeps each Chinese character a piece of its own. By default, true for the WordPiece kinds and `word_bpe`."""
+    language_exponent: Annotated[float, Field(ge=0, le=1), AddedLater(1.0)] = 1.0
+    """A language's share of the sample is its share of the corpus to this power. mBERT has 0.7; 0 makes all equal."""
+    sentinels: Annotated[int, Field(ge=0), AddedLater(0)] = 0
+    """The number of T5's `<extra_id_N>` special tokens. They are numbered down from the last id."""
     character_coverage: Annotated[float, Field(ge=0.98, le=1)] = 0.9995
-    """The share of the text whose characters get a piece. Rarer ones are spelt in bytes, so no text is lost."""
+    """The share of the text whose characters get a piece. Rarer ones are spelt in bytes, or else are `[UNK]`."""
     sample_bytes: Annotated[int, Field(ge=1000)] = 200_000_000
     """How much text to train on. It is drawn evenly from the whole corpus."""
+
+    @property
+    def keeps_spaces(self) -> bool:
+        """Whether any text can be spelt. The other kinds cut text into words first, and have unknown ones."""
+        return self.kind in ("unigram", "bpe", "byte_bpe")
+
+    @property
+    def splits_cjk(self) -> bool:
+        return not self.keeps_spaces if self.split_cjk is None else self.split_cjk
+
+    @field_validator("sentinels")
+    @classmethod
+    def _leave_room(cls, sentinels: int, info: ValidationInfo) -> int:
+        if (
+            sentinels
+            and info.data.get("vocab_size", _SMALLEST_VOCABULARY + sentinels) - sentinels < _SMALLEST_VOCABULARY
+        ):
+            raise ValueError(f"leaves too few pieces: vocab_size must be at least {_SMALLEST_VOCABULARY + sentinels}")
+        return sentinels
 
 
 class TokensConfig(Section):
     validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.01
     """The share of documents held out from training. Above 0, at least one is."""
+    word_segmenter: Annotated[Literal["none", "jieba"], AddedLater("none")] = "none"
+    """`jieba` finds the words of Chinese text, for whole-word masking. With `none`, each Chinese piece is a word."""

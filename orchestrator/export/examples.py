@@ -14,14 +14,12 @@ _WORDS = range(7, 15)
 def try_out(model: Any, tokenizer: Any, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Each has the `text` that the model saw, its `guesses`, and the `answer` that the document has."""
     passages = [passage for sample in samples if (passage := _passage(sample["text"]))]
-    show = _continue if model.can_generate() else _fill_mask
+    # Some encoders, such as FlauBERT, can generate too.
+    causal = model.can_generate() and getattr(model.config, "causal", True)
     limit = model.config.max_position_embeddings - _NEW_TOKENS
+    fitting = [text for text in passages if 4 < len(_encode(tokenizer, text).input_ids) < limit]
     with torch.no_grad():
-        return [
-            show(model, tokenizer, ids)
-            for text in passages[:_COUNT]
-            if 4 < len(ids := tokenizer(text).input_ids) < limit
-        ]
+        return [(_continue if causal else _fill_mask)(model, tokenizer, text) for text in fitting[:_COUNT]]
 
 
 def _passage(text: str) -> str:
@@ -30,35 +28,52 @@ def _passage(text: str) -> str:
         words = sentence.split()[: _WORDS.stop]
         if len(words) >= _WORDS.start and sum(word.isalpha() for word in words) >= len(words) - 2:
             return " ".join(words)
-    return text.strip().partition("\n")[0][:40] if " " not in text[:40] else ""
+    return text.strip().partition("\n")[0][:30] if " " not in text[:30] else ""
 
 
-def _fill_mask(model: Any, tokenizer: Any, ids: list[int]) -> dict[str, Any]:
-    pieces = [tokenizer.decode([number]) for number in ids]
-    whole_words = [
-        place
-        for place in range(1, len(ids) - 2)
-        if pieces[place][:1] == pieces[place + 1][:1] == " " and pieces[place].strip().isalpha()
-    ]
-    place = min(whole_words or range(1, len(ids) - 1), key=lambda place: abs(place - len(ids) // 2))
+def _encode(tokenizer: Any, text: str) -> Any:
+    return tokenizer(text, return_offsets_mapping=True, split_special_tokens=True, verbose=False)
+
+
+def _fill_mask(model: Any, tokenizer: Any, text: str) -> dict[str, Any]:
+    encoded = _encode(tokenizer, text)
+    ids, special = encoded.input_ids, set(tokenizer.all_special_ids)
+    spans = [(stop - len(text[start:stop].lstrip()), stop) for start, stop in encoded.offset_mapping]
+    whole_words = {word.span() for word in re.finditer(r"\w+", text)}
+
+    def fault(place: int) -> tuple[bool, bool, bool, int]:
+        """Best is a word that is one piece, then a piece of whole letters, near the middle."""
+        span = spans[place]
+        is_letters = ids[place] not in special and text[slice(*span)].isalpha()
+        return not is_letters, spans.count(span) > 1, span not in whole_words, abs(place - len(ids) // 2)
+
+    place = min(range(len(ids)), key=fault)
     shown = [*ids[:place], tokenizer.mask_token_id, *ids[place + 1 :]]
-    best = model(input_ids=torch.tensor([shown])).logits[0, place, : len(tokenizer)].topk(_GUESSES).indices
-    gap = " " * pieces[place].startswith(" ") + tokenizer.mask_token
+    logits = model(input_ids=torch.tensor([shown])).logits[0, place, : len(tokenizer)]
+    logits[list(special)] = -torch.inf
+    start, stop = spans[place]
     return {
-        "text": tokenizer.decode(ids[1:place]) + gap + tokenizer.decode(ids[place + 1 : -1]),
-        "guesses": [(piece := tokenizer.decode([number])).strip() or piece for number in best.tolist()],
-        "answer": pieces[place].strip(),
+        "text": text[:start] + tokenizer.mask_token + text[stop:],
+        "guesses": [_spelling(tokenizer, number) for number in logits.topk(_GUESSES).indices.tolist()],
+        "answer": text[start:stop],
     }
 
 
-def _continue(model: Any, tokenizer: Any, ids: list[int]) -> dict[str, Any]:
-    half = len(ids) // 2
-    prompt = torch.tensor([ids[:half]])
+def _spelling(tokenizer: Any, number: int) -> str:
+    """A piece that is a space or a part of a character is shown by its name."""
+    text = tokenizer.decode([number]).strip()
+    return text if text and "\ufffd" not in text else tokenizer.convert_ids_to_tokens(number)
+
+
+def _continue(model: Any, tokenizer: Any, text: str) -> dict[str, Any]:
+    encoded = _encode(tokenizer, text)
+    half = len(encoded.input_ids) // 2
+    prompt, cut = torch.tensor([encoded.input_ids[:half]]), encoded.offset_mapping[half][0]
     written = model.generate(
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=_NEW_TOKENS, do_sample=False
     )
     return {
-        "text": tokenizer.decode(ids[:half]) + " …",
+        "text": text[:cut].rstrip() + " …",
         "guesses": [tokenizer.decode(written[0, half:], skip_special_tokens=True).strip()],
-        "answer": tokenizer.decode(ids[half:]).strip(),
+        "answer": text[cut:].strip(),
     }

@@ -53,7 +53,9 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
         if loads:
             model = checks.load_strictly(scratch)
             summary["logit_difference"] = checks.check_logits(model, train.files[PROBE].read(), facts["precision"])
-            summary["examples"] = examples.try_out(model, tokenizer, samples)
+            del model
+            if model := checks.for_examples(scratch):
+                summary["examples"] = examples.try_out(model, tokenizer, samples)
         else:
             checks.check_checksums(checkpoint, output.written)
     output.write("README.md", model_card(train, summary["checked"]).encode())

@@ -1,23 +1,69 @@
-"""Rewrites a SentencePiece model as the files that `AutoTokenizer` loads, with the same ids for any text."""
+"""The files that `AutoTokenizer` loads. A SentencePiece model is rewritten to give the same ids for any text."""
 
 from __future__ import annotations
 
 import json
 import re
+from typing import Any
 
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.store.folder import to_json
-from orchestrator.tokenization.special import SPACE, SPELLINGS, Vocabulary
+from orchestrator.tokenization.special import SPACE, SPELLINGS, Vocabulary, sentinel_spellings
+
+ORIGIN = "origin.json"
+"""Only a pretrained tokenizer's stage has this file, which says where it came from."""
 
 # SentencePiece never finds a special or a byte piece in text, but `tokenizers` would. These cuts hide their
 # spellings, at places that no learnt piece spans because letters and punctuation never share one.
 _RESERVED_SPELLING = rf"\[(?={'|'.join(re.escape(text[1:]) for text in SPELLINGS.values())})|<0(?=x[0-9A-F]{{2}}>)"
+_SENTINEL_SPELLING = r"|<(?=extra_id_\d+>)"
+# The normaliser keeps 16 bytes of offsets for each byte of its input.
+_NORMALIZED_AT_ONCE = 1 << 20
 
 
-def transformers_files(model: bytes) -> dict[str, bytes]:
-    settings = {
+def normalizer_of(settings: TokenizerConfig) -> Any:
+    if settings.keeps_spaces and not (settings.lowercase or settings.strip_accents):
+        return None
+    return normalizers.BertNormalizer(
+        clean_text=not settings.keeps_spaces,
+        handle_chinese_chars=settings.splits_cjk and not settings.keeps_spaces,
+        strip_accents=settings.strip_accents,
+        lowercase=settings.lowercase,
+    )
+
+
+def normalize(text: str, settings: TokenizerConfig) -> str:
+    """`text` as the tokenizer will see it, but with its line breaks."""
+    if (normalizer := normalizer_of(settings)) is None:
+        return text
+    if not settings.keeps_spaces:
+        return "\n".join(map(normalizer.normalize_str, text.split("\n")))
+    starts = range(0, len(text), _NORMALIZED_AT_ONCE)
+    return "".join(normalizer.normalize_str(text[start : start + _NORMALIZED_AT_ONCE]) for start in starts)
+
+
+def add_special_tokens(tokenizer: Tokenizer, sentinels: int) -> None:
+    # A masked word hides its leading space too, so "the [MASK]" must not leave one behind.
+    hiding = [SPELLINGS["mask"], *sentinel_spellings(sentinels)]
+    tokenizer.add_special_tokens(
+        [
+            AddedToken(text, special=True, normalized=False, lstrip=text in hiding)
+            for text in (*SPELLINGS.values(), *sentinel_spellings(sentinels))
+        ]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="[CLS] $A [SEP]",
+        pair="[CLS] $A [SEP] $B [SEP]",
+        special_tokens=[(SPELLINGS["cls"], Vocabulary.cls), (SPELLINGS["sep"], Vocabulary.sep)],
+    )
+
+
+def transformers_files(tokenizer: Tokenizer, sentinels: int = 0) -> dict[str, bytes]:
+    settings: dict[str, Any] = {
+        # This class takes tokenizer.json as it is. A model's own class would build its pipeline anew.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
@@ -25,41 +71,47 @@ def transformers_files(model: bytes) -> dict[str, bytes]:
         "bos_token": SPELLINGS["cls"],
         "eos_token": SPELLINGS["sep"],
     }
-    return {"tokenizer.json": convert(model).to_str().encode(), "tokenizer_config.json": to_json(settings)}
+    if sentinels:
+        settings["extra_special_tokens"] = sentinel_spellings(sentinels)[::-1]
+    return {"tokenizer.json": tokenizer.to_str().encode(), "tokenizer_config.json": to_json(settings)}
 
 
-def files_for_model(files: dict[str, bytes], causal: bool, longest_sequence: int) -> dict[str, bytes]:
-    """The tokenizer's files as one model ships them. A decoder is given text as it is, with no [CLS] and [SEP]."""
+def files_for_model(
+    files: dict[str, bytes], causal: bool, longest_sequence: int, segments: bool = False
+) -> dict[str, bytes]:
+    """The tokenizer's files as one model ships them. A decoder is given text as it is, with no [CLS] and [SEP].
+
+    With `segments`, the second text of a pair has token type 1. A pretrained tokenizer stays as it is.
+    """
+    if ORIGIN in files:
+        return {name: content for name, content in files.items() if name != ORIGIN}
     tokenizer, settings = json.loads(files["tokenizer.json"]), json.loads(files["tokenizer_config.json"])
     settings["model_max_length"] = longest_sequence
     if causal:
         tokenizer["post_processor"] = None
         settings |= {"bos_token": SPELLINGS["sep"], "padding_side": "left"}
+    elif segments:
+        for part in tokenizer["post_processor"]["pair"][-2:]:
+            next(iter(part.values()))["type_id"] = 1
+        settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
     rewritten = json.dumps(tokenizer, ensure_ascii=False).encode()
     return files | {"tokenizer.json": rewritten, "tokenizer_config.json": to_json(settings)}
 
 
-def convert(model: bytes) -> Tokenizer:
+def convert(model: bytes, settings: TokenizerConfig) -> Tokenizer:
     proto = ModelProto.FromString(model)
-    ids = Vocabulary(len(proto.pieces))
     if proto.trainer_spec.model_type == TrainerSpec.UNIGRAM:
         scored = [(piece.piece, piece.score) for piece in proto.pieces]
-        tokenizer = Tokenizer(models.Unigram(scored, unk_id=ids.unk, byte_fallback=True))
+        tokenizer = Tokenizer(models.Unigram(scored, unk_id=Vocabulary.unk, byte_fallback=True))
     else:
         numbers = {piece.piece: number for number, piece in enumerate(proto.pieces)}
         tokenizer = Tokenizer(models.BPE(numbers, _merges(proto), unk_token=SPELLINGS["unk"], byte_fallback=True))
-    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(_RESERVED_SPELLING), "merged_with_previous")
+    spaces, casing = normalizers.Replace(" ", SPACE), normalizer_of(settings)
+    tokenizer.normalizer = normalizers.Sequence([casing, spaces]) if casing else spaces
+    reserved = _RESERVED_SPELLING + (_SENTINEL_SPELLING if settings.sentinels else "")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(reserved), "merged_with_previous")
     tokenizer.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
-    # A masked word hides its leading space too, so "the [MASK]" must not leave one behind.
-    tokenizer.add_special_tokens(
-        [AddedToken(text, special=True, normalized=False, lstrip=role == "mask") for role, text in SPELLINGS.items()]
-    )
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single="[CLS] $A [SEP]",
-        pair="[CLS] $A [SEP] $B [SEP]",
-        special_tokens=[(SPELLINGS["cls"], ids.cls), (SPELLINGS["sep"], ids.sep)],
-    )
+    add_special_tokens(tokenizer, settings.sentinels)
     return tokenizer
 
 

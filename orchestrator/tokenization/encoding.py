@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import re
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,9 +15,10 @@ from orchestrator.steps.job import WORK, Job
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.tensors import view_tensors
 from orchestrator.tokenization import shards
-from orchestrator.tokenization.boundaries import Boundaries
 from orchestrator.tokenization.documents import read_documents
+from orchestrator.tokenization.marking import Marker
 from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.words import count_words
 
 STATISTICS = "pieces.safetensors"
 """For each piece, its `counts` in the training split and the `bytes` of text that it spells."""
@@ -31,21 +30,17 @@ _AWKWARD_TEXTS = (
     "  two leading spaces,\ta tab and a trailing one ",
     "a line\n    an indented one\r\n\n\nand a last......... 1000000",
     "[MASK] [SEP][CLS] <0x41> stay text",
+    "so do <s> </s><mask> <|endoftext|> <extra_id_0> ##ing </w>",
     "ﬁne café e\u0301 ½ 𓀀 👩\u200d🔬 中文没有空格。 مرحبا 한국어 \u00a0\x00\x1f",
 )
-# SentencePiece's 32-bit sums stay exact over this much text. No piece spans a line break, so cuts there are free.
-_PASSAGE = re.compile(r"(?:[^\n]*\n){1,20}|[^\n]+")
 _SAMPLE_DOCUMENTS, _SAMPLE_CHARACTERS = 40, 2000
 
 
 def build(job: Job) -> dict[str, Any]:
     corpus, tokenizer = job.needs["corpus"], job.needs["tokenizer"]
-    encoder = Encoder(
-        tokenizer.files["tokenizer.model"],
-        Vocabulary(**tokenizer.summary["vocabulary"]),
-        (job.config.tokens or TokensConfig()).validation_share,
-        job.config.data_seed,
-    )
+    settings, vocabulary = job.config.tokens or TokensConfig(), Vocabulary(**tokenizer.summary["vocabulary"])
+    marker = Marker(tokenizer.files, vocabulary, settings.word_segmenter)
+    encoder = Encoder(marker, settings.validation_share, job.config.data_seed)
     entries = corpus.summary["shards"]
     fullest = max(range(len(entries)), key=lambda index: entries[index]["documents"])
     tasks = [
@@ -60,6 +55,7 @@ def build(job: Job) -> dict[str, Any]:
         "format": shards.FORMAT,
         "tokens": {split: sum(part["stop"] - part["start"] for part in parts[split]) for split in _SPLITS},
         "documents": {split: sum(part["documents"] for part in parts[split]) for split in _SPLITS},
+        "words": {split: sum(part.get("words", 0) for part in parts[split]) for split in _SPLITS},
         "parts": parts,
     }
 
@@ -75,26 +71,9 @@ class _Task:
 
 @dataclass
 class Encoder:
-    model: StoredFile
-    vocabulary: Vocabulary
+    marker: Marker
     validation_share: float
     seed: int
-
-    @cached_property
-    def _processor(self) -> Any:
-        import sentencepiece
-
-        return sentencepiece.SentencePieceProcessor(model_proto=self.model.read())
-
-    @cached_property
-    def _boundaries(self) -> Boundaries:
-        return Boundaries(self._processor.id_to_piece(list(range(self.vocabulary.size))), self.vocabulary.special)
-
-    def encode(self, text: str) -> np.ndarray:
-        """A document's ids, closed by [SEP]."""
-        passages = (self._processor.encode(passage) for passage in _PASSAGE.findall(text))
-        ids = itertools.chain(itertools.chain.from_iterable(passages), [self.vocabulary.sep])
-        return np.fromiter(ids, np.uint16 if self.vocabulary.size <= 1 << 16 else np.uint32)
 
     def __call__(self, task: _Task, output: Folder) -> dict[str, list[dict[str, Any]]]:
         documents = read_documents(task.documents, "text", "language")
@@ -110,9 +89,14 @@ class Encoder:
             rows = np.argsort(~held_out, kind="stable")[:_SAMPLE_DOCUMENTS]
             samples = [(texts[row][:_SAMPLE_CHARACTERS], bool(held_out[row])) for row in rows]
             samples += [(text, False) for text in _AWKWARD_TEXTS]
+            cuts = [(text, held, self.marker.cutter(text)) for text, held in samples]
             output.write_json(
                 SAMPLES,
-                [{"text": text, "held_out": held, "ids": self.encode(text)[:-1].tolist()} for text, held in samples],
+                [
+                    {"text": text, "held_out": held, "ids": cut.ids.tolist()}
+                    for text, held, cut in cuts
+                    if not cut.respelt
+                ],
             )
         return parts
 
@@ -128,26 +112,31 @@ class Encoder:
     def _write(
         self, task: _Task, split: str, rows: list[tuple[str, int]], texts: list[str], output: Folder
     ) -> list[dict[str, Any]]:
-        documents = [self.encode(texts[row]) for _, row in rows]
-        tokens = np.concatenate(documents)
-        edges = np.cumsum([0, *map(len, documents)])
+        size = self.marker.vocabulary.size
+        documents, spelt = [], np.zeros(size)
+        for language, row in rows:
+            documents.append(self.marker(texts[row], language, spelt))
+        tokens, words, sentences = (np.concatenate(arrays) for arrays in zip(*documents, strict=True))
+        edges = np.cumsum([0, *(len(document.tokens) for document in documents)])
         name = f"{split}/{task.index:06d}.safetensors"
-        words, sentences = self._boundaries.word_starts(tokens), self._boundaries.sentence_starts(tokens)
-        sentences[edges[:-1]] = True
         output.write(name, shards.pack_shard(tokens, edges[:-1], words, sentences))
         if split == "train":
-            counts = np.bincount(tokens, minlength=self.vocabulary.size)
-            output.write(f"{WORK}/counts/{task.index}", safetensors.numpy.save({"counts": counts}))
+            counts = {"counts": np.bincount(tokens, minlength=size), "spelt": spelt.astype(np.int64)}
+            output.write(f"{WORK}/counts/{task.index}", safetensors.numpy.save(counts))
         parts, first = [], 0
         for language, group in itertools.groupby(language for language, _ in rows):
             last = first + len(list(group))
             span = {"start": int(edges[first]), "stop": int(edges[last]), "documents": last - first}
+            span["words"] = sum(count_words(texts[row]) for _, row in rows[first:last])
             parts.append({"name": name, "source": task.source, "language": language, **span})
             first = last
         return parts
 
     def write_statistics(self, counts: list[StoredFile], output: Folder) -> None:
-        total = np.zeros(self.vocabulary.size, np.int64)
+        total, spelt = np.zeros((2, self.marker.vocabulary.size), np.int64)
         for file in counts:
-            total += view_tensors(file.read())["counts"]
-        output.write(STATISTICS, safetensors.numpy.save({"counts": total, "bytes": self._boundaries.piece_bytes}))
+            arrays = view_tensors(file.read())
+            total += arrays["counts"]
+            spelt += arrays.get("spelt", 0)
+        sizes = self.marker.piece_bytes(total, spelt)
+        output.write(STATISTICS, safetensors.numpy.save({"counts": total, "bytes": sizes}))

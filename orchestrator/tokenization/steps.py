@@ -7,8 +7,19 @@ from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
 from orchestrator.steps.step import Step
 
 
-def tokenizer_step(config: Config, corpus: Step) -> Step:
+def tokenizer_step(config: Config, corpus: Step, pretrained: Step | None = None) -> Step:
+    """`pretrained` is the step that brings in a tokenizer to use as it is."""
     settings = config.tokenizer or TokenizerConfig()
+    if pretrained and not settings.from_:
+        return Step(
+            name="tokenizer",
+            stage="tokenizer",
+            kind="tokenizer",
+            version=1,
+            settings={"tokenizer.pretrained": True},
+            build="orchestrator.tokenization.adopting:build",
+            needs=(pretrained, corpus) if config.corpus else (pretrained,),
+        )
     return Step(
         name="tokenizer",
         stage="tokenizer",

@@ -10,7 +10,7 @@ from orchestrator.checkpoints import model_folder
 from orchestrator.checkpoints.reading import Checkpoint
 from orchestrator.errors import OrchestratorError
 from orchestrator.export import checks
-from orchestrator.tokenization.encoding import Encoder
+from orchestrator.tokenization.cutting import SentencePieceCutter
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_a_wrong_tensor_fails_the_checksums(export):
 
 
 def test_other_token_ids_fail_the_export(workshop, monkeypatch):
-    encode = Encoder.encode
-    monkeypatch.setattr(Encoder, "encode", lambda encoder, text: encode(encoder, text.lstrip()))
+    cut = SentencePieceCutter.__call__
+    monkeypatch.setattr(SentencePieceCutter, "__call__", lambda cutter, text: cut(cutter, text.lstrip()))
     with pytest.raises(OrchestratorError, match="other ids"):
         workshop.train("train.steps=1", "tokens.validation_share=0.1", until="export")

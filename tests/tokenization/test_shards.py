@@ -1,13 +1,16 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import transformers
 
+import orchestrator
 from orchestrator.tokenization.boundaries import Boundaries
 from orchestrator.tokenization.documents import read_documents
 from orchestrator.tokenization.shards import Shard, parts_of
+from tests.support.training import execute
 
 
 def documents_in(tokens, split):
@@ -50,9 +53,9 @@ def test_a_tiny_corpus_still_trains_and_validates_when_it_can(workshop, tmp_path
     assert summary["documents"] == {"train": count - held_out, "validation": held_out}
 
 
-def split(kind, spelling):
+def split(spelling):
     pieces = spelling.split("|")
-    starts = getattr(Boundaries(["[SEP]", *pieces], [0]), kind)(np.arange(1, len(pieces) + 1))
+    starts = Boundaries(["[SEP]", *pieces], [0]).word_starts(np.arange(1, len(pieces) + 1))
     return ["".join(group) for group in np.split(np.array(pieces), np.flatnonzero(starts))[1:]]
 
 
@@ -67,20 +70,7 @@ def split(kind, spelling):
     ],
 )
 def test_words(spelling, words):
-    assert split("word_starts", spelling) == words
-
-
-@pytest.mark.parametrize(
-    ("spelling", "sentences"),
-    [
-        ('It|▁rains|.|▁We|▁stay|?"|▁Yes', ["It▁rains.", '▁We▁stay?"', "▁Yes"]),
-        ("By|▁J|.|▁Doe|,|▁e|.|g|.|▁at|▁3|.|5", ["By▁J.▁Doe,▁e.g.▁at▁3.5"]),
-        ("Title|\n|\n|Text", ["Title\n\n", "Text"]),
-        ("下雨|。|」|我们|！|好", ["下雨。」", "我们！", "好"]),
-    ],
-)
-def test_sentences(spelling, sentences):
-    assert split("sentence_starts", spelling) == sentences
+    assert split(spelling) == words
 
 
 def test_the_stored_boundaries_are_read_at_any_offset(workshop):
@@ -90,3 +80,12 @@ def test_the_stored_boundaries_are_read_at_any_offset(workshop):
     for start, stop in [(0, 5), (3, 203), (17, 24), (1000, 1999)]:
         assert np.array_equal(shard.word_starts(start, stop), boundaries.word_starts(shard.tokens)[start:stop])
     assert shard.sentence_starts(0, len(shard.tokens))[shard.document_starts].all()
+
+
+def test_the_first_releases_tokenizer_and_tokens_are_made_again_bit_for_bit(tmp_path):
+    old = Path(__file__).parents[1] / "formats/version-1"
+    outcome = execute(orchestrator.load(old / "config.yaml", {"store": tmp_path}), until="tokens")
+    for stage in ("tokenizer", "tokens"):
+        result = outcome.result(stage)
+        for name in set(result.files) - {"samples.json"}:
+            assert result.files[name].read() == (old / "store" / stage / Path(result.url).name / name).read_bytes()

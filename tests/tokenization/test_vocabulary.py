@@ -1,111 +1,141 @@
-import gzip
 import json
 from functools import cache
+from typing import get_args
 
 import pytest
 import sentencepiece
-from hypothesis import example, given
+import transformers
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from orchestrator.config.tokenizer import TokenizerConfig
+from orchestrator.config.tokenizer import Kind, TokenizerConfig
 from orchestrator.errors import InputError
-from orchestrator.tokenization.conversion import convert
-from orchestrator.tokenization.documents import read_documents
-from orchestrator.tokenization.encoding import Encoder
-from orchestrator.tokenization.special import Vocabulary
-from orchestrator.tokenization.vocabulary import _LINE, train_sentencepiece
-from tests.support.shared import shared_data
+from orchestrator.tokenization.alphabet import IDEOGRAPH
+from orchestrator.tokenization.conversion import files_for_model
+from orchestrator.tokenization.sampling import _LINE, language_weights
+from orchestrator.tokenization.vocabulary import learn_files
+from tests.tokenization.helpers import AWKWARD, documents, learnt, marker
 
-PIECES = [
-    " ",
-    "   ",
-    "\n",
-    "\r\n",
-    "\t",
-    "[MASK]",
-    "[SEP]",
-    "[UNK]",
-    "<0x41>",
-    "<0x0A>",
-    "....",
-    "000",
-    "the",
-    "▅",
-    "中",
+KINDS = get_args(Kind)
+UNCASED = {"lowercase": True, "strip_accents": True, "sentinels": 3}
+MODEL_TYPES = [
+    "bert",
+    "roberta",
+    "albert",
+    "camembert",
+    "flaubert",
+    "modernbert",
+    "openai-gpt",
+    "gpt2",
+    "gpt_neo",
+    "llama",
+    "electra",
+    "distilbert",
+    "xlnet",
+    "t5",
+    "reformer",
 ]
-AWKWARD = st.lists(st.sampled_from(PIECES) | st.text(max_size=5), max_size=12).map("".join)
-
-
-def texts_of(workshop):
-    return read_documents(workshop.prepared.result("corpus").files_under("documents/")[0], "text")["text"]
-
-
-class Model:
-    def __init__(self, content):
-        self.read = lambda: content
-
-
-def encoders(text, kind, size):
-    """Ours, as the tokens stage uses it, and the converted one."""
-    model = train_sentencepiece(text, TokenizerConfig(kind=kind, vocab_size=size))
-    converted = Tokenizer.from_str(convert(model).to_str())
-    converted.encode_special_tokens = True
-    return (
-        Encoder(Model(model), Vocabulary(size), 0, 0),
-        converted,
-        sentencepiece.SentencePieceProcessor(model_proto=model),
-    )
 
 
 @cache
-def trained(workshop, kind):
-    # Reserved spellings in the text must not lead to pieces that span the converter's cuts.
-    return encoders("\n".join(texts_of(workshop)) + "\nsee [MASK] <0x41> [SEP]" * 300, kind, 900)
+def saved(content):
+    tokenizer = Tokenizer.from_buffer(content)
+    tokenizer.encode_special_tokens = True
+    return tokenizer
 
 
-@pytest.mark.parametrize("kind", ["unigram", "bpe"])
+def load(files, folder, model_type="bert"):
+    for name, content in (files | {"config.json": json.dumps({"model_type": model_type}).encode()}).items():
+        (folder / name).write_bytes(content)
+    return transformers.AutoTokenizer.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("kind", ["unigram", "bpe", "byte_bpe"])
 @given(text=AWKWARD)
 @example(text="first line\n    indented\n\n")
 @example(text=" leading space and unseen 𓀀")
-def test_any_text_gets_the_same_ids_in_transformers_and_comes_back_whole(workshop, kind, text):
-    ours, converted, processor = trained(workshop, kind)
-    ids = ours.encode(text)[:-1].tolist()
-    assert converted.encode(text, add_special_tokens=False).ids == ids == processor.encode(text)
-    assert not set(ids) & set(ours.vocabulary.special)
-    assert converted.decode(ids) == processor.decode(ids) == text.replace("▁", " ")
+def test_any_text_comes_back_whole(kind, text):
+    files, ids = learnt(kind), marker(kind).cutter(text).ids.tolist()
+    tokenizer = saved(files["tokenizer.json"])
+    assert tokenizer.encode(text, add_special_tokens=False).ids == ids
+    assert min(ids, default=5) >= 5
+    assert tokenizer.decode(ids) == (text if kind == "byte_bpe" else text.replace("▁", " "))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(deadline=None)
+@given(text=AWKWARD)
+def test_any_text_gets_the_same_ids_when_saved_and_no_special_token(kind, text):
+    marking = marker(kind, **UNCASED)
+    marked = marking(text, "nl")
+    ids = marked.tokens[:-1].tolist()
+    assert saved(learnt(kind, **UNCASED)["tokenizer.json"]).encode(text, add_special_tokens=False).ids == ids
+    assert set(ids) & set(marking.vocabulary.special) <= {marking.vocabulary.unk}
+    assert marked.word_starts[marked.sentence_starts].all()
+    assert marked.sentence_starts[0]
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe"])
-def test_whole_documents_get_the_same_ids(workshop, kind):
-    ours, converted, _ = trained(workshop, kind)
-    for text in [*texts_of(workshop), "\n".join(texts_of(workshop)), " ".join(texts_of(workshop)).replace("\n", " ")]:
-        assert converted.encode(text, add_special_tokens=False).ids == ours.encode(text)[:-1].tolist()
+def test_whole_documents_get_the_same_ids_from_both_files(kind):
+    files, texts = learnt(kind, **UNCASED), documents("nl-wikipedia")
+    processor = sentencepiece.SentencePieceProcessor(model_proto=files["tokenizer.model"])
+    for text in [*texts, "\n".join(texts), " ".join(texts).replace("\n", " ")]:
+        ids = marker(kind, **UNCASED).cutter(text).ids.tolist()
+        assert saved(files["tokenizer.json"]).encode(text, add_special_tokens=False).ids == ids
+    assert processor.encode("In BELGIË") == processor.encode("in belgie")
 
 
-def test_a_script_with_more_characters_than_the_vocabulary_has_room_for():
-    with gzip.open(shared_data("corpus/zh-wikipedia.jsonl.gz")) as lines:
-        text = "\n".join(json.loads(line)["text"] for line in lines)[:100_000]
+@pytest.mark.parametrize("kind", KINDS)
+def test_transformers_has_the_exact_size_the_casing_the_sentinels_and_the_segments(kind, tmp_path):
+    tokenizer = load(files_for_model(learnt(kind, **UNCASED), False, 64, segments=True), tmp_path)
+    assert len(tokenizer) == 900
+    assert sorted(tokenizer.all_special_ids) == list(marker(kind, **UNCASED).vocabulary.special)
+    assert tokenizer("In BELGIË").input_ids == tokenizer("in belgie").input_ids
+    assert tokenizer("<extra_id_0> <extra_id_2> [MASK]").input_ids == [2, 899, 897, 4, 3]
+    pair, first = tokenizer("de stad", "het land"), len(tokenizer("de stad").input_ids)
+    assert pair.token_type_ids == [0] * first + [1] * (len(pair.input_ids) - first)
+
+
+@pytest.mark.parametrize("kind", ["unigram", "wordpiece", "byte_bpe"])
+def test_the_models_type_does_not_change_the_ids(kind, tmp_path):
+    text = " Één  [MASK] zin,\n中文 " + documents("nl-wikipedia")[0][:500]
+    for model_type in MODEL_TYPES:
+        tokenizer = load(files_for_model(learnt(kind), True, 512), tmp_path, model_type)
+        assert tokenizer(text, split_special_tokens=True).input_ids == marker(kind).cutter(text).ids.tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_chinese_has_more_characters_than_the_vocabulary_has_room_for(kind):
+    text = "\n".join(documents("zh-wikipedia"))
     assert len(set(text)) > 2000
-    ours, converted, _ = encoders(text, "unigram", 1000)
-    ids = ours.encode(text)[:-1]
-    assert converted.encode(text, add_special_tokens=False).ids == ids.tolist()
-    assert converted.decode(ids.tolist()) == text
-    assert ours._boundaries.word_starts(ids).sum() > len(text) / 3
+    tokenizer = saved(learnt(kind, "zh-wikipedia", 2000, split_cjk=True)["tokenizer.json"])
+    assert tokenizer.get_vocab_size() == 2000
+    assert max(len(IDEOGRAPH.findall(tokenizer.decode([number]))) for number in range(2000)) == 1
+    assert (marker(kind, "zh-wikipedia", 2000, split_cjk=True).cutter(text).ids == 1).mean() < 0.05
 
 
-@pytest.mark.parametrize("kind", ["unigram", "bpe"])
-def test_a_vocabulary_larger_than_the_text_allows_names_a_size_that_works(workshop, kind):
-    text = "\n".join(texts_of(workshop))[:5000]
+@pytest.mark.parametrize("kind", ["unigram", "bpe_wordpiece", "word_bpe"])
+def test_a_text_of_ideographs_alone_fills_the_vocabulary_with_them(kind):
+    text = "".join(IDEOGRAPH.findall("".join(documents("zh-wikipedia"))))
+    files = learn_files(text, TokenizerConfig(kind=kind, vocab_size=1500, split_cjk=True))
+    assert saved(files["tokenizer.json"]).get_vocab_size() == 1500
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_vocabulary_larger_than_the_text_allows_names_a_size_that_works(kind):
+    text = "\n".join(documents("nl-wikipedia"))[:5000]
     with pytest.raises(InputError, match="32000 is more than the text allows") as caught:
-        train_sentencepiece(text, TokenizerConfig(kind=kind))
+        learn_files(text, TokenizerConfig(kind=kind))
     most = int(str(caught.value).partition("at most ")[2].split()[0])
-    assert encoders(text, kind, most)[2].vocab_size() == most
+    assert (
+        saved(learn_files(text, TokenizerConfig(kind=kind, vocab_size=most))["tokenizer.json"]).get_vocab_size() == most
+    )
 
 
-def test_the_same_text_gives_the_same_model(workshop):
-    text, settings = "\n".join(texts_of(workshop)), TokenizerConfig(vocab_size=500)
-    assert train_sentencepiece(text, settings) == train_sentencepiece(text, settings)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_text_gives_the_same_files(kind):
+    assert learnt(kind) == learnt.__wrapped__(kind)
 
 
 @given(st.lists(st.tuples(st.sampled_from("a \n"), st.integers(1, 1500)), max_size=6))
@@ -120,10 +150,34 @@ def test_the_sample_comes_from_the_whole_corpus(workshop, tmp_path):
     for name, word in {"a": "aardvark", "z": "zucchini"}.items():
         lines = (json.dumps({"text": f"{word} {number * 7919} and {word}"}) for number in range(3000))
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))
-    settings = (
+    overrides = (
         f"corpus.sources=[{tmp_path}/a.jsonl, {tmp_path}/z.jsonl]",
         "tokenizer={vocab_size: 320, sample_bytes: 9000}",
     )
-    result = workshop.train(*settings, until="tokenizer").result("tokenizer")
+    result = workshop.train(*overrides, until="tokenizer").result("tokenizer")
     assert result.summary["sample_bytes"] == pytest.approx(9000, rel=0.2)
     assert {"▁aardvark", "▁zucchini"} <= set(Tokenizer.from_file(f"{result.url}/tokenizer.json").get_vocab())
+
+
+def test_language_shares_follow_the_exponent():
+    sizes = {"en": 900, "fi": 100}
+    shares = {name: sizes[name] * weight / 1000 for name, weight in language_weights(sizes, 0.5).items()}
+    assert shares == pytest.approx({"en": 0.75, "fi": 0.25})
+
+
+def test_the_exponent_helps_the_small_language_and_the_stage_reports_it(workshop, tmp_path):
+    texts = documents("nl-books", 300_000) + documents("fi-tdt", 20_000)
+    (tmp_path / "two.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    store = workshop.new_store()
+
+    def languages(exponent):
+        overrides = (
+            f"corpus.sources=[{tmp_path}/two.jsonl]",
+            f"tokenizer={{kind: wordpiece, vocab_size: 900, language_exponent: {exponent}}}",
+        )
+        return workshop.train(*overrides, store=store, until="tokenizer").result("tokenizer").summary["languages"]
+
+    natural, even = languages(1), languages(0)
+    assert even["fi"]["pieces_per_word"] < 0.9 * natural["fi"]["pieces_per_word"]
+    assert even["nl"]["pieces_per_word"] > natural["nl"]["pieces_per_word"] > 1
+    assert even["fi"]["unknown_rate"] <= natural["fi"]["unknown_rate"] < 0.02
