@@ -5,68 +5,41 @@ from __future__ import annotations
 import logging
 import os
 import secrets
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 from unittest import mock
 
 import psutil
 
 from orchestrator.compute import reaper
-from orchestrator.steps.job import Capacity
+from orchestrator.errors import InputError, StoppedError
 from orchestrator.steps.stopping import uninterruptible
+
+if TYPE_CHECKING:
+    from orchestrator.compute.ray_compute import RayCompute
+
+SUPPORTED_RAY = "2.61"
+TOKEN_REMEDY = "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token"
+OBJECT_STORE_BYTES = 256 << 20
+"""Only handles on files pass through the object store. Ray's default would claim 30% of the memory."""
 
 # A socket's path may have 107 bytes, and Ray adds over 60 to its temporary folder's.
 _LONGEST_TEMPORARY_FOLDER = 20
-# Only handles on files pass through the object store. Ray's default would claim 30% of the memory.
-_OBJECT_STORE_BYTES = 256 << 20
 
 # Ray reads the token once in a process's life, so every cluster that this process starts has the same one.
 _TOKEN = secrets.token_hex(32)
 
-_PRIVATE_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on the loopback interface.
+_WITHOUT_DASHBOARD = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",  # Only the dashboard reads it.
     "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-
-
-class RayCompute:
-    def __init__(self, private: bool) -> None:
-        from orchestrator.compute.pool import Pool
-
-        self._private = private
-        self._pool = Pool()
-
-    def cpus(self) -> int:
-        from orchestrator.compute.nodes import staying_nodes
-
-        return sum(node.cpus for node in staying_nodes())
-
-    def capacity(self) -> Capacity:
-        from orchestrator.compute.nodes import capacity
-
-        return replace(capacity(), can_grow=not self._private)
-
-    def map(
-        self, function: Callable[[Any], Any], tasks: Sequence[Any], workers: int | None = None
-    ) -> Iterator[tuple[int, Any]]:
-        return self._pool.map(function, tasks, workers or max(1, self.cpus()))
-
-    def run_ranks(self, function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float) -> None:
-        from orchestrator.compute.ranks import run_ranks
-
-        self._pool.shrink(0)  # The ranks need those CPUs.
-        run_ranks(function, workers, poll, timeout)
-
-    def close(self) -> None:
-        self._pool.shrink(0)
 
 
 @contextmanager
@@ -77,7 +50,9 @@ def connect() -> Iterator[RayCompute]:
         private = not connected and not os.environ.get("RAY_ADDRESS")
         if not connected:
             stack.enter_context(_private_cluster() if private else _joined_cluster())
-        compute = RayCompute(private)
+        from orchestrator.compute.ray_compute import RayCompute  # Only now, since Ray reads its settings on import.
+
+        compute = RayCompute(shared=not private)
         stack.callback(compute.close)
         yield compute
 
@@ -86,7 +61,20 @@ def connect() -> Iterator[RayCompute]:
 def _joined_cluster() -> Iterator[None]:
     import ray
 
-    ray.init(logging_level=logging.WARNING)
+    cluster = f"the cluster at {os.environ['RAY_ADDRESS']}"
+    if not ray.__version__.startswith(f"{SUPPORTED_RAY}."):
+        remedy = f"Start it with: pip install 'ray[default,train]~={SUPPORTED_RAY}.0'"
+        raise InputError(f"{cluster} is joined with Ray {ray.__version__}, and we need {SUPPORTED_RAY}. {remedy}")
+    try:
+        ray.init(logging_level=logging.WARNING)
+    except ray.exceptions.AuthenticationError:
+        raise InputError(f"{cluster} refuses this machine's token. {TOKEN_REMEDY}") from None
+    except ConnectionError as error:
+        raise StoppedError(f"{cluster} does not answer: {error}") from None
+    except RuntimeError as error:
+        if "Version mismatch" not in str(error):
+            raise
+        raise InputError(f"{cluster} and this process need the same Ray and Python. {error}") from None
     try:
         yield
     finally:
@@ -96,39 +84,60 @@ def _joined_cluster() -> Iterator[None]:
 
 @contextmanager
 def _private_cluster() -> Iterator[None]:
-    short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
-    folder = tempfile.mkdtemp(prefix="ray-", dir=None if short_enough else "/tmp")
-    # A token of its own keeps the machine's other users out, and leaves nothing in the home folder.
-    environment = _PRIVATE_ENVIRONMENT | {"RAY_AUTH_TOKEN": _TOKEN}
-    others = set(psutil.Process().children(recursive=True))
-    watcher = None
-
-    def ours() -> set[psutil.Process]:
-        return set(psutil.Process().children(recursive=True)) - others
-
-    with mock.patch.dict(os.environ, environment):
+    environment = {
+        # A token of its own keeps the machine's other users out, and leaves nothing in the home folder.
+        "RAY_AUTH_TOKEN": _TOKEN,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on the loopback interface.
+    }
+    with mock.patch.dict(os.environ, environment), own_processes() as own:
         import ray
-        from ray._private import node, ray_constants
+        from ray._private import ray_constants
 
+        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                object_store_memory=OBJECT_STORE_BYTES,
+                logging_level=logging.WARNING,
+                _temp_dir=own.folder,
+            )
+        own.watch()
+        yield
+
+
+class OwnProcesses:
+    """The processes that are started from now on, and a temporary folder for them."""
+
+    def __init__(self) -> None:
+        short_enough = len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER
+        self.folder = tempfile.mkdtemp(prefix="ray-", dir=None if short_enough else "/tmp")
+        self.watcher: subprocess.Popen[bytes] | None = None
+        self._others = set(psutil.Process().children(recursive=True))
+
+    def now(self) -> set[psutil.Process]:
+        return set(psutil.Process().children(recursive=True)) - self._others
+
+    def watch(self) -> None:
+        """Has them ended even if this process is killed."""
+        self.watcher = reaper.watch(self.now(), self.folder)
+
+
+@contextmanager
+def own_processes() -> Iterator[OwnProcesses]:
+    """For starting Ray. It ends what was started within it, and nothing else on the machine."""
+    with mock.patch.dict(os.environ, _WITHOUT_DASHBOARD):
+        import ray
+        from ray._private import node
+
+        own = OwnProcesses()
         try:
             # The API server asks cloud metadata addresses at start-up, even with the dashboard and usage stats off.
-            with (
-                mock.patch.object(node.Node, "start_api_server"),
-                mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-            ):
-                ray.init(
-                    address="local",
-                    include_dashboard=False,
-                    object_store_memory=_OBJECT_STORE_BYTES,
-                    logging_level=logging.WARNING,
-                    _temp_dir=folder,
-                )
-            watcher = reaper.watch(ours(), folder)
-            yield
+            with mock.patch.object(node.Node, "start_api_server"):
+                yield own
         finally:
             with uninterruptible():
-                before_shutdown = ours()
+                before_shutdown = own.now()
                 ray.shutdown()
-                reaper.clean_up(before_shutdown | ours(), folder)
-                if watcher:
-                    watcher.communicate()
+                reaper.clean_up(before_shutdown | own.now(), own.folder)
+                if own.watcher:
+                    own.watcher.communicate()

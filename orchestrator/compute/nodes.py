@@ -1,12 +1,15 @@
-"""What the cluster's machines can hold right now."""
+"""What the cluster's machines can hold right now, and what is still to come."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import os
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
 
 import ray
 from ray._private.state import state
 
+from orchestrator.errors import InputError
 from orchestrator.steps.job import Capacity
 
 
@@ -15,24 +18,70 @@ class Node(NamedTuple):
     gpus: int
 
 
-def staying_nodes() -> list[Node]:
-    """The nodes that are alive and not being drained."""
+def staying_nodes() -> list[dict[str, Any]]:
+    """Ray's entries for the nodes that are alive and not being drained."""
     draining = state.get_draining_nodes()
-    return [
-        Node(int(node["Resources"].get("CPU", 0)), int(node["Resources"].get("GPU", 0)))
-        for node in ray.nodes()
-        if node["Alive"] and node["NodeID"] not in draining
-    ]
+    return [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
 
 
-def capacity() -> Capacity:
-    nodes = staying_nodes()
+def total_cpus() -> int:
+    return sum(int(node["Resources"].get("CPU", 0)) for node in staying_nodes())
+
+
+def own_gpus() -> int:
+    """On a worker: the GPUs that Ray has on this node."""
+    here = ray.get_runtime_context().get_node_id()
+    return next(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["NodeID"] == here)
+
+
+def room(shared: bool) -> list[Node]:
+    """What each staying node has for our ranks. On a `shared` cluster that is what is free, and what they hold."""
+    free, held = (state.available_resources_per_node(), _held_by_our_ranks()) if shared else ({}, {})
+
+    def count(node: dict[str, Any], resource: str) -> int:
+        total, name = node["Resources"].get(resource, 0), node["NodeID"]
+        ours = free.get(name, {}).get(resource, 0) + held.get(name, {}).get(resource, 0)
+        return int(min(total, ours) if shared else total)
+
+    return [Node(count(node, "CPU"), count(node, "GPU")) for node in staying_nodes()]
+
+
+def capacity(shared: bool) -> Capacity:
+    expected = promised("GPUS") if shared else None
+    coming = shared and (bool(expected) if expected is not None else bool(_autoscaler_limits().get("GPU")))
     # Dead nodes count here: a run that has lost its GPUs must wait for them, not carry on at a crawl on CPUs.
-    has_gpus = any(node["Resources"].get("GPU") for node in ray.nodes())
-    ranks = sum(node.gpus if has_gpus else node.cpus for node in nodes)
+    has_gpus = coming or any(node["Resources"].get("GPU") for node in ray.nodes())
+    ranks = sum(node.gpus if has_gpus else node.cpus for node in room(shared))
     leaving = set(state.get_draining_nodes())
     if leaving:
-        job, table = ray.get_runtime_context().get_job_id(), ray.util.placement_group_table()
-        groups = [group for name, group in table.items() if name.endswith(job) and group["state"] == "CREATED"]
-        leaving &= {node for group in groups for node in group["bundles_to_node_id"].values()}
-    return Capacity(ranks, has_gpus, frozenset(leaving))
+        leaving &= set(_held_by_our_ranks())
+    return Capacity(ranks, has_gpus, frozenset(leaving), can_grow=shared, promised=expected or 0)
+
+
+def promised(resource: str) -> int | None:
+    """The `CPUS` or `GPUS` that the cluster will have once all its workers have started, if the launcher has said."""
+    name = f"ORCHESTRATOR_{resource}"
+    text = os.environ.get(name, "").strip()
+    if text and not text.isdecimal():
+        raise InputError(f"{name} should be a whole number, not {text!r:.60}")
+    return int(text) if text else None
+
+
+def ask_autoscaler(resource: str, count: int) -> None:
+    """The request stands until the next one. Ranks alone would never ask, since they start only where there is room."""
+    from ray.autoscaler.sdk import request_resources
+
+    request_resources(bundles=[{resource: 1}] * count)
+
+
+def _autoscaler_limits() -> dict[str, int]:
+    return state.get_max_resources_from_cluster_config() or {}
+
+
+def _held_by_our_ranks() -> dict[str, Counter[str]]:
+    job, held = ray.get_runtime_context().get_job_id(), defaultdict[str, Counter[str]](Counter)
+    for name, group in ray.util.placement_group_table().items():
+        if name.endswith(job) and group["state"] == "CREATED":
+            for index, node in group["bundles_to_node_id"].items():
+                held[node].update(group["bundles"][index])
+    return held

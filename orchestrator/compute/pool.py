@@ -37,6 +37,9 @@ class Pool:
     def __init__(self) -> None:
         self._actors: list[Any] = []
 
+    def __len__(self) -> int:
+        return len(self._actors)
+
     def shrink(self, size: int) -> None:
         while len(self._actors) > size:
             ray.kill(self._actors.pop())

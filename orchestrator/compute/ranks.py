@@ -14,7 +14,7 @@ from ray.train.torch import TorchTrainer, get_device
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from orchestrator.compute.meeting import MeetingConfig
-from orchestrator.compute.nodes import capacity, staying_nodes
+from orchestrator.compute.nodes import Node
 from orchestrator.errors import OrchestratorError
 from orchestrator.steps.job import RanksLostError, RanksNotPlacedError
 
@@ -22,18 +22,27 @@ _POLL_SECONDS = 0.5
 _SECONDS_TO_PLACE = 120
 
 
-def run_ranks(function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float) -> None:
+def run_ranks(
+    function: Callable[[], None],
+    workers: int,
+    poll: Callable[[], None],
+    timeout: float,
+    gpus: bool,
+    threads: int,
+    spread: bool,
+) -> None:
     os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(timeout)
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", str(_POLL_SECONDS))
     os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(_SECONDS_TO_PLACE))
-    gpus = capacity().gpus
-    threads = _threads_per_gpu() if gpus else _threads_per_rank(workers)
     with tempfile.TemporaryDirectory(prefix="ray-train-") as scratch:
         trainer = TorchTrainer(
             partial(_run_rank, function, threads),
             torch_config=MeetingConfig(timeout_s=max(int(timeout), 60), meeting_file=f"{scratch}/meeting"),
             scaling_config=train.ScalingConfig(
-                num_workers=workers, use_gpu=gpus, resources_per_worker={"GPU": 1} if gpus else {"CPU": threads}
+                num_workers=workers,
+                use_gpu=gpus,
+                resources_per_worker={"GPU": 1} if gpus else {"CPU": threads},
+                placement_strategy="STRICT_SPREAD" if spread else "PACK",
             ),
             run_config=train.RunConfig(
                 name=uuid.uuid4().hex,
@@ -62,14 +71,10 @@ def run_ranks(function: Callable[[], None], workers: int, poll: Callable[[], Non
         raise _explain(failures[0])
 
 
-def _threads_per_gpu() -> int:
-    """An offloaded optimiser runs on these."""
-    return max(1, min((node.cpus // node.gpus for node in staying_nodes() if node.gpus), default=1))
-
-
-def _threads_per_rank(workers: int) -> int:
+def threads_for(workers: int, gpus: bool, nodes: list[Node]) -> int:
     """The most CPUs that each rank can have, with all of a rank's on one node."""
-    nodes = staying_nodes()
+    if gpus:  # An offloaded optimiser runs on these.
+        return max(1, min((node.cpus // node.gpus for node in nodes if node.gpus), default=1))
     most = max((node.cpus for node in nodes), default=1)
     return next((n for n in range(most, 0, -1) if sum(node.cpus // n for node in nodes) >= workers), 1)
 

@@ -42,6 +42,9 @@ class Capacity:
     leaving: frozenset[str] = frozenset()
     """The nodes that run ranks and are being drained, as a spot node is shortly before it goes."""
     can_grow: bool = False
+    """Whether this is a cluster that we have joined, and not a private one on this machine."""
+    promised: int = 0
+    """The GPUs that the launcher says there will be, once all workers have started."""
 
 
 class Compute(Protocol):
@@ -55,8 +58,23 @@ class Compute(Protocol):
     ) -> Iterator[tuple[int, Any]]:
         """Yields (index, result) as tasks finish. Each worker keeps its copy of `function` from task to task."""
 
+    def call(self, function: Callable[[], Any], side_by_side: int, poll: Callable[[], None]) -> Any:
+        """Returns `function()` from a worker that has one GPU, or else its share of the CPUs among so many calls.
+
+        Threads may call at once. `poll` is called here meanwhile, and ends the work by raising.
+        """
+
     def capacity(self) -> Capacity:
-        """What the nodes that are alive and staying can hold."""
+        """What the nodes that are alive and staying can hold, beside the work of others."""
+
+    def make_room(self, ranks: int) -> None:
+        """Frees what `map` holds, and asks a cluster that scales by itself for this many ranks. 0 withdraws that."""
+
+    def part(self, parts: int) -> Compute:
+        """A view that keeps to one of so many equal parts of the cluster, for runs that go on side by side."""
+
+    def on_every_node(self, function: Callable[[], Any]) -> dict[str, Any]:
+        """What `function` returns on each node, by the node's name."""
 
     def run_ranks(self, function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float) -> None:
         """Runs `function` once on each rank of a torch.distributed group, and calls `poll` here while they work.
@@ -86,6 +104,8 @@ class Job:
     """What `step.find_inputs` found."""
     compute: Compute
     progress: Progress = field(default_factory=Progress)
+    side_by_side: int = 1
+    """How many steps are being built at once, this one included."""
 
     def map(
         self,

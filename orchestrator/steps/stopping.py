@@ -10,13 +10,18 @@ from typing import Any
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 _deferrals: list[threading.Event] = []
+signalled = threading.Event()
+"""Set once a signal has asked this process to stop, so that nothing starts the run again."""
 
 
 def _on_signal(number: int, frame: Any) -> None:
+    signalled.set()
     # A scheduler may signal twice. Only a person's second Ctrl-C means "do not wait for the checkpoint".
-    if not _deferrals or (number == signal.SIGINT and _deferrals[-1].is_set()):
+    waiting = list(_deferrals)
+    if not waiting or (number == signal.SIGINT and all(event.is_set() for event in waiting)):
         raise KeyboardInterrupt
-    _deferrals[-1].set()
+    for event in waiting:
+        event.set()
 
 
 @contextmanager
@@ -47,8 +52,8 @@ def uninterruptible() -> Iterator[None]:
 @contextmanager
 def deferred_stop() -> Iterator[threading.Event]:
     """Within this block a signal only sets the event, and the block is trusted to stop soon."""
-    _deferrals.append(threading.Event())
+    _deferrals.append(event := threading.Event())
     try:
-        yield _deferrals[-1]
+        yield event
     finally:
-        _deferrals.pop()
+        _deferrals.remove(event)

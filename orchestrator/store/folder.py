@@ -49,8 +49,7 @@ class StoredFile:
     def read(self) -> bytes:
         """The whole content, checked against what was written."""
         data = self._fetch(None, None)
-        if len(data) != self.size or checksum(data) != self.checksum:
-            raise DamagedError(f"{self.url} is damaged: its checksum is not the one that was recorded")
+        self._compare(checksum(data))
         return data
 
     def read_range(self, start: int, stop: int, expected_checksum: str) -> bytes:
@@ -66,8 +65,11 @@ class StoredFile:
         filesystem, path = connect(self.url)
         filesystem.get_file(path, str(target))
         with target.open("rb") as stream:
-            if checksum_of_stream(stream) != self.checksum:
-                raise DamagedError(f"{self.url} is damaged: its checksum is not the one that was recorded")
+            self._compare(checksum_of_stream(stream))
+
+    def _compare(self, found: str) -> None:
+        if found != self.checksum:
+            raise DamagedError(f"{self.url} is damaged: its checksum is not the one that was recorded")
 
     @patient
     def _fetch(self, start: int | None, stop: int | None) -> bytes:

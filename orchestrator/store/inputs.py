@@ -20,6 +20,7 @@ from orchestrator.store.filesystem import connect, is_local, scheme_of
 from orchestrator.store.folder import checksum, checksum_of_stream
 from orchestrator.store.remote import CHUNK_BYTES, RemoteFile, is_http
 from orchestrator.store.retries import patient
+from orchestrator.store.uploads import original_digest
 
 # Smaller files are hashed faster than a cache entry is looked up and kept.
 _CACHE_HASHES_FROM_BYTES = 8 << 20
@@ -66,7 +67,7 @@ def find_files(pattern: str, key: str | None = None, *, without: Collection[str]
     `key` is the config key to blame when there are none. The files and folders in `without` are left out too, unless
     the pattern itself names them or starts inside them.
     """
-    skipped = tuple(folder for place in without if not f"{pattern}/".startswith(folder := f"{place.rstrip('/')}/"))
+    skipped = _skipped(pattern, without)
     try:
         files = _find_local(pattern, skipped) if is_local(pattern) else _find_remote(pattern, skipped)
     except FileNotFoundError:
@@ -84,7 +85,20 @@ def _is_hidden(relative_path: str) -> bool:
     return any(part.startswith(".") or part == "__MACOSX" for part in relative_path.split("/"))
 
 
+def local_size(pattern: str, without: Collection[str] = ()) -> int:
+    """The bytes that `find_files` would have to hash for a local pattern."""
+    return sum(path.stat().st_size for path in _local_paths(pattern, _skipped(pattern, without)))
+
+
+def _skipped(pattern: str, without: Collection[str]) -> tuple[str, ...]:
+    return tuple(folder for place in without if not f"{pattern}/".startswith(folder := f"{place.rstrip('/')}/"))
+
+
 def _find_local(pattern: str, skipped: tuple[str, ...]) -> list[InputFile]:
+    return [_identify_on_disk(path) for path in _local_paths(pattern, skipped)]
+
+
+def _local_paths(pattern: str, skipped: tuple[str, ...]) -> list[Path]:
     # Brackets in the part of the path that exists are a folder's name, not a pattern.
     root = next(path for path in (Path(pattern), *Path(pattern).parents) if path.exists())
     rest = os.path.relpath(pattern, root)
@@ -96,12 +110,12 @@ def _find_local(pattern: str, skipped: tuple[str, ...]) -> list[InputFile]:
             paths.update(match / name for name in names if not _is_hidden(name))
         else:
             paths.add(match)
-    wanted = (path for path in paths if path.is_file() and not f"{path}/".startswith(skipped))
-    return [_identify_on_disk(path) for path in wanted]
+    return [path for path in paths if path.is_file() and not f"{path}/".startswith(skipped)]
 
 
 def _identify_on_disk(path: Path) -> InputFile:
-    return InputFile(str(path), path.stat().st_size, _content_hash(path))
+    size = path.stat().st_size
+    return InputFile(str(path), size, original_digest(str(path), size) or _content_hash(path))
 
 
 def _stamp(path: Path) -> str:
@@ -136,7 +150,8 @@ def _find_remote(pattern: str, skipped: tuple[str, ...]) -> list[InputFile]:
     if is_http(pattern):
         return [_identify_on_server(pattern, patiently=False)]
     filesystem, path = connect(pattern)
-    matches = filesystem.glob(path, detail=True) if glob.has_magic(path) else {path: filesystem.info(path)}
+    is_pattern = glob.has_magic(path) and not filesystem.exists(path)  # A name may hold brackets too.
+    matches = filesystem.glob(path, detail=True) if is_pattern else {path: filesystem.info(path)}
     files: dict[str, dict[str, Any]] = {}
     for match, details in matches.items():
         if details["type"] == "directory":
@@ -155,7 +170,8 @@ def _identify_on_server(url: str, patiently: bool) -> InputFile:
 
 
 def _identify(url: str, details: dict[str, Any]) -> InputFile:
-    tag = next((details[name] for name in ("ETag", "etag", "blob_id") if details.get(name)), None)
+    tags = (details[name] for name in ("ETag", "etag", "blob_id") if details.get(name))
+    tag = original_digest(url, details.get("size")) or next(tags, None)
     if tag and details.get("size") is not None:
         return InputFile(url, details["size"], str(tag).strip('"'))
     with RemoteFile(url) as file, io.BufferedReader(file, CHUNK_BYTES) as stream:

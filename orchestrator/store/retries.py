@@ -36,15 +36,19 @@ def patience(seconds: float) -> Iterator[None]:
 
 
 @contextmanager
-def first_contact(failure: str, key: str | None = None) -> Iterator[None]:
-    """A store that fails from the start is more likely a wrong address than an outage, so this raises InputError."""
+def first_contact(failure: str, key: str | None = None, seconds: float = _FIRST_CONTACT_SECONDS) -> Iterator[None]:
+    """Gives up within seconds, since the address may be wrong. A refusal is an InputError.
+
+    Silence from a run's store, the one that has a config `key`, is a StoppedError: a launcher should try again.
+    """
     try:
-        with patience(_FIRST_CONTACT_SECONDS):
+        with patience(seconds):
             yield
     except Exception as error:  # Each fsspec back end raises its own client's errors.
         if isinstance(error, OrchestratorError) and not isinstance(error, StoppedError):
             raise
-        raise InputError(f"{failure}: {getattr(error, 'strerror', None) or error.__cause__ or error}", key) from None
+        message = f"{failure}: {getattr(error, 'strerror', None) or error.__cause__ or error}"
+        raise (StoppedError(message) if key and isinstance(error, StoppedError) else InputError(message, key)) from None
 
 
 def patient(method: Method) -> Method:

@@ -20,19 +20,34 @@ from orchestrator.training.mailbox import Request, read_status, send_request
 from orchestrator.training.metrics import METRICS
 from orchestrator.training.steps import settings_of
 
+# Machines that were asked for together arrive one by one, and a start with the first would soon be a restart.
+_SECONDS_FOR_THE_NEXT_GPU = 120
+# What is free lags behind what has happened, so a change must last before it counts.
+_SECONDS_TO_SETTLE = 2
+
 
 def build(job: Job) -> dict[str, Any]:
+    try:
+        return _supervise(job)
+    finally:
+        job.compute.make_room(0)
+
+
+def _supervise(job: Job) -> dict[str, Any]:
     train, output = settings_of(job.config), job.output
     parent = job.inputs[0].url if job.inputs else None
     failures, best, last_placed = 0, _latest_checkpoint(output), time.monotonic()
     if parent and not best and not Folder(parent).exists(MANIFEST):
         kept = catalog.list_steps(Folder(parent.rsplit("/", 2)[0]))
         raise InputError(f"is no checkpoint of that run, which has kept {kept}", "train.continue_from.step")
+    linger = _SECONDS_FOR_THE_NEXT_GPU if job.compute.capacity().promised else _SECONDS_TO_SETTLE
     while True:
-        workers, attempt = _wait_for_workers(job), uuid.uuid4().hex[:8]
+        workers, attempt = _wait_for_workers(job, linger), uuid.uuid4().hex[:8]
+        linger = _SECONDS_TO_SETTLE
         device = "GPU" if job.compute.capacity().gpus else "CPU"
         job.progress.begin(f"train: starting {workers} {device} worker{'s' * (workers > 1)}")
-        assignment = Assignment(job.config, job.needs["tokenizer"], job.needs["tokens"], output, attempt, parent)
+        tokenizer, tokens = job.needs["tokenizer"], job.needs["tokens"]
+        assignment = Assignment(job.config, tokenizer, tokens, output, attempt, parent, job.needs)
         lost = None
         with deferred_stop() as stop:
             try:
@@ -73,16 +88,24 @@ def _finish(output: Folder, summary: dict[str, Any]) -> dict[str, Any]:
     return summary
 
 
-def _wait_for_workers(job: Job) -> int:
-    train = settings_of(job.config)
+def _wait_for_workers(job: Job, linger: float) -> int:
+    """Waits for the fewest workers that will do, and then for more until none has come for `linger` seconds."""
+    train, capacity = settings_of(job.config), job.compute.capacity()
     least = train.workers.min if train.workers else 1
-    deadline = time.monotonic() + 60 * train.timeout_minutes
-    if job.compute.capacity().ranks < least:
-        job.progress.begin(f"train: waiting until the cluster holds {least} workers again")
-    while (workers := _workers_that_fit(job)) < least:
-        if time.monotonic() > deadline:
+    most = train.workers.max if train.workers else capacity.promised or max(1, _workers_that_fit(job))
+    job.compute.make_room(most)
+    began = changed = time.monotonic()
+    workers, told = _workers_that_fit(job), False
+    while workers < least or (workers < most and capacity.can_grow and time.monotonic() - changed < linger):
+        waited = time.monotonic() - began
+        if workers < least and waited > 60 * train.timeout_minutes:
             raise StoppedError(f"the cluster has held fewer than {least} workers for {train.timeout_minutes:g} minutes")
-        time.sleep(1)
+        if not told and waited > 2 * _SECONDS_TO_SETTLE:
+            told, device = True, "GPU" if capacity.gpus else "CPU"
+            job.progress.begin(f"train: waiting for {device} workers: there is room for {workers} of {most}")
+        time.sleep(0.25)
+        if (now := _workers_that_fit(job)) != workers:
+            workers, changed = now, time.monotonic()
     return workers
 
 
@@ -97,6 +120,7 @@ class _Watch:
     def __init__(self, job: Job, attempt: str, workers: int, stop: threading.Event) -> None:
         self.job, self.attempt, self.workers, self.stop = job, attempt, workers, stop
         self.sent, self.notes, self.training = Request.NONE, 0, False
+        self.last_full = time.monotonic()
 
     def __call__(self) -> None:
         # Trouble with the store is the ranks' to ride out or to report.
@@ -115,7 +139,9 @@ class _Watch:
             return Request.LEAVE_NOW, "saving a checkpoint before stopping; Ctrl-C again stops at once"
         if self.job.compute.capacity().leaving:
             return Request.LEAVE_NOW, "a node is being drained: saving, to go on without it"
-        if _workers_that_fit(self.job) > self.workers:
+        if _workers_that_fit(self.job) <= self.workers:
+            self.last_full = time.monotonic()
+        elif time.monotonic() - self.last_full > _SECONDS_TO_SETTLE:
             return Request.LEAVE_AT_CHECKPOINT, "the cluster has grown: more workers join at the next checkpoint"
         return Request.NONE, ""
 

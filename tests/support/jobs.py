@@ -1,6 +1,7 @@
 """Builds steps in the test's own process, without Ray."""
 
 import pickle
+import threading
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -8,6 +9,8 @@ from orchestrator.steps.job import WORK, Capacity, Job
 from orchestrator.steps.result import Result, describe_files
 from orchestrator.store.folder import Folder
 from tests.support.ranks import run_on_ranks
+
+_ONE_AT_A_TIME = threading.Lock()  # Threads share torch's random numbers.
 
 
 class InProcess:
@@ -25,8 +28,22 @@ class InProcess:
         for index in reversed(range(len(tasks))):
             yield index, pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(tasks[index])))))
 
+    def call(self, function, side_by_side, poll):
+        with _ONE_AT_A_TIME:
+            poll()
+            return pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(function))()))
+
     def capacity(self):
         return Capacity(self.ranks)
+
+    def make_room(self, ranks):
+        pass
+
+    def part(self, parts):
+        return self
+
+    def on_every_node(self, function):
+        return {"here": pickle.loads(pickle.dumps(function))()}
 
     def run_ranks(self, function, workers, poll, timeout):
         run_on_ranks(self.wrap(function), workers, poll, threads=self.threads)

@@ -1,0 +1,84 @@
+"""The `Compute` of a Ray cluster that this process is connected to."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from orchestrator.compute import nodes
+from orchestrator.compute.calls import call
+from orchestrator.compute.everywhere import on_every_node
+from orchestrator.compute.pool import Pool
+from orchestrator.steps.job import Capacity
+
+
+class RayCompute:
+    def __init__(self, shared: bool, parts: int = 1, whole: RayCompute | None = None) -> None:
+        """A `shared` cluster may run others' work, and may grow."""
+        self._shared, self._parts, self._whole = shared, parts, whole or self
+        self._pool = Pool()
+        self._pools: list[Pool] = []
+        self._whole._pools.append(self._pool)
+        self._asked = 0
+        self._shrinking = threading.Lock()
+
+    def part(self, parts: int) -> RayCompute:
+        return RayCompute(self._shared, self._parts * parts, self._whole)
+
+    def cpus(self) -> int:
+        return self._share_of(max(nodes.total_cpus(), (self._shared and nodes.promised("CPUS")) or 0))
+
+    def capacity(self) -> Capacity:
+        capacity = nodes.capacity(self._shared)
+        ranks = capacity.ranks
+        if not capacity.gpus and (actors := sum(map(len, self._whole._pools))):
+            ranks = min(ranks + actors, nodes.total_cpus())  # A pool gives up its CPUs whenever they are needed.
+        return replace(capacity, ranks=self._share_of(ranks), promised=self._share_of(capacity.promised))
+
+    def map(
+        self, function: Callable[[Any], Any], tasks: Sequence[Any], workers: int | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        return self._pool.map(function, tasks, workers or max(1, self.cpus()))
+
+    def call(self, function: Callable[[], Any], side_by_side: int, poll: Callable[[], None]) -> Any:
+        self._empty_the_pool()
+        return call(function, side_by_side * self._parts, poll)
+
+    def make_room(self, ranks: int) -> None:
+        self._empty_the_pool()
+        whole, wanted = self._whole, ranks * self._parts
+        # A part cannot withdraw what the others still need.
+        if self._shared and (wanted != whole._asked if self is whole else wanted > whole._asked):
+            nodes.ask_autoscaler("GPU" if wanted and self.capacity().gpus else "CPU", wanted)
+            whole._asked = wanted
+
+    def on_every_node(self, function: Callable[[], Any]) -> dict[str, Any]:
+        return on_every_node(function)
+
+    def run_ranks(
+        self, function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float, spread: bool = False
+    ) -> None:
+        """With `spread`, no two ranks share a node."""
+        from orchestrator.compute.ranks import run_ranks, threads_for
+
+        self._empty_the_pool()
+        gpus = self.capacity().gpus
+        threads = 1 if spread and not gpus else threads_for(workers * self._parts, gpus, nodes.room(self._shared))
+        run_ranks(function, workers, poll, timeout, gpus, threads, spread)
+
+    def close(self) -> None:
+        for pool in self._pools:
+            pool.shrink(0)
+        self.make_room(0)
+
+    def _share_of(self, count: int) -> int:
+        return count and max(1, count // self._parts)
+
+    def _empty_the_pool(self) -> None:
+        with self._shrinking:
+            if len(self._pool):
+                self._pool.shrink(0)
+                time.sleep(1 if self._shared else 0)  # Until Ray counts those CPUs as free.
