@@ -38,8 +38,8 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
     elif config.corpus and not config.corpus.sources and not config.corpus.from_:
         yield Conflict("corpus.sources", "needs at least one source", ("corpus.from",))
     yield from (Conflict(*finding) for finding in recipe_conflicts(config))
-    if evaluate := getattr(config, "evaluate", None):
-        yield from _evaluation_conflicts(config, evaluate)
+    if config.evaluate:
+        yield from _evaluation_conflicts(config, config.evaluate)
     if config.train:
         yield from _training_conflicts(config.train)
         if config.train.continue_from and config.train.continue_from.url_in(config.store) == config.run_url:
@@ -50,8 +50,8 @@ def _needs_corpus(config: Config) -> bool:
     if config.train or config.tokens:
         return True
     if config.tokenizer:
-        return not getattr(config.tokenizer, "pretrained", None)
-    return getattr(config, "evaluate", None) is None
+        return not config.tokenizer.pretrained
+    return config.evaluate is None
 
 
 def _evaluation_conflicts(config: Config, evaluate: EvaluateConfig) -> Iterator[Conflict]:

@@ -19,7 +19,6 @@ Kind = Literal[
 Seeds = Annotated[int, Field(ge=1, le=100)]
 
 _OF_LABELS = ("accuracy", "f1", "macro_f1", "matthews")
-_OF_LIKELIHOOD = ("accuracy", "perplexity", "word_perplexity", "bits_per_byte")
 METRICS = {
     "classification": _OF_LABELS,
     "regression": ("pearson", "spearman"),
@@ -27,11 +26,11 @@ METRICS = {
     "question_answering": ("exact_match", "f1"),
     "tagging": ("accuracy", "f1", "precision", "recall"),
     "relation": _OF_LABELS,
-    "perplexity": _OF_LIKELIHOOD,
-    "last_word": _OF_LIKELIHOOD,
+    "perplexity": ("accuracy",),
+    "last_word": ("accuracy",),
     "prompt": (*_OF_LABELS, "exact_match", "rouge1", "rouge2", "rougeL", "bleu"),
 }
-"""What each kind can report. A task reports those that suit its labels."""
+"""The rates of each kind, which are all that can enter an average. A task reports those that suit its labels."""
 TRAINED_KINDS = ("classification", "regression", "multiple_choice", "question_answering", "tagging", "relation")
 
 
@@ -117,7 +116,7 @@ class TaskConfig(Prompting, FineTuning, TaskFiles):
                 yield key, f"is not for a {self.kind} task, only for {', '.join(kinds)}"
         for metric in self.metrics:
             if metric not in METRICS[self.kind]:
-                yield "metrics", f"{self.kind} has no '{metric}'; {did_you_mean(metric, METRICS[self.kind])}"
+                yield "metrics", f"{self.kind} has no rate '{metric}'; {did_you_mean(metric, METRICS[self.kind])}"
         if self.shots and not self.train:
             yield "shots", "needs `train`, to draw them from"
         if self.choices and self.options:

@@ -117,6 +117,11 @@ def make_plan(config: Config, until: str | None = None, restart: bool = False) -
     return plan
 
 
+def plan_alone(config: Config, step: Step) -> Planned:
+    """For a step that needs no other, with no regard to any run's lock."""
+    return _plan_step(config, step, [], None, same_places=False, spared=False)
+
+
 @contextmanager
 def blaming(config: Config) -> Iterator[None]:
     """Puts the file and line of the key at fault in front of an InputError's message."""

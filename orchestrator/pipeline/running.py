@@ -1,4 +1,4 @@
-"""Builds the missing steps of a plan, each under a lease."""
+"""Builds the missing steps of a plan."""
 
 from __future__ import annotations
 
@@ -6,33 +6,35 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from datetime import UTC, datetime
-from functools import cache
-from pkgutil import resolve_name
 from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan
+from orchestrator.pipeline.building import build_step
+from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone
 from orchestrator.pipeline.preflight import check_cluster
 from orchestrator.pipeline.waves import build_side_by_side, waves
-from orchestrator.steps.job import WORK, Compute, Job
-from orchestrator.steps.lock import Lock, step_url
+from orchestrator.steps.job import Compute
+from orchestrator.steps.lock import Lock
 from orchestrator.steps.progress import Progress
-from orchestrator.steps.releases import release_of
-from orchestrator.steps.result import MANIFEST, MANIFEST_FORMAT, Result, describe_files
+from orchestrator.steps.result import Result
+from orchestrator.steps.step import Step
 from orchestrator.steps.stopping import interruptible
 from orchestrator.store import lease
 from orchestrator.store.folder import Folder
 from orchestrator.store.retries import first_contact
-
-_LIBRARIES = ("pretrain-orchestrator", "ray", "torch", "deepspeed", "transformers", "sentencepiece", "trafilatura")
 
 
 def _ray_cluster() -> AbstractContextManager[Compute]:
     from orchestrator.compute.cluster import connect
 
     return connect()
+
+
+def build_alone(config: Config, step: Step, compute: Compute, progress: Progress) -> Result:
+    """Builds one step that needs no other, outside any run, unless it is in the store."""
+    planned = plan_alone(config, step)
+    return planned.result or build_step(config, planned, {}, compute, progress)[0]
 
 
 class Run:
@@ -106,7 +108,10 @@ class Run:
         width = min(len(wave), max(compute.capacity().ranks, 1)) if first.side_by_side else 1
 
         def build(planned: Planned, own_progress: Progress) -> None:
-            planned.result = self._build(planned, compute, own_progress, width)
+            needs = {need.name: found for need in planned.step.needs if (found := self.plan.steps[need.name].result)}
+            planned.result, is_ours = build_step(self.config, planned, needs, compute, own_progress, width)
+            if is_ours:
+                self._built.add(planned.step.stage)
 
         if first.side_by_side:
             build_side_by_side(wave, build, width, progress)
@@ -115,39 +120,6 @@ class Run:
         self._seconds[first.stage] += time.monotonic() - started
         if first.name == first.stage:
             progress.stage_finished(first.stage, first.stage not in self._built, self._seconds[first.stage])
-
-    def _build(self, planned: Planned, compute: Compute, progress: Progress, width: int) -> Result:
-        step = planned.step
-        say_once = cache(lambda holder: progress.note(f"{step.stage}: waiting for {holder}, which is building it too"))
-
-        def wait(holder: str) -> None:
-            say_once(holder)
-            if step.side_by_side:
-                progress.update(0)  # No signal reaches this thread, so this is where it learns of a stop.
-
-        leases = Folder(step_url(f"{self.config.store.rstrip('/')}/leases", step.kind, planned.fingerprint))
-        with lease.hold(leases, wait) as fence:
-            if finished := Result.open(planned.url):
-                return finished
-            output = Folder(planned.url, fence)
-            output.abort_uploads()
-            needs = {need.name: result for need in step.needs if (result := self.plan.steps[need.name].result)}
-            job = Job(self.config, step, output, needs, planned.inputs, compute, progress)
-            job.side_by_side = width
-            summary = resolve_name(step.build)(job)
-            files = {name: file for name, file in output.written.items() if not name.startswith(f"{WORK}/")}
-            manifest = {
-                "format": MANIFEST_FORMAT,
-                **planned.record,
-                "finished": datetime.now(UTC).isoformat(timespec="seconds"),
-                "libraries": {name: release_of(name) for name in _LIBRARIES},
-                "summary": summary,
-                "files": describe_files(files),
-            }
-            output.write_json(MANIFEST, manifest, exclusive=True)
-            output.remove(WORK)
-        self._built.add(step.stage)
-        return Result(planned.url, output.read_json(MANIFEST))
 
     def _report(self) -> dict[str, Any]:
         stages: dict[str, dict[str, Any]] = {}

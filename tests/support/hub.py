@@ -15,6 +15,8 @@ FILES = {
     "sentence-transformers/all-MiniLM-L6-v2": _MODEL,
     "google-bert/bert-base-cased": _TOKENIZER,
     "FacebookAI/roberta-base": _TOKENIZER,
+    "FacebookAI/xlm-roberta-base": _TOKENIZER,
+    "google-t5/t5-small": _TOKENIZER,
 }
 
 
