@@ -34,7 +34,7 @@ def trainer_seconds(config, tokens, tuned_malloc):
 
     from orchestrator.store.tensors import view_tensors
     from orchestrator.training.devices import tune_allocator
-    from orchestrator.training.estimates import planned_model
+    from orchestrator.training.planned import planned_model
 
     if tuned_malloc:
         tune_allocator(torch.device("cpu"), zero_stage=0)

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from orchestrator.cli import checkpoints, explain, plan, run
+from orchestrator.cli import checkpoints, doctor, explain, follow, job, plan, predict, recipes, run, submit
 from orchestrator.errors import OrchestratorError, StoppedError
 from orchestrator.steps.stopping import interruptible
 from orchestrator.store.filesystem import without_secrets
@@ -20,7 +20,15 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(plan.plan)
+app.command()(submit.submit)
+app.command()(follow.status)
+app.command()(follow.logs)
+app.command()(follow.cancel)
+app.command()(doctor.doctor)
+app.command(hidden=True)(job.job)
+app.command()(predict.predict)
 app.command()(explain.explain)
+app.command()(recipes.recipes)
 app.add_typer(checkpoints.app, name="checkpoints")
 
 

@@ -23,8 +23,8 @@ class NoSettings(Section):
 
 
 class Blocklist(Section):
-    lists: Annotated[Files, Field(min_length=1)]
-    """Text files with one entry on each line. Lines that start with `#` are comments."""
+    lists: Files
+    """Text files with one entry on each line, where `#` starts a comment. With `[]`, it is skipped with a warning."""
 
 
 class MaskPersonalData(Section):
@@ -42,8 +42,8 @@ class FixUnicode(Section):
 
 
 class QualityClassifier(Section):
-    trusted: Annotated[Files, Field(min_length=1)]
-    """Good text: a finished corpus, or files in any format that a `path` source reads."""
+    trusted: Files
+    """Good text: a finished corpus, or files that a `path` source reads. With `[]`, it is skipped with a warning."""
     text_field: Annotated[str, Field(min_length=1)] = "text"
     """The field or column of those files that holds the text."""
     pareto: Annotated[float, Field(gt=0)] | None = 9

@@ -143,10 +143,21 @@ class ListedFilter(NamedTuple):
 
 def single_filters(entries: Sequence[Filter]) -> list[ListedFilter]:
     """The filters that run, in order, with presets spelled out."""
-    filters = list(_spell_out(entries))
+    filters = [listed for listed in _spell_out(entries) if not _lacking(listed)]
     if not any(isinstance(listed.settings, Language) for listed in filters):
         filters.insert(0, ListedFilter("language", DocumentLanguage(), "corpus.languages"))
     return filters
+
+
+def skipped_filters(entries: Sequence[Filter]) -> list[str]:
+    """A warning for each filter that a recipe lists, and cannot ship the files of."""
+    lacking = ((listed, _lacking(listed)) for listed in _spell_out(entries))
+    return [f"{listed.name} is skipped: set {listed.key}.{name} to use it" for listed, name in lacking if name]
+
+
+def _lacking(listed: ListedFilter) -> str | None:
+    fields = type(listed.settings).model_fields.items()
+    return next((name for name, field in fields if field.is_required() and getattr(listed.settings, name) == []), None)
 
 
 def _spell_out(entries: Sequence[Filter]) -> Iterator[ListedFilter]:

@@ -37,7 +37,7 @@ def load(config: str | os.PathLike[str], overrides: Overrides | None = None) -> 
     `overrides` are `"train.steps=100"` strings, or a mapping such as `{"train.steps": 100}`.
     """
     name = os.fspath(config)
-    layers = _Layers(Origins())
+    layers = Layers(Origins())
     layers.add_file(name, base="", within=())
     if isinstance(overrides, Mapping):
         for key, value in overrides.items():
@@ -46,10 +46,10 @@ def load(config: str | os.PathLike[str], overrides: Overrides | None = None) -> 
         for override in [overrides] if isinstance(overrides, str) else overrides or ():
             layers.add_override(override)
     layers.data.setdefault("name", Path(name.partition("?")[0]).stem.lstrip(".") or "run")
-    return _validate(layers)
+    return validate(layers)
 
 
-class _Layers:
+class Layers:
     """The config so far, as each file and override is laid over it."""
 
     def __init__(self, origins: Origins) -> None:
@@ -58,13 +58,15 @@ class _Layers:
         self.problems: list[str] = []
 
     def add_file(self, name: str, base: str, within: tuple[str, ...]) -> None:
-        url = _find(name, base, within)
+        url = find_config(name, base, within)
         shown = os.path.relpath(url) if url.startswith(os.getcwd() + os.sep) else url
         self.origins.file = self.origins.file or shown
-        document = yaml_reader.parse(_read(url, shown), shown, base=url.rpartition("/")[0] or "/")
+        document = yaml_reader.parse(read_config(url, shown), shown, base=url.rpartition("/")[0] or "/")
         if not isinstance(document.value, dict):
             found = "is empty" if document.value is None else "is no mapping"
             raise InputError(f"{shown}:1: {found}; a config has lines such as `corpus:`")
+        if "base" in document.value and document.value.keys() & {"vary", "variants"}:
+            raise InputError(f"{shown} is a study, not the config of one run: use `orchestrator sweep`")
         self.problems += [f"{shown}:{line}: {message}" for line, message in document.problems]
         parent = document.value.pop("extends", None)
         if parent is not None:
@@ -141,13 +143,13 @@ def _nest(current: Any, parts: list[str], value: Any) -> Any:
     change = _nest(entries[index], rest, value)
     if rest and isinstance(entries[index], dict):
         holder = {"entry": copy.deepcopy(entries[index])}
-        _Layers(Origins())._merge(holder, {"entry": change}, "")
+        Layers(Origins())._merge(holder, {"entry": change}, "")
         change = holder["entry"]
     entries[index : index + 1] = [] if change is None else [change]
     return entries
 
 
-def _find(name: str, base: str, within: tuple[str, ...]) -> str:
+def find_config(name: str, base: str, within: tuple[str, ...]) -> str:
     url, shipped = absolute(name, base), shipped_configs()
     is_own_file = is_local(url) and os.path.exists(url) and not os.path.isdir(url) and url not in within
     if name in shipped and not is_own_file:
@@ -161,7 +163,7 @@ def _find(name: str, base: str, within: tuple[str, ...]) -> str:
     return url
 
 
-def _read(url: str, shown: str) -> str:
+def read_config(url: str, shown: str) -> str:
     try:
         with open_input(url) as stream:
             data = stream.read(yaml_reader.MAX_BYTES + 1)
@@ -170,7 +172,7 @@ def _read(url: str, shown: str) -> str:
     return yaml_reader.decode(data, shown)
 
 
-def _validate(layers: _Layers) -> Config:
+def validate(layers: Layers) -> Config:
     config, wrong = None, []
     try:
         config = Config.model_validate(layers.data)
@@ -223,3 +225,6 @@ def _without(data: Any, keys: set[str], prefix: str) -> Any:
         if prefix + name not in keys
         and not (isinstance(value, list) and any(key.startswith(f"{prefix}{name}.") for key in keys))
     }
+
+
+_read = read_config

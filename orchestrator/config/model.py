@@ -1,37 +1,37 @@
-"""The `model` and `objective` sections."""
+"""The `model` section."""
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue
 
-from orchestrator.config.section import Section
+from orchestrator.config.pretrained import Pretrained
+from orchestrator.config.section import How, Section
 
-OBJECTIVE_OF = {"bert": "mlm", "modernbert": "mlm", "gpt2": "clm"}
-
-Size = Literal["tiny", "mini", "small", "base", "large", "350m", "760m", "1.3b", "2.7b", "6.7b", "13b", "175b"]
+ArchitectureName = Literal[
+    "bert", "roberta", "albert", "camembert", "xlm-roberta", "flaubert", "modernbert", "gpt1", "gpt2", "gpt3", "llama"
+]
+Size = Literal[
+    "tiny", "mini", "small", "base", "medium", "large", "xlarge", "xxlarge",
+    "125m", "350m", "760m", "1.3b", "1.5b", "2.7b", "6.7b", "7b", "13b", "70b", "175b",
+]  # fmt: skip
 
 
 class ModelConfig(Section):
-    architecture: Literal["bert", "modernbert", "gpt2"] = "bert"
-    """The transformers model to train."""
+    pretrained: Annotated[Pretrained | None, How] = None
+    """A model to start from or to evaluate: a Hugging Face name, a folder, an export, a run or a checkpoint.
+    It brings its own architecture, size and tokenizer.
+    """
+    architecture: ArchitectureName = "bert"
+    """The transformers model to train from scratch."""
     size: Size = "base"
-    """Layers × width: 2 × 128, 4 × 256, 4 × 512, the architecture's own base and large, then GPT-3's shapes."""
+    """Layers × width: `tiny` is 2 × 128, `mini` 4 × 256 and `small` 4 × 512. The others are published shapes."""
     dropout: Annotated[float | None, Field(ge=0, lt=1)] = None
-    """The rate of every dropout layer. By default, the architecture's own: 0.1, or 0 for `modernbert`."""
+    """The rate of every dropout layer. By default, the architecture's own."""
     config: dict[str, JsonValue] = {}
     """Keys for the transformers config, such as `num_hidden_layers`. They win over `size` and `dropout`."""
 
-
-class ObjectiveConfig(Section):
-    kind: Literal["mlm", "clm"] | None = None
-    """Masked language modelling, or next-token prediction. By default, the one that the architecture is made for."""
-    masking: Literal["dynamic"] = "dynamic"
-    """`mlm`: masks are drawn afresh each time that an example is seen."""
-    unit: Literal["subword", "word"] = "subword"
-    """`mlm`: mask single pieces, or all the pieces of a word together."""
-    mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    """`mlm`: the share of tokens to predict. Of those, 80% become `[MASK]`, 10% a random piece, and 10% stay."""
-    sentence_task: Literal["none"] = "none"
-    """`mlm`: a second loss, on pairs of segments."""
+    def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
+        return super().identity(prefix, without=[*without, *(("architecture", "size") if self.pretrained else ())])

@@ -7,9 +7,13 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, PrivateAttr
 
+from orchestrator.config.compatibility import OBJECTIVES_OF
 from orchestrator.config.corpus import CorpusConfig
-from orchestrator.config.model import OBJECTIVE_OF, ModelConfig, ObjectiveConfig
+from orchestrator.config.evaluate import EvaluateConfig
+from orchestrator.config.model import ModelConfig
+from orchestrator.config.objective import ObjectiveConfig
 from orchestrator.config.origins import Origins
+from orchestrator.config.published import PublishedConfig
 from orchestrator.config.section import How, Location, Section
 from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
 from orchestrator.config.training import CheckpointConfig, TrainConfig
@@ -44,12 +48,21 @@ class Config(Section):
     objective: ObjectiveConfig = ObjectiveConfig.model_construct()
     train: TrainConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig.model_construct()
+    evaluate: EvaluateConfig | None = None
+    published: Annotated[PublishedConfig | None, How] = None
+    reasons: Annotated[dict[str, str], How] = {}
+    """Why a choice was made, by its dotted key, such as `objective.unit`. The model card and the report show them."""
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
 
     @property
-    def objective_kind(self) -> str:
-        return self.objective.kind or OBJECTIVE_OF[self.model.architecture]
+    def objective_kind(self) -> str | None:
+        """None where it follows from a pretrained model, which has to be looked up."""
+        return self.objective.kind or (None if self.model.pretrained else OBJECTIVES_OF[self.model.architecture][0])
+
+    @property
+    def masks_tokens(self) -> bool:
+        return self.objective_kind in (None, "mlm")
 
     @property
     def run_url(self) -> str:

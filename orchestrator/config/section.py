@@ -182,7 +182,8 @@ def _places_in(value: Any, key: str) -> dict[str, str]:
         return {key: str(value)}
     if isinstance(value, Section):
         return value.places(key)
-    entries = enumerate(value) if isinstance(value, list | tuple) else ()
+    listed = enumerate(value) if isinstance(value, list | tuple) else ()
+    entries = value.items() if isinstance(value, dict) else listed
     return {found: place for index, entry in entries for found, place in _places_in(entry, f"{key}.{index}").items()}
 
 

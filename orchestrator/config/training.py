@@ -6,32 +6,57 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from orchestrator.config.section import How, Section
+from orchestrator.config.section import AddedLater, How, Section
 from orchestrator.store.filesystem import absolute
 
 UNSHARDABLE = {"lamb": "needs the norm of each whole tensor", "adafactor": "needs the rows and columns of each matrix"}
 """Optimisers that would go silently wrong on ZeRO's partitions, and why."""
 
+_SHORTEST = 8
+
 Count = Annotated[int, Field(ge=1, le=10**18)]
-Length = Annotated[int, Field(ge=8)]
+Length = Annotated[int, Field(ge=_SHORTEST)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Phase(Section):
-    share: Annotated[float, Field(gt=0, le=1)]
+    share: Fraction
     """The share of the steps that this phase takes."""
     sequence_length: Length | None = None
     """By default, `train.sequence_length`."""
     batch_size: Count | None = None
     """By default, `train.batch_size`."""
+    length_share: Annotated[Fraction | None, AddedLater(None)] = None
+    """The sequence length as a share of `train.sequence_length`, so that it follows when that is changed."""
+    batch_share: Annotated[Fraction | None, AddedLater(None)] = None
+    """The batch size as a share of `train.batch_size`."""
+
+    @model_validator(mode="after")
+    def _check_alternatives(self) -> Self:
+        for fixed, relative in (("sequence_length", "length_share"), ("batch_size", "batch_share")):
+            if getattr(self, fixed) and getattr(self, relative):
+                raise ValueError(f"has both {fixed} and {relative}, and should have one")
+        return self
+
+    def length_in(self, train: TrainConfig) -> int:
+        return self.sequence_length or max(_SHORTEST, round(train.sequence_length * (self.length_share or 1)))
+
+    def batch_in(self, train: TrainConfig) -> int:
+        return self.batch_size or max(1, round(train.batch_size * (self.batch_share or 1)))
 
 
 class BatchRamp(Section):
-    start: Count
+    start: Count | None = None
     """The batch size of the first step. It grows linearly to the full size."""
-    share: Annotated[float, Field(gt=0, le=1)]
+    start_share: Annotated[Fraction, AddedLater(1 / 16)] = 1 / 16
+    """Without `start`: the first step's share of the full size."""
+    share: Fraction
     """The share of the steps that the ramp takes."""
+
+    def start_of(self, batch_size: int) -> int:
+        return min(self.start or max(1, round(batch_size * self.start_share)), batch_size)
 
 
 def _locate_run(value: Any) -> Any:
@@ -96,7 +121,7 @@ class TrainConfig(Section):
     batch_ramp: BatchRamp | None = None
     """Starts with smaller batches, as GPT-3 did."""
     isolate_documents: bool = False
-    """Keeps the documents that are packed into one sequence from attending to each other."""
+    """Keeps the documents that are packed into one sequence from attending to each other. A pair is one."""
     language_exponent: Share = 1.0
     """A language is sampled in proportion to its size raised to this. Multilingual BERT used 0.7."""
     optimizer: Literal["adamw", "lamb", "adafactor"] = "adamw"

@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.config.corpus import CorpusConfig
 from orchestrator.config.edits import QualityClassifier
-from orchestrator.config.filters import single_filters
+from orchestrator.config.filters import single_filters, skipped_filters
 from orchestrator.corpus import funnel
 from orchestrator.corpus.chain import Chain
 from orchestrator.corpus.classifier import Training, model_name
@@ -36,6 +36,8 @@ def build(job: Job) -> dict[str, Any]:
     names = source_names(corpus)
     own = [piece for index, result in enumerate(job.needs.values()) for piece in pieces_of(result, index, names[index])]
     pieces = dict(enumerate(own, len(earlier)))
+    for warning in skipped_filters(corpus.filters):
+        job.progress.note(f"corpus: warning: {warning}")
     chain = Chain(single_filters(corpus.filters), Context.of(job.config, job.inputs))
     _train_classifiers(job, corpus, chain, own)
 

@@ -12,6 +12,8 @@ import transformers
 from orchestrator.checkpoints.model_folder import EXPORTED, exported_shapes
 from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
 from orchestrator.errors import OrchestratorError
+from orchestrator.models.architectures import ARCHITECTURES
+from orchestrator.models.building import architecture_name
 from orchestrator.store.folder import StoredFile, checksum
 from orchestrator.store.inputs import open_input
 from orchestrator.store.tensors import FLOAT_BYTES, read_header, view_tensors
@@ -42,12 +44,20 @@ def load_strictly(folder: str) -> Any:
     return model
 
 
+def for_examples(folder: str) -> Any:
+    """The export as a model that fills masks or continues text, or None where it does neither."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    architecture = ARCHITECTURES[architecture_name(config.to_dict(), "model")]
+    return getattr(transformers, architecture.model_class).from_pretrained(folder)
+
+
 def check_logits(model: Any, probe: bytes, precision: str) -> float:
     """Returns the distance from the live engine's logits, relative to their size."""
     recorded = {name: torch.tensor(values) for name, values in view_tensors(probe).items()}
+    trained = recorded.pop("logits")
     with torch.no_grad():
-        logits = model(input_ids=recorded["input_ids"]).logits[0]
-    difference = float((logits - recorded["logits"]).norm() / recorded["logits"].norm())
+        logits = model(**recorded)[0][0]  # By place: the models with a sentence head call them otherwise.
+    difference = float((logits - trained).norm() / trained.norm())
     if not difference <= _TOLERANCES[precision]:
         raise OrchestratorError(f"the export's logits differ from the trained model's by {difference:.2%}")
     return difference

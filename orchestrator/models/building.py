@@ -3,57 +3,85 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 import transformers
-import xxhash
-from torch import nn
 from transformers.initialization import no_init_weights
 
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.section import did_you_mean
 from orchestrator.errors import InputError
-from orchestrator.models.architectures import ARCHITECTURES, SIZES
+from orchestrator.models.architectures import ARCHITECTURES
+from orchestrator.models.architectures.base import SIZES, Architecture, Keys, Shape
 from orchestrator.tokenization.special import Vocabulary
 
 # Read by configs on their way in, without being fields.
 _UNDECLARED_KEYS = {"modernbert": ["global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"]}
+_SHAPE_KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads")
+# What a published config says of its file, or of a task that it was tuned for.
+_NOT_INHERITED = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "model_type", "id2label", "label2id")
 
 
-def transformers_config(settings: ModelConfig, vocabulary: Vocabulary, sequence_length: int) -> Any:
-    architecture = ARCHITECTURES[settings.architecture]
+def architecture_name(published: Mapping[str, Any], key: str) -> str:
+    """The name in our table of the model whose config.json is `published`."""
+    names = {architecture.model_type: name for name, architecture in ARCHITECTURES.items()}
+    if (kind := published.get("model_type")) not in names:
+        raise InputError(f"is a '{kind}' model, and those that can be trained are {', '.join(names)}", key)
+    return names[kind]
+
+
+def transformers_config(
+    settings: ModelConfig,
+    vocabulary: Vocabulary,
+    sequence_length: int,
+    published: Mapping[str, Any] | None = None,
+    model_class: str | None = None,
+) -> Any:
+    """`published` is the config.json of `model.pretrained`, and `model_class` stands in for the architecture's."""
+    name = architecture_name(published, "model.pretrained") if published else settings.architecture
+    architecture = ARCHITECTURES[name]
     config_class = getattr(transformers, architecture.model_class).config_class
-    shape = (SIZES | architecture.sizes)[settings.size]
     aliases = config_class.attribute_map
     known = [field.name for field in dataclasses.fields(config_class)]
-    known += [*aliases, *_UNDECLARED_KEYS.get(settings.architecture, ()), "attn_implementation"]
+    known += [*_SHAPE_KEYS, *aliases, *_UNDECLARED_KEYS.get(name, ()), "attn_implementation"]
     for key in settings.config:
         if key not in known:
             raise InputError(f"is no key of {config_class.__name__}; {did_you_mean(key, known)}", f"model.config.{key}")
-    ours = {
-        "vocab_size": vocabulary.size,
-        "pad_token_id": vocabulary.pad,
-        "num_hidden_layers": shape.layers,
-        "hidden_size": shape.width,
-        "num_attention_heads": shape.heads,
-        "max_position_embeddings": max(architecture.positions, sequence_length),
-        "architectures": [architecture.model_class],
-        **architecture.settings(shape, vocabulary),
-        **(dict.fromkeys(architecture.dropouts, settings.dropout) if settings.dropout is not None else {}),
-    }
+    given = {aliases.get(key, key): value for key, value in settings.config.items()}
     try:
-        config = config_class(
-            **{aliases.get(key, key): value for key, value in [*ours.items(), *settings.config.items()]}
-        )
+        if published:
+            ours = {key: value for key, value in published.items() if key not in _NOT_INHERITED}
+        else:
+            shape = {**SIZES, **architecture.sizes}[settings.size]
+            ours = _from_scratch(architecture, shape, vocabulary, sequence_length)
+            final = [given.get(aliases.get(key, key), ours[key]) for key in _SHAPE_KEYS]
+            ours |= architecture.dependent(Shape(*final), sequence_length)
+        ours["architectures"] = [model_class or architecture.model_class]
+        if settings.dropout is not None:
+            ours |= dict.fromkeys(architecture.dropouts, settings.dropout)
+        config = config_class(**{aliases.get(key, key): value for key, value in ours.items()} | given)
         skeleton(config)
     except Exception as error:  # transformers reports a wrong value with any kind of error.
         raise InputError(f"transformers cannot build this model: {error}", "model.config") from None
-    for key, least in {"max_position_embeddings": sequence_length, "vocab_size": vocabulary.size}.items():
-        if getattr(config, key) < least:
-            raise InputError(f"{key} is {getattr(config, key)}, and training needs {least}", "model.config")
+    _check_room(config, architecture, vocabulary, sequence_length, "model.pretrained" if published else "model.config")
     return config
+
+
+def _from_scratch(architecture: Architecture, shape: Shape, ids: Vocabulary, sequence_length: int) -> Keys:
+    keys: Keys = {"vocab_size": ids.size, "pad_token_id": ids.pad, **dict(zip(_SHAPE_KEYS, shape, strict=True))}
+    if architecture.positions:
+        unused = ids.pad + 1 if architecture.counts_from_padding else 0
+        keys["max_position_embeddings"] = max(architecture.positions, unused + sequence_length)
+    return keys | architecture.settings(shape, ids)
+
+
+def _check_room(config: Any, architecture: Architecture, ids: Vocabulary, sequence_length: int, key: str) -> None:
+    if (longest := architecture.longest_input(config)) is not None and longest < sequence_length:
+        raise InputError(f"the model has {longest} positions, and training needs {sequence_length}", key)
+    if config.vocab_size < ids.size:
+        raise InputError(f"vocab_size is {config.vocab_size}, and training needs {ids.size}", key)
 
 
 def empty_model(config: Any) -> Any:
@@ -70,32 +98,12 @@ def skeleton(config: Any) -> Any:
         return empty_model(config)
 
 
-class InitialWeights:
-    """transformers' own initialisation, one module at a time, so that no process ever holds a whole model.
-
-    A tensor depends on the seed and its module's name alone: every rank and every ZeRO stage draws the same one.
-    """
-
-    def __init__(self, config: Any, seed: int) -> None:
-        self._model, self._seed = skeleton(config), seed
-
-    def __call__(self, name: str) -> torch.Tensor:
-        path, _, attribute = name.rpartition(".")
-        module = self._model.get_submodule(path)
-        placeholder = module.get_parameter(attribute)
-        weight = nn.Parameter(torch.full(placeholder.shape, torch.nan, dtype=torch.float32, device="cpu"))
-        setattr(module, attribute, weight)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(xxhash.xxh3_64_intdigest(name.encode(), self._seed))
-            # Outer modules overrule inner ones, as GPT-2 does to scale its residual layers.
-            for holder in self._holders(path):
-                self._model._init_weights(holder)
-        setattr(module, attribute, placeholder)
-        assert not weight.isnan().any(), f"transformers does not initialise {name}"
-        return weight.detach()
-
-    def _holders(self, path: str) -> Iterator[nn.Module]:
-        while path:
-            yield self._model.get_submodule(path)
-            path = path.rpartition(".")[0]
-        yield self._model
+def count_parameters(published: Mapping[str, Any]) -> int | None:
+    """Of any transformers model, with the head that its config.json names. None for one that transformers lacks."""
+    if published.get("model_type") not in transformers.CONFIG_MAPPING:
+        return None
+    config = transformers.CONFIG_MAPPING[published["model_type"]].from_dict(dict(published))
+    if config.architectures and hasattr(transformers, config.architectures[0]):
+        return skeleton(config).num_parameters()
+    with torch.device("meta"):
+        return transformers.AutoModel.from_config(config).num_parameters()

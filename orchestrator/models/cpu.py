@@ -35,6 +35,8 @@ def _attention(
     rate = options.get("dropout")
     if not rate:  # Only then does torch have a fused kernel for CPUs.
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    if (groups := query.shape[1] // key.shape[1]) > 1:  # Several heads of queries share one of keys and values.
+        key, value = (states.repeat_interleave(groups, dim=1) for states in (key, value))
     scores = (query * (options.get("scaling") or query.shape[-1] ** -0.5)) @ key.transpose(2, 3)
     if attention_mask is None and module.is_causal:
         attention_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()

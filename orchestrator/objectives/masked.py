@@ -1,40 +1,106 @@
-"""Masked language modelling on `[CLS] text [SEP]`, where the text is packed documents with [SEP] between them."""
+"""Masked language modelling on `[CLS] text [SEP]`, where the text is packed documents, whole sentences or a pair."""
 
 from __future__ import annotations
 
-import numpy as np
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
+from torch import nn
+
+from orchestrator.config.objective import ObjectiveConfig
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError
 from orchestrator.objectives import masking
-from orchestrator.objectives.base import Batch, Objective
-from orchestrator.objectives.packing import Cut, Rows
+from orchestrator.objectives.base import Batch, Models, Objective
+from orchestrator.objectives.packing import Cut, PackedSequences, Rows
+from orchestrator.objectives.pairs import PairSequences, is_negative
+from orchestrator.objectives.sentence_loss import NO_LABEL, SentenceLoss
+from orchestrator.objectives.sentences import SentenceSequences
+from orchestrator.store.cache import FileCache
+from orchestrator.tokenization.shards import Part
+from orchestrator.tokenization.special import Vocabulary
+
+# Short passes are cut down to a multiple of this, which keeps a GPU's tensor cores at work.
+_WIDTH_MULTIPLE = 8
 
 
 class MaskedTokens(Objective):
+    def __init__(self, config: Config, vocabulary: Vocabulary, models: Models) -> None:
+        super().__init__(config, vocabulary, models)
+        if vocabulary.mask is None:
+            raise InputError("has no mask token, which masked language modelling needs", "tokenizer.pretrained")
+        self._mask, self._has_task = vocabulary.mask, self.settings.sentence_task != "none"
+        self._is_ordinary = np.ones(vocabulary.size, bool)
+        self._is_ordinary[list(vocabulary.special)] = False
+        self._ordinary = np.flatnonzero(self._is_ordinary)
+
     @property
     def predicted_share(self) -> float:
         return self.settings.mask_rate
 
+    @property
+    def model_class(self) -> str:
+        own = self.architecture.sentence_head
+        return own.model_class if own and self._has_task else self.architecture.model_class
+
+    def learner(self, model: Any) -> nn.Module:
+        return SentenceLoss(model, self.architecture) if self._has_task else super().learner(model)
+
+    def label_counts(self, batch: Batch) -> dict[str, int]:
+        pairs = {"sentences": int((batch["sentence_labels"] != NO_LABEL).sum())} if self._has_task else {}
+        return super().label_counts(batch) | pairs
+
+    def yardstick(self) -> Objective:
+        fixed = self.config.model_copy(update={"objective": ObjectiveConfig(unit="word"), "train": None})
+        return MaskedTokens(fixed, self.vocabulary, self.models)
+
     def cut(self, sequence_length: int) -> Cut:
-        return Cut(sequence_length - 2)
+        return Cut(sequence_length - 2, copies=self.settings.copies if self.settings.masking == "static" else None)
+
+    def sequences(
+        self, parts: Sequence[Part], weights: np.ndarray, length: int, seed: int, cache: FileCache
+    ) -> PackedSequences:
+        if self.settings.format == "packed":
+            return super().sequences(parts, weights, length, seed, cache)
+        kind = PairSequences if self.settings.has_pairs else SentenceSequences
+        return kind(parts, weights, self.cut(length), seed, cache, self.settings, self.vocabulary.sep)
 
     def batch(self, rows: Rows, validation: bool = False) -> Batch:
-        ids, margins = self.vocabulary, ((0, 0), (1, 1))
-        tokens = np.pad(rows.tokens, margins)
-        present = np.arange(tokens.shape[1]) < rows.lengths[:, None] + 2
-        tokens[:, 0] = ids.cls
-        tokens[np.arange(len(tokens)), rows.lengths + 1] = ids.sep
-        tokens[~present] = ids.pad
-
-        unit_starts = np.pad(rows.word_starts, margins) if self.settings.unit == "word" else np.ones_like(present)
-        chosen = masking.choose(~np.isin(tokens, ids.special), unit_starts, rows.keys, self.settings.mask_rate)
-        shown = masking.hide(tokens, chosen, rows.keys, ids)
+        settings, (tokens, word_starts, present) = self.settings, self._frame(rows)
+        chosen = masking.choose(
+            self._is_ordinary[tokens],
+            np.ones_like(present) if settings.unit == "subword" else word_starts,
+            rows.keys,
+            settings.mask_rate,
+            settings.longest_ngram if settings.unit == "ngram" else 1,
+        )
+        shares = settings.masked_share, settings.random_share
+        shown = masking.hide(tokens, chosen, rows.keys, self._mask, self._ordinary, shares)
         # A token that was left as it is can be copied, which would flatter the validation loss.
-        positions = np.flatnonzero(shown == ids.mask if validation else chosen)
+        positions = np.flatnonzero(shown == self._mask if validation else chosen)
 
         batch = {"input_ids": shown, "positions": positions, "labels": tokens.ravel()[positions]}
+        ends = tokens == self.vocabulary.sep
         if self.isolate:
-            ends = tokens == ids.sep
             batch["documents"] = np.cumsum(ends, axis=1) - ends
         elif not present.all():
             batch["attention_mask"] = present
+        if settings.has_pairs and not validation:
+            batch["token_type_ids"] = ((np.cumsum(ends, axis=1) - ends > 0) & present).astype(np.int64)
+        if self._has_task and not validation:
+            batch["sentence_labels"] = np.where(rows.lengths > 0, is_negative(rows.keys), NO_LABEL)
         return batch
+
+    def _frame(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens between [CLS] and [SEP], where words start among them, and which are no padding."""
+        ids, width = self.vocabulary, rows.tokens.shape[1] + 2
+        if self.settings.format != "packed":
+            width = min(width, _WIDTH_MULTIPLE * -(-(int(rows.lengths.max()) + 2) // _WIDTH_MULTIPLE))
+        tokens, word_starts = np.zeros((len(rows.keys), width), np.int64), np.zeros((len(rows.keys), width), bool)
+        tokens[:, 1:-1], word_starts[:, 1:-1] = rows.tokens[:, : width - 2], rows.word_starts[:, : width - 2]
+        present = np.arange(width) < rows.lengths[:, None] + 2
+        tokens[:, 0] = ids.cls
+        tokens[np.arange(len(tokens)), rows.lengths + 1] = ids.sep
+        tokens[~present] = ids.pad
+        return tokens, word_starts, present

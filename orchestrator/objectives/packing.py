@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from orchestrator.objectives.order import Order
+from orchestrator.objectives.order import Examples, Order
 from orchestrator.objectives.randomness import mix
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import StoredFile
@@ -23,13 +23,15 @@ class Cut(NamedTuple):
     """The tokens of text in a sequence."""
     overlap: int = 0
     """How many of them also open the next sequence."""
+    copies: int | None = None
+    """After this many epochs an example's random bits recur. By default, they never do."""
 
 
 class Rows(NamedTuple):
     tokens: np.ndarray
     word_starts: np.ndarray
     lengths: np.ndarray
-    """Only the last sequence of a part is shorter than the width."""
+    """The rest of a row is padding."""
     keys: np.ndarray
     """Random bits for each row, a function of the seed, the example and the epoch."""
 
@@ -46,21 +48,29 @@ class PackedSequences:
         self._fetched: list[int] = []
         self.epoch_size = self._order.epoch_size
 
-    def rows(self, positions: np.ndarray) -> Rows:
-        examples = self._order.at(positions)
-        width, stride = self._cut.width, self._cut.width - self._cut.overlap
-        tokens, word_starts = np.zeros((len(positions), width), np.int64), np.zeros((len(positions), width), bool)
-        lengths = np.zeros(len(positions), np.int64)
+    def examples(self, positions: np.ndarray) -> Examples:
+        """One for each position, or several where short sequences make up for their length in number."""
+        return self._order.at(positions)
+
+    def rows(self, examples: Examples) -> Rows:
+        rows, stride = self._blank_rows(examples), self._cut.width - self._cut.overlap
         for index in np.unique(examples.parts):
             part = self._parts[index]
             shard = Shard(self._cache.open(part.file))
             for row in np.flatnonzero(examples.parts == index).tolist():
                 start = part.start + int(examples.numbers[row]) * stride
-                stop = min(start + width, part.stop)
-                tokens[row, : stop - start] = shard.tokens[start:stop]
-                word_starts[row, : stop - start] = shard.word_starts(start, stop)
-                lengths[row] = stop - start
-        return Rows(tokens, word_starts, lengths, mix(self._seed, *examples))
+                stop = min(start + self._cut.width, part.stop)
+                rows.tokens[row, : stop - start] = shard.tokens[start:stop]
+                rows.word_starts[row, : stop - start] = shard.word_starts(start, stop)
+                rows.lengths[row] = stop - start
+        return rows
+
+    def _blank_rows(self, examples: Examples) -> Rows:
+        shape, copies = (len(examples.parts), self._cut.width), self._cut.copies
+        keys = mix(
+            self._seed, examples.parts, examples.numbers, examples.visits % copies if copies else examples.visits
+        )
+        return Rows(np.zeros(shape, np.int64), np.zeros(shape, bool), np.zeros(shape[0], np.int64), keys)
 
     def fetch_ahead(self, position: int) -> None:
         """Starts to download the shards of the next window, where the cache has room for two."""

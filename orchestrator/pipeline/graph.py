@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from orchestrator.config.schema import Config
 from orchestrator.corpus.steps import corpus_step
+from orchestrator.evaluation.steps import evaluate_step
 from orchestrator.export.steps import export_step
+from orchestrator.pretrained.steps import pretrained_step
 from orchestrator.steps.step import Step
 from orchestrator.tokenization.steps import tokenizer_step, tokens_step
-from orchestrator.training.steps import train_step
+from orchestrator.training.steps import models_named, train_step
 
 
 def steps_of(config: Config, until: str | None = None) -> list[Step]:
     """Each step comes after those that it needs. A section that is present brings the stages before it along."""
-    corpus = corpus_step(config)
-    tokenizer = tokenizer_step(config, corpus)
-    tokens = tokens_step(config, corpus, tokenizer)
-    goals = [corpus]
-    if config.tokenizer or until == "tokenizer":
-        goals.append(tokenizer)
-    if config.tokens or until == "tokens":
-        goals.append(tokens)
-    if config.train:
-        goals.append(export_step(train_step(config, tokenizer, tokens), tokens))
-
     ordered: dict[str, Step] = {}
 
     def visit(step: Step) -> None:
@@ -31,6 +24,36 @@ def steps_of(config: Config, until: str | None = None) -> list[Step]:
                 visit(need)
             ordered[step.name] = step
 
-    for goal in goals:
+    for goal in _goals(config, until):
         visit(goal)
     return list(ordered.values())
+
+
+def _goals(config: Config, until: str | None) -> Iterator[Step]:
+    def bring_in(name: str, source: str, key: str, stage: str, weights: bool = True) -> Step:
+        return pretrained_step(name, source, key, stage, weights, store=config.store)
+
+    stage = "tokenizer" if config.corpus else "evaluate"
+    models = {name: bring_in(name, source, key, stage) for name, (source, key) in models_named(config).items()}
+    subject = models.get("pretrained")
+
+    if config.corpus:
+        corpus = corpus_step(config)
+        vocabulary = next(iter(models.values()), None)
+        if config.tokenizer and config.tokenizer.pretrained:
+            vocabulary = bring_in("vocabulary", config.tokenizer.pretrained, "tokenizer.pretrained", stage, False)
+        tokenizer = tokenizer_step(config, corpus, vocabulary)
+        tokens = tokens_step(config, corpus, tokenizer)
+        yield corpus
+        if config.tokenizer or until == "tokenizer":
+            yield tokenizer
+        if config.tokens or until == "tokens":
+            yield tokens
+        if config.train:
+            yield (subject := export_step(train_step(config, tokenizer, tokens, list(models.values())), tokens))
+
+    if config.evaluate and subject:
+        name = config.evaluate.baseline
+        yield evaluate_step(
+            config, subject, bring_in("baseline", name, "evaluate.baseline", "evaluate") if name else None
+        )

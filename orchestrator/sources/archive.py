@@ -8,16 +8,17 @@ import time
 import uuid
 from collections.abc import Mapping
 from functools import cache
-from importlib.metadata import version
 
 from isal import isal_zlib
+
+from orchestrator.steps.releases import release_of
 
 HTTP_RESPONSE = "application/http; msgtype=response"
 
 
 @cache
 def software_version() -> str:
-    return version("pretrain-orchestrator")
+    return release_of("pretrain-orchestrator")
 
 
 def digest(data: bytes) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from orchestrator.config.schema import Config
 from orchestrator.steps.result import Result
@@ -18,6 +19,8 @@ class Assignment:
     attempt: str
     parent: str | None = None
     """The URL of the checkpoint that `train.continue_from` names."""
+    needs: Mapping[str, Result] = field(default_factory=dict)
+    """All that the step needs, by name."""
 
     def __call__(self) -> None:
         # Imported on the ranks only: the driver and Ray Train's controller would each spend seconds on it.

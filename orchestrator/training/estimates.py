@@ -4,36 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
-from orchestrator.config.schema import Config
-from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.config.training import TrainConfig
-from orchestrator.models.building import skeleton, transformers_config
-from orchestrator.objectives.table import objective_of
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.objectives.base import Objective
 from orchestrator.training.engine import BUCKET_ELEMENTS
+from orchestrator.training.timeline import Timeline
 
 # Python, torch, transformers and DeepSpeed themselves; on a GPU, CUDA's context and NCCL's buffers.
 _RUNTIME_BYTES = {"cpu": 650 << 20, "cuda": 1500 << 20}
 _USABLE_SHARE = 0.9
 
 
-def planned_model(config: Config, vocabulary: Vocabulary | None = None) -> Any:
-    """The transformers config. Before there is a tokenizer, its size is taken from the config."""
-    vocabulary = vocabulary or Vocabulary((config.tokenizer or TokenizerConfig()).vocab_size)
-    return transformers_config(config.model, vocabulary, (config.train or TrainConfig()).longest_sequence)
-
-
 class Estimates:
-    def __init__(self, config: Config, model_config: Any) -> None:
-        self.train, self._shape = config.train or TrainConfig(), model_config
-        model = skeleton(model_config)
-        self._sizes = [weight.numel() for weight in model.parameters()]
-        self.parameters = sum(self._sizes)
-        tables = {id(module.weight) for module in model.modules() if hasattr(module, "num_embeddings")}
-        self._in_layers = sum(
-            weight.numel() for weight in model.base_model.parameters() if weight.dim() > 1 and id(weight) not in tables
-        )
-        self._objective = objective_of(config, Vocabulary(model_config.vocab_size))
+    def __init__(self, objective: Objective, train: TrainConfig) -> None:
+        self.train, self._objective, self._shape = train, objective, objective.model_config
+        learner = objective.skeleton()
+        self.parameters = sum(weight.numel() for weight in learner.model.parameters())
+        """Those of the export. An objective may train more."""
+        self._sizes = [weight.numel() for weight in learner.parameters()]
+        backbone = learner.model.base_model
+        self._in_layers = _in_matrices(backbone)
+        if shared := objective.architecture.shared_layers:
+            groups = backbone.get_submodule(shared)
+            self._in_layers += _in_matrices(groups) * (self._shape.num_hidden_layers // len(groups) - 1)
+        self._embedding_width = learner.model.get_input_embeddings().embedding_dim
 
     def flops_per_token(self, length: int) -> float:
         """Forward and backward: 6 for each weight that a token meets, and 12 for each pair of tokens and width."""
@@ -42,13 +35,22 @@ class Estimates:
         per_layer = self._in_layers / shape.num_hidden_layers
         # Work that is left out is not counted, so that utilisation cannot be inflated by it.
         spared = unpredicted * (per_layer - 3 * shape.hidden_size**2) if architecture.pointwise_from else 0
-        head = self._objective.predicted_share * shape.hidden_size * shape.vocab_size
+        head = self._objective.predicted_share * self._embedding_width * shape.vocab_size
         pairs = shape.num_hidden_layers * shape.hidden_size * length / (2 if architecture.causal else 1)
         return 6 * (self._in_layers - spared + head) + 12 * pairs
 
+    def flops(self, timeline: Timeline) -> float:
+        """Of the whole training."""
+        stretches = timeline.stretches
+        ends = [stretch.tokens_before for stretch in stretches[1:]] + [timeline.tokens_after(timeline.steps)]
+        return sum(
+            (end - stretch.tokens_before) * self.flops_per_token(stretch.sequence_length)
+            for stretch, end in zip(stretches, ends, strict=True)
+        )
+
     @property
     def checkpoint_bytes(self) -> int:
-        return self.parameters * (4 + self._moment_bytes)
+        return sum(self._sizes) * (4 + self._moment_bytes)
 
     @property
     def _moment_bytes(self) -> int:
@@ -56,7 +58,7 @@ class Estimates:
 
     def memory(self, stage: int, ranks: int, precision: str, device: str) -> int:
         """One rank's peak bytes. On a CPU that includes what a GPU keeps in host memory."""
-        whole, share = self.parameters, self.parameters / ranks
+        whole, share = sum(self._sizes), sum(self._sizes) / ranks
         width = 4 if precision == "fp32" else 2
         largest = max(self._sizes)
         weights = width * (share + largest + 4 * BUCKET_ELEMENTS if stage == 3 else whole)
@@ -96,3 +98,9 @@ class Estimates:
         layers = shape.num_hidden_layers
         kept = layers * hidden + layer if train.activation_checkpointing else layers * layer
         return tokens * (width * kept + (4 if width == 4 else 6) * self._objective.predicted_share * shape.vocab_size)
+
+
+def _in_matrices(module: Any) -> int:
+    """The weights that are multiplied with, and not looked up."""
+    tables = {id(inner.weight) for inner in module.modules() if hasattr(inner, "num_embeddings")}
+    return sum(weight.numel() for weight in module.parameters() if weight.dim() > 1 and id(weight) not in tables)

@@ -11,7 +11,7 @@ import numpy as np
 
 from orchestrator.config.schema import Config
 from orchestrator.objectives.base import Batch, Objective
-from orchestrator.objectives.order import part_weights
+from orchestrator.objectives.order import Examples, part_weights
 from orchestrator.objectives.packing import PackedSequences, Rows
 from orchestrator.steps.result import Result
 from orchestrator.store.cache import FileCache
@@ -54,15 +54,16 @@ class Feed:
 
     def _sequences(self, length: int) -> PackedSequences:
         if length not in self._by_length:
-            cut = self._objective.cut(length)
-            self._by_length[length] = PackedSequences(self._parts, self._weights, cut, self._seed, self._cache)
+            sequences = self._objective.sequences(self._parts, self._weights, length, self._seed, self._cache)
+            self._by_length[length] = sequences
         return self._by_length[length]
 
     def _share(self, sequences: PackedSequences, first: int, count: int) -> Iterator[Rows]:
+        examples = sequences.examples(np.arange(first, first + count))
         # Under ZeRO 2 and 3 each pass is a collective, so every rank makes as many as the busiest.
-        passes = -(-count // (self._ranks * self._train.micro_batch_size))
-        own = np.array_split(np.arange(first, first + count), self._ranks)[self._rank]
-        rows = sequences.rows(own)
+        passes = max(1, -(-len(examples.parts) // (self._ranks * self._train.micro_batch_size)))
+        own = np.array_split(np.arange(len(examples.parts)), self._ranks)[self._rank]
+        rows = sequences.rows(Examples(*(values[own] for values in examples)))
         for chosen in np.array_split(np.arange(len(own)), passes):
             empty_row = Rows(*(np.zeros((1, *values.shape[1:]), values.dtype) for values in rows))
             yield Rows(*(values[chosen] for values in rows)) if len(chosen) else empty_row

@@ -13,25 +13,26 @@ import torch
 from torch import nn
 
 from orchestrator.checkpoints.catalog import MODEL_FILES, PROBE
-from orchestrator.checkpoints.model_folder import EXPORTED
 from orchestrator.errors import InputError
-from orchestrator.models.building import InitialWeights, empty_model
+from orchestrator.models.building import empty_model
 from orchestrator.models.cpu import speed_up_dropout
-from orchestrator.objectives.table import objective_of
+from orchestrator.models.predictor import has_segments
+from orchestrator.models.recomputing import layers_of, recompute_activations
+from orchestrator.objectives.table import kind_of
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import Folder
 from orchestrator.tokenization.conversion import files_for_model
 from orchestrator.tokenization.encoding import STATISTICS
-from orchestrator.tokenization.special import Vocabulary
 from orchestrator.training import devices
 from orchestrator.training.assignment import Assignment
 from orchestrator.training.engine import Engine, Layout
-from orchestrator.training.estimates import Estimates, planned_model
+from orchestrator.training.estimates import Estimates
 from orchestrator.training.feed import Feed
 from orchestrator.training.group import Group
 from orchestrator.training.journal import Journal, expect_progress
 from orchestrator.training.loop import Loop
 from orchestrator.training.mailbox import Status
+from orchestrator.training.planned import planned_objective
 from orchestrator.training.state import Saver, State, restore, resume, start_fresh
 from orchestrator.training.steps import settings_of
 from orchestrator.training.timeline import Timeline
@@ -47,10 +48,9 @@ class Rank:
         self.train = settings_of(self.config)
         expect_progress(max(self.train.timeout_minutes, _LEAST_MINUTES_TO_START))
         self.group = Group(60 * self.train.timeout_minutes)
-        self.vocabulary = Vocabulary(**assignment.tokenizer.summary["vocabulary"])
-        self.objective = objective_of(self.config, self.vocabulary)
-        self.model_config = planned_model(self.config, self.vocabulary)
-        self.estimates = Estimates(self.config, self.model_config)
+        self.objective = planned_objective(self.config, {"tokenizer": assignment.tokenizer, **assignment.needs})
+        self.model_config = self.objective.model_config
+        self.estimates = Estimates(self.objective, self.train)
         self.layout = self._agree_on_layout()
         devices.tune_allocator(self.layout.device, self.layout.zero_stage)
         self.engine = Engine(self._make_learner, self.train, self.layout)
@@ -74,7 +74,6 @@ class Rank:
             self.status,
             lambda stretch: stretch.tokens_per_step * self.estimates.flops_per_token(stretch.sequence_length) / peak,
         )
-        statistics = self.assignment.tokens.files[STATISTICS]
         uploads = Group(60 * self.train.timeout_minutes)
         loop = Loop(
             train=self.train,
@@ -87,19 +86,30 @@ class Rank:
             group=self.group,
             saver=Saver(self.engine, uploads, output, config.checkpoint, self.assignment.attempt),
             journal=journal,
-            validate=Validation(self.engine, self.group, self.feed, statistics, self.train.validation_sequences),
+            validate=self._validation(self.feed),
             state=state,
         )
         try:
             if loop.run():
-                logits = probe(self.engine, self.vocabulary.size)
+                logits, comparable = probe(self.engine, self.objective), self._comparable_scores()
                 if first:
                     output.write(PROBE, logits)
-                    self.status.summary = self._summary(state, resumed_from, journal.last_line)
+                    self.status.summary = self._summary(state, resumed_from, journal.last_line) | comparable
         finally:
             journal.close()
         self.group.gather(None)
         self.cache.clear()
+
+    def _validation(self, feed: Feed) -> Validation:
+        statistics = self.assignment.tokens.files[STATISTICS]
+        return Validation(self.engine, self.group, feed, statistics, self.train.validation_sequences)
+
+    def _comparable_scores(self) -> dict[str, float | None]:
+        """The held-out loss on a task that is the same however this run was masked, by which studies compare runs."""
+        yardstick, tokens = self.objective.yardstick(), self.assignment.tokens
+        feed = Feed(self.config, yardstick, tokens, self.cache, self.group.rank, self.group.size)
+        scores = self._validation(feed)(self.timeline.at(self.timeline.steps).sequence_length)
+        return {"comparable_loss": scores.get("validation_loss"), "comparable_unigram_loss": scores.get("unigram_loss")}
 
     def _agree_on_layout(self) -> Layout:
         device = devices.own_device()
@@ -117,12 +127,11 @@ class Rank:
     def _make_learner(self) -> nn.Module:
         model = empty_model(self.model_config)
         if self.train.activation_checkpointing:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            recompute_activations(model)
         if self.train.compile:
             # Layer by layer: they share one compilation, and ZeRO's hooks stay outside it.
-            for layers in (module for module in model.modules() if isinstance(module, nn.ModuleList)):
-                for layer in layers:
-                    layer.forward = torch.compile(layer.forward)
+            for layer in layers_of(model):
+                layer.forward = torch.compile(layer.forward)  # type: ignore[method-assign]
         elif self.layout.device.type == "cpu":
             speed_up_dropout(model)
         return self.objective.learner(model)
@@ -133,8 +142,7 @@ class Rank:
         if state := resume(self.engine, self.group, self.assignment.output, fresh, self.status.notes.append):
             return state, state.step
         if self.assignment.parent is None:
-            initial = InitialWeights(self.model_config, self.config.seed)
-            start_fresh(self.engine, lambda name: initial(name.removeprefix(EXPORTED)))
+            start_fresh(self.engine, self.objective.initial_weights(self.status.notes.append))
             return fresh, None
         state = restore(self.engine, self.group, Folder(self.assignment.parent), fresh)
         if state.step >= self.timeline.steps:
@@ -146,7 +154,10 @@ class Rank:
 
     def _write_model_files(self) -> None:
         files = {name: file.read() for name, file in self.assignment.tokenizer.files.items()}
-        files = files_for_model(files, self.objective.architecture.causal, self.model_config.max_position_embeddings)
+        architecture = self.objective.architecture
+        longest = architecture.longest_input(self.model_config) or self.train.longest_sequence
+        segments = self.config.objective.has_pairs and has_segments(self.model_config)
+        files = files_for_model(files, architecture.causal, longest, segments)
         self.model_config.dtype = "float32"
         for name, content in (files | {"config.json": self.model_config.to_json_string().encode()}).items():
             self.assignment.output.write(f"{MODEL_FILES}/{name}", content)
@@ -155,7 +166,11 @@ class Rank:
         return {
             "steps": state.step,
             "tokens": state.tokens,
+            "architecture": self.objective.architecture_name,
+            "objective": kind_of(self.config, self.objective.models),
+            "pretrained": bool(self.config.model.pretrained),
             "parameters": self.estimates.parameters,
+            "flops": self.estimates.flops(self.timeline),
             "resumed_from": resumed_from,
             "non_finite_steps": state.non_finite_steps,
             "workers": self.group.size,

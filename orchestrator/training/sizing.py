@@ -2,30 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from orchestrator.config.schema import Config
+from orchestrator.config.training import TrainConfig
+from orchestrator.models.building import count_parameters
+from orchestrator.objectives.base import Objective
 from orchestrator.objectives.order import epoch_slots, part_weights
 from orchestrator.objectives.packing import count_sequences
-from orchestrator.objectives.table import objective_of
+from orchestrator.pretrained.steps import config_of
 from orchestrator.steps.result import Result
 from orchestrator.tokenization.shards import parts_of
-from orchestrator.tokenization.special import Vocabulary
 from orchestrator.training import devices
-from orchestrator.training.estimates import Estimates, planned_model
+from orchestrator.training.estimates import Estimates
+from orchestrator.training.planned import planned_objective
 from orchestrator.training.steps import settings_of, source_weights
 from orchestrator.training.timeline import Timeline
 
 _MOST_WORKERS = 1 << 16
 
 
-def size_up(config: Config, tokenizer: Result | None, tokens: Result | None) -> dict[str, Any]:
-    vocabulary = Vocabulary(**tokenizer.summary["vocabulary"]) if tokenizer else None
-    model = planned_model(config, vocabulary)
-    estimates = Estimates(config, model)
+def size_up(config: Config, finished: Mapping[str, Result | None]) -> dict[str, Any]:
+    """`finished` has the results that exist, by the name of their step."""
+    if config.train is None and config.model.pretrained:  # It need not be a model that we can train.
+        return {"parameters": count_parameters(config_of(config.model.pretrained, config.store, "model.pretrained"))}
+    objective = planned_objective(config, finished)
+    estimates = Estimates(objective, config.train or TrainConfig())
     if config.train is None:
         return {"parameters": estimates.parameters}
 
@@ -46,11 +51,11 @@ def size_up(config: Config, tokenizer: Result | None, tokens: Result | None) -> 
     }
     warnings = []
     if not memory[str(chosen)]["fits"]:
-        remedy = next(_remedies(config, model, workers, precision, device, available), "a smaller model or sequence")
+        remedy = next(_remedies(objective, workers, precision, device, available), "a smaller model or sequence")
         warnings.append(f"this run will not fit in memory at ZeRO {chosen}. What would: {remedy}")
     return {
         "parameters": estimates.parameters,
-        **_budget(config, estimates, tokens, model.vocab_size),
+        **_budget(objective, estimates, finished.get("tokens")),
         "checkpoint_bytes": estimates.checkpoint_bytes,
         "checkpoint_host_bytes": estimates.checkpoint_bytes // workers,
         "workers": workers,
@@ -63,35 +68,30 @@ def size_up(config: Config, tokenizer: Result | None, tokens: Result | None) -> 
     }
 
 
-def _budget(config: Config, estimates: Estimates, tokens: Result | None, vocabulary_size: int) -> dict[str, Any]:
-    train, epoch_tokens = settings_of(config), 0
+def _budget(objective: Objective, estimates: Estimates, tokens: Result | None) -> dict[str, Any]:
+    train, epoch_tokens = estimates.train, 0
     if tokens:
         parts = parts_of(tokens, "train")
-        sizes = count_sequences(parts, objective_of(config, Vocabulary(vocabulary_size)).cut(train.sequence_length))
-        weights = part_weights(parts, source_weights(config), train.language_exponent)
+        sizes = count_sequences(parts, objective.cut(train.sequence_length))
+        weights = part_weights(parts, source_weights(objective.config), train.language_exponent)
         epoch_tokens = int(epoch_slots(sizes, weights).sum()) * train.sequence_length
     elif not train.steps and not train.tokens:
         return {"steps": None, "tokens": None, "flops": None}
     timeline = Timeline.of(train, epoch_tokens)
-    total = timeline.tokens_after(timeline.steps)
-    ends = [stretch.tokens_before for stretch in timeline.stretches[1:]] + [total]
-    flops = sum(
-        (end - stretch.tokens_before) * estimates.flops_per_token(stretch.sequence_length)
-        for stretch, end in zip(timeline.stretches, ends, strict=True)
-    )
-    return {"steps": timeline.steps, "tokens": total, "flops": flops}
+    return {
+        "steps": timeline.steps,
+        "tokens": timeline.tokens_after(timeline.steps),
+        "flops": estimates.flops(timeline),
+    }
 
 
-def _remedies(config: Config, model: Any, workers: int, precision: str, device: str, available: int) -> Iterator[str]:
+def _remedies(objective: Objective, workers: int, precision: str, device: str, available: int) -> Iterator[str]:
     """Sets of overrides that fit, the mildest first."""
-    train = settings_of(config)
+    train = settings_of(objective.config)
     sharded: dict[str, Any] = {"zero_stage": "auto"}
     recomputed = sharded | {"activation_checkpointing": True}
     frugal = recomputed | {"micro_batch_size": 1}
-    options = [
-        Estimates(config.model_copy(update={"train": train.model_copy(update=changes)}), model)
-        for changes in (sharded, recomputed, frugal)
-    ]
+    options = [Estimates(objective, train.model_copy(update=changes)) for changes in (sharded, recomputed, frugal)]
     count = workers
     while count <= _MOST_WORKERS:
         for estimates in options:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Sequence
 from functools import partial
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
+from orchestrator.config.compatibility import LINES_SHUFFLED
 from orchestrator.config.schema import Config
 from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.steps.lock import find_training
+from orchestrator.steps.result import Result
 from orchestrator.steps.step import Step
 from orchestrator.store.inputs import InputFile
 
@@ -25,7 +28,13 @@ def source_weights(config: Config) -> list[float]:
     return weights if any(weight != 1 for weight in weights) else []
 
 
-def train_step(config: Config, tokenizer: Step, tokens: Step) -> Step:
+def models_named(config: Config) -> dict[str, tuple[str, str]]:
+    """The models from elsewhere that training reads, by the name of their step: the source, and the key that has it."""
+    sources = {"pretrained": (config.model.pretrained, "model.pretrained")}
+    return {name: (source, key) for name, (source, key) in sources.items() if source}
+
+
+def train_step(config: Config, tokenizer: Step, tokens: Step, models: Sequence[Step] = ()) -> Step:
     train = settings_of(config)
     return Step(
         name="train",
@@ -41,7 +50,7 @@ def train_step(config: Config, tokenizer: Step, tokens: Step) -> Step:
             "seed": config.seed,
         },
         build="orchestrator.training.supervisor:build",
-        needs=(tokenizer, tokens),
+        needs=(tokenizer, tokens, *models),
         find_inputs=partial(_find_parent, config),
         config_key="train",
         check=partial(_check, config),
@@ -68,7 +77,11 @@ def _check(config: Config) -> None:
     train = settings_of(config)
     if train.wandb and importlib.util.find_spec("wandb") is None:
         raise InputError("needs the wandb package: pip install wandb", "train.wandb")
-    if config.model.config:
-        from orchestrator.training.estimates import planned_model
+    if config.objective.sentence_task != "none" and config.corpus and config.corpus.from_:
+        corpus = Result.open(config.corpus.from_.rstrip("/"))
+        if corpus and corpus.summary.get("lines_shuffled"):
+            raise InputError(LINES_SHUFFLED, "objective.sentence_task")
+    if config.model.config or models_named(config):
+        from orchestrator.training.planned import planned_model
 
         planned_model(config)

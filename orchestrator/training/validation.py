@@ -11,6 +11,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 
+from orchestrator.objectives.base import Objective
 from orchestrator.objectives.randomness import mix
 from orchestrator.store.folder import StoredFile
 from orchestrator.store.tensors import view_tensors
@@ -53,12 +54,13 @@ class Validation:
         }
 
 
-def probe(engine: Engine, vocabulary_size: int) -> bytes:
+def probe(engine: Engine, objective: Objective) -> bytes:
     """A short input and the live engine's logits for it. Under ZeRO 3 all ranks must take part."""
-    input_ids = (mix(np.arange(_PROBE_TOKENS)) % np.uint64(vocabulary_size)).astype(np.int64)[None]
+    ordinary = np.setdiff1d(np.arange(objective.vocabulary.size), objective.vocabulary.special)
+    inputs = objective.probe(ordinary[mix(np.arange(_PROBE_TOKENS)) % np.uint64(len(ordinary))][None])
     with _evaluating(engine):
-        logits = engine({"input_ids": input_ids, "positions": np.arange(_PROBE_TOKENS)})["logits"]
-    return safetensors.numpy.save({"input_ids": input_ids, "logits": logits.float().cpu().numpy()})
+        logits = engine(inputs)["logits"]
+    return safetensors.numpy.save({**inputs, "logits": logits.float().cpu().numpy()})
 
 
 @contextmanager

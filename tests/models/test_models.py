@@ -6,7 +6,8 @@ from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError
 from orchestrator.models import cpu
 from orchestrator.models.architectures import ARCHITECTURES
-from orchestrator.models.building import InitialWeights, skeleton, transformers_config
+from orchestrator.models.building import skeleton, transformers_config
+from orchestrator.models.initial import InitialWeights
 from orchestrator.models.losses import summed_cross_entropy
 from orchestrator.models.predictor import Predictor
 from orchestrator.tokenization.special import Vocabulary
@@ -32,6 +33,14 @@ def model_for(architecture, **keys):
         ("bert", "large", 30522, 335),
         ("modernbert", "base", 50368, 149),
         ("modernbert", "large", 50368, 395),
+        ("roberta", "large", 50265, 355),
+        ("flaubert", "small", 68729, 54.4),
+        ("flaubert", "large", 68729, 373),
+        ("gpt2", "1.5b", 50257, 1558),
+        ("gpt3", "175b", 50257, 175_000),
+        ("llama", "7b", 32000, 6738),
+        ("llama", "13b", 32000, 13_016),
+        ("llama", "70b", 32000, 68_977),
         ("gpt2", "base", 50257, 124),
         ("gpt2", "large", 50257, 774),
         ("gpt2", "6.7b", 50257, 6700),
@@ -47,13 +56,14 @@ def test_sizes_have_their_published_parameter_counts(architecture, size, vocabul
 @each_architecture
 def test_weights_made_one_at_a_time_are_distributed_as_transformers_makes_them(architecture):
     model = model_for(architecture, vocabulary=2000)
-    initial = InitialWeights(model.config, seed=1)
-    for name, theirs in model.named_parameters():
+    learner = torch.nn.ModuleDict({"model": skeleton(model.config)})
+    initial = InitialWeights(learner, seed=1)
+    for name, theirs in model.named_parameters("model"):
         ours = initial(name)
         assert ours.std().item() == pytest.approx(theirs.std().item(), rel=0.15), name
         assert ours.mean().item() == pytest.approx(theirs.mean().item(), abs=0.005), name
         assert torch.equal(ours, initial(name))
-        assert torch.equal(ours, InitialWeights(model.config, seed=2)(name)) == (ours.std() == 0)
+        assert torch.equal(ours, InitialWeights(learner, seed=2)(name)) == (ours.std() == 0)
 
 
 @each_architecture
@@ -63,8 +73,14 @@ def test_logits_at_predicted_positions_are_those_of_the_whole_model(architecture
     torch.testing.assert_close(Predictor(model, ARCHITECTURES[architecture])(ids, positions), expected)
 
 
-@each_architecture
-@pytest.mark.parametrize("attention", ["eager", "sdpa", "ours"])
+@pytest.mark.parametrize(
+    ("architecture", "attention"),
+    [
+        (architecture, attention)
+        for architecture in sorted(set(ARCHITECTURES) - {"flaubert", "gpt1"})
+        for attention in (["eager"] if architecture == "gpt3" else ["eager", "sdpa", "ours"])
+    ],
+)
 def test_an_isolated_document_gets_the_logits_that_it_has_alone(architecture, attention):
     keys = {"local_attention": 6} if architecture == "modernbert" else {}
     model = model_for(

@@ -26,6 +26,10 @@ def random_rows(seed, count=16, width=62, full=False):
     return Rows(tokens, generator.random(tokens.shape) < 0.6, lengths, mix(seed, np.arange(count)))
 
 
+def epoch_rows(sequences, epoch=0):
+    return sequences.rows(sequences.examples(np.arange(sequences.epoch_size) + epoch * sequences.epoch_size))
+
+
 def original(batch):
     tokens = batch["input_ids"].copy()
     tokens.ravel()[batch["positions"]] = batch["labels"]
@@ -87,7 +91,7 @@ def test_masks_change_with_the_epoch_and_the_seed_and_recur_on_resuming(packed):
 
     def masks(epoch, seed):
         sequences = packed[2](masked, seed)
-        batch = masked.batch(sequences.rows(np.arange(sequences.epoch_size) + epoch * sequences.epoch_size))
+        batch = masked.batch(epoch_rows(sequences, epoch))
         return {
             text.tobytes(): shown.tobytes() for text, shown in zip(original(batch), batch["input_ids"], strict=True)
         }
@@ -102,7 +106,7 @@ def test_masks_change_with_the_epoch_and_the_seed_and_recur_on_resuming(packed):
 def test_an_epoch_of_next_tokens_predicts_every_token_once(packed):
     (parts, stream, pack), causal = packed, objective("model.architecture=gpt2")
     sequences = pack(causal)
-    batch = causal.batch(sequences.rows(np.arange(sequences.epoch_size)))
+    batch = causal.batch(epoch_rows(sequences))
     pairs = zip(batch["input_ids"].ravel()[batch["positions"]].tolist(), batch["labels"].tolist(), strict=True)
     last_of_part = np.cumsum([part.stop - part.start for part in parts]) - 1
     expected = [(stream[place], stream[place + 1]) for place in range(len(stream)) if place not in last_of_part]

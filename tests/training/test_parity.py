@@ -6,11 +6,9 @@ import pytest
 import torch
 import transformers
 
-from orchestrator.models.building import InitialWeights
 from orchestrator.objectives.table import objective_of
 from orchestrator.store.cache import FileCache
 from orchestrator.tokenization.special import Vocabulary
-from orchestrator.training.estimates import planned_model
 from orchestrator.training.feed import Feed
 from orchestrator.training.optimizers import Lamb
 from orchestrator.training.timeline import Timeline
@@ -24,11 +22,12 @@ def plain_pytorch(workshop, *overrides):
     """transformers' own model, its full logits and its own mean loss, on whole batches."""
     config = workshop.config(*overrides, "train.micro_batch_size=1000")
     train, vocabulary = config.train, Vocabulary(config.tokenizer.vocab_size)
-    model_config = planned_model(config)
+    objective = objective_of(config, vocabulary)
+    model_config = objective.model_config
     model = getattr(transformers, model_config.architectures[0])(model_config)
-    initial = InitialWeights(model_config, config.seed)
+    initial = objective.initial_weights(print)
     for name, weight in model.named_parameters():
-        weight.data = initial(name)
+        weight.data = initial(f"model.{name}")
     groups = [
         {"params": [weight for weight in model.parameters() if weight.dim() > 1], "weight_decay": 0.01},
         {"params": [weight for weight in model.parameters() if weight.dim() == 1], "weight_decay": 0.0},
@@ -39,7 +38,7 @@ def plain_pytorch(workshop, *overrides):
         "lamb": lambda: Lamb(groups, {"lr": 0, "betas": (0.9, 0.98), "eps": 1e-6}),
     }[train.optimizer]()
     tokens, files = workshop.prepared.result("tokens"), FileCache(workshop.folder, 1 << 30)
-    feed, timeline = Feed(config, objective_of(config, vocabulary), tokens, files), Timeline(train, train.steps)
+    feed, timeline = Feed(config, objective, tokens, files), Timeline(train, train.steps)
     losses, norms = [], []
     for step in range(1, train.steps + 1):
         _, rows, length, _ = timeline.at(step)

@@ -24,12 +24,12 @@ def test_a_corpus_larger_than_the_cache_streams_and_starts_before_it_has_all_arr
         return len(list(tmp_path.glob(f"{name}/*.copy")))
 
     roomy, cramped = sequences("roomy", 1000), sequences("cramped", 2)
-    roomy.rows(np.arange(8))
+    roomy.rows(roomy.examples(np.arange(8)))
     assert 0 < copies("roomy") <= 8
     batches = np.arange(roomy.epoch_size).reshape(-1, 32)
-    streamed = np.concatenate([cramped.rows(batch).tokens for batch in batches])
+    streamed = np.concatenate([cramped.rows(cramped.examples(batch)).tokens for batch in batches])
     assert copies("cramped") == 2
-    assert np.array_equal(streamed, roomy.rows(batches.ravel()).tokens)
+    assert np.array_equal(streamed, roomy.rows(roomy.examples(batches.ravel())).tokens)
     assert sorted(streamed.ravel()) == list(range(40 * len(parts)))
 
 

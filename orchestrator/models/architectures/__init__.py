@@ -1,0 +1,7 @@
+"""The table of architectures. Adding one takes an entry, and its name in `config/model.py` and `compatibility.py`."""
+
+from orchestrator.models.architectures.base import Architecture
+from orchestrator.models.architectures.decoders import DECODERS
+from orchestrator.models.architectures.encoders import ENCODERS
+
+ARCHITECTURES: dict[str, Architecture] = ENCODERS | DECODERS

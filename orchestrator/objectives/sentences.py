@@ -1,0 +1,101 @@
+"""Sequences of whole sentences, served by global position as packed ones are.
+
+How many chunks a part has is known only once it is read, so the order is laid out for packed sequences, and each of
+their places is given chunks. Where the batch grows, a place takes its share of the part's chunks. Elsewhere it takes
+the next one, and what an epoch does not reach opens the following one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from orchestrator.config.objective import ObjectiveConfig
+from orchestrator.objectives.chunks import Chunks, chunks_of
+from orchestrator.objectives.order import SHARDS_PER_WINDOW, Examples
+from orchestrator.objectives.packing import Cut, PackedSequences, Rows, count_sequences
+from orchestrator.store.cache import FileCache
+from orchestrator.store.folder import StoredFile
+from orchestrator.tokenization.shards import Part, Shard
+
+Span = tuple[Shard, int, int]
+
+
+class SentenceSequences(PackedSequences):
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        weights: np.ndarray,
+        cut: Cut,
+        seed: int,
+        cache: FileCache,
+        settings: ObjectiveConfig,
+        separator: int,
+    ) -> None:
+        super().__init__(parts, weights, cut, seed, cache)
+        self._settings, self._separator = settings, separator
+        self._places = count_sequences(parts, cut)
+        self._grows = settings.format in ("doc_sentences", "sentence_pair")
+        self._parts_in: dict[StoredFile, list[int]] = {}
+        for index, part in enumerate(parts):
+            self._parts_in.setdefault(part.file, []).append(index)
+        self._chunks_in = lru_cache(3 * SHARDS_PER_WINDOW)(self._divide)
+
+    def examples(self, positions: np.ndarray) -> Examples:
+        parts, numbers, visits = super().examples(positions)
+        touched, which = np.unique(parts, return_inverse=True)
+        chunks = np.array([len(self._chunks(index).order) for index in touched.tolist()])[which]
+        places = self._places[parts]
+        if not self._grows:
+            visits, numbers = np.divmod(visits * places + numbers, chunks)
+            return Examples(parts, numbers, visits)
+        firsts = numbers * chunks // places
+        counts = (numbers + 1) * chunks // places - firsts
+        numbers = np.arange(counts.sum()) + np.repeat(firsts + counts - np.cumsum(counts), counts)
+        return Examples(np.repeat(parts, counts), numbers, np.repeat(visits, counts))
+
+    def rows(self, examples: Examples) -> Rows:
+        rows = self._blank_rows(examples)
+        for row, spans in enumerate(self._spans(examples, rows.keys)):
+            length = -1
+            for shard, start, stop in spans:
+                if length >= 0:
+                    rows.tokens[row, length] = self._separator
+                first, length = length + 1, length + 1 + stop - start
+                rows.tokens[row, first:length] = shard.tokens[start:stop]
+                rows.word_starts[row, first:length] = shard.word_starts(start, stop)
+            rows.lengths[row] = length
+        # Rows of a like length share a pass, which is then only as wide as they need.
+        order = np.argsort(rows.lengths, kind="stable")
+        return Rows(*(values[order] for values in rows))
+
+    def _spans(self, examples: Examples, keys: np.ndarray) -> list[list[Span]]:
+        """The runs of tokens that make up each row."""
+        read = lru_cache(None)(self._read)
+        spans = []
+        for index, number in zip(examples.parts.tolist(), examples.numbers.tolist(), strict=True):
+            shard, chunks = read(index)
+            chunk = chunks.order[number]
+            start = chunks.edges.item(chunks.firsts[chunk])
+            spans.append([(shard, start, text_end(chunks, chunks.stops.item(chunk)))])
+        return spans
+
+    def _read(self, index: int) -> tuple[Shard, Chunks]:
+        return Shard(self._cache.open(self._parts[index].file)), self._chunks(index)
+
+    def _chunks(self, index: int) -> Chunks:
+        return self._chunks_in(self._parts[index].file)[index]
+
+    def _divide(self, file: StoredFile) -> dict[int, Chunks]:
+        shard, room = Shard(self._cache.open(file)), self._cut.width - self._settings.has_pairs
+        return {
+            index: chunks_of(shard, self._parts[index], self._settings, room, self._seed, index)
+            for index in self._parts_in[file]
+        }
+
+
+def text_end(chunks: Chunks, stop: int) -> int:
+    """The token at which the sentences before `stop` end, without the [SEP] that closes a document."""
+    return chunks.edges.item(stop) - (chunks.document_ends.item(stop - 1) == stop)

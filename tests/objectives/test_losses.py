@@ -1,0 +1,84 @@
+"""For the same weights and batch, our loss is that of transformers' own pretraining class."""
+
+import numpy as np
+import pytest
+import torch
+
+from orchestrator.config.compatibility import OBJECTIVES_OF
+from orchestrator.models.building import empty_model
+from orchestrator.models.predictor import has_segments
+from tests.objectives.helpers import Lesson
+
+ENCODERS = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] == "mlm"]
+DECODERS = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] == "clm"]
+
+
+def masked_inputs(lesson):
+    batch = lesson.batch
+    labels = torch.full(batch["input_ids"].shape, -100)
+    labels.view(-1)[batch["positions"]] = batch["labels"]
+    inputs = {"input_ids": batch["input_ids"], "attention_mask": batch.get("attention_mask"), "labels": labels}
+    if "token_type_ids" in batch and has_segments(lesson.model.config):
+        inputs["token_type_ids"] = batch["token_type_ids"]
+    return inputs
+
+
+def assert_same_loss_and_gradient(lesson, theirs):
+    ours, weights = lesson.loss(), list(lesson.model.parameters())
+    torch.testing.assert_close(ours, theirs)
+    gradients = (torch.autograd.grad(loss, weights, materialize_grads=True) for loss in (ours, theirs))
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ENCODERS)
+def test_masked_tokens(workshop, architecture):
+    lesson = Lesson(workshop, f"model.architecture={architecture}", "objective.input_format=segment_pair")
+    assert "attention_mask" in lesson.batch
+    assert_same_loss_and_gradient(lesson, lesson.model(**masked_inputs(lesson)).loss)
+
+
+@pytest.mark.parametrize("task", ["nsp", "sop"])
+@pytest.mark.parametrize(("architecture", "key"), [("bert", "next_sentence_label"), ("albert", "sentence_order_label")])
+def test_masked_tokens_with_a_sentence_task(workshop, architecture, key, task):
+    lesson = Lesson(workshop, f"model.architecture={architecture}", f"objective.sentence_task={task}")
+    assert type(lesson.model).__name__.endswith("ForPreTraining")
+    theirs = lesson.model(**masked_inputs(lesson), **{key: lesson.batch["sentence_labels"]}).loss
+    assert_same_loss_and_gradient(lesson, theirs)
+
+
+@pytest.mark.parametrize("architecture", ["roberta", "flaubert", "modernbert"])
+def test_our_sentence_head_reads_the_first_token_and_is_no_part_of_the_model(workshop, architecture):
+    lesson = Lesson(workshop, f"model.architecture={architecture}", "objective.sentence_task=sop")
+    inputs = masked_inputs(lesson)
+    words = lesson.model(**inputs).loss
+    del inputs["labels"]
+    choice = lesson.learner.sentence_head(lesson.model.base_model(**inputs).last_hidden_state[:, 0])
+    assert_same_loss_and_gradient(
+        lesson, words + torch.nn.functional.cross_entropy(choice, lesson.batch["sentence_labels"])
+    )
+    assert lesson.model.state_dict().keys() == empty_model(lesson.model.config).state_dict().keys()
+
+
+@pytest.mark.parametrize("architecture", DECODERS)
+def test_next_tokens(workshop, architecture):
+    lesson = Lesson(workshop, f"model.architecture={architecture}")
+    ids, labels = lesson.batch["input_ids"], lesson.batch["labels"].view(8, -1)
+    assert np.array_equal(ids[:, 1:], labels[:, :-1])
+    whole = torch.cat([ids, labels[:, -1:]], dim=1)
+    assert_same_loss_and_gradient(lesson, lesson.model(input_ids=whole, labels=whole).loss)
+
+
+def test_gpt3s_layers_are_dense_and_banded_in_turn(workshop):
+    model = Lesson(workshop, "model.architecture=gpt3", "model.config={num_layers: 3, window_size: 4}").model
+    attentions = model(torch.arange(5, 21)[None], output_attentions=True).attentions
+    assert [int((layer[0, 0, -1] > 0).sum()) for layer in attentions] == [16, 4, 16]
+
+
+def test_the_yardstick_does_not_depend_on_how_a_run_masks(workshop):
+    def held_out(*overrides):
+        lesson = Lesson(workshop, *overrides)
+        (batch,) = lesson.feed_of(lesson.objective.yardstick()).validation_passes(32, 16)
+        return {name: values.tolist() for name, values in batch.items()}
+
+    other = "objective={masking: static, unit: ngram, mask_rate: 0.4, masked_share: 0.5, sentence_task: nsp}"
+    assert held_out() == held_out(other, "seed=3") == held_out("train.isolate_documents=true")

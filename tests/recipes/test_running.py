@@ -1,0 +1,100 @@
+"""Each recipe, shrunk by overrides alone, goes from real text in its language to an export."""
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+
+import orchestrator
+from orchestrator.checkpoints.catalog import PROBE, checkpoint_folder
+from orchestrator.errors import InputError
+from tests.recipes.helpers import SHRUNK, sources
+from tests.support.training import execute
+
+TEXTS = {
+    "bert": ["en-wikipedia-1"],
+    "roberta": ["en-news-abc"],
+    "albert": ["en-wikipedia-1"],
+    "mbert": ["zh-wikipedia", "de-news", "ko-wikipedia"],
+    "bertje": ["nl-wikipedia"],
+    "robbert": ["nl-books"],
+    "camembert": ["fr-novels"],
+    "flaubert": ["fr-novels"],
+    "finbert": ["fi-tdt"],
+    "arabert": ["ar-wikipedia"],
+    "alberto": ["it-tweets-postwita"],
+    "gpt1": ["en-books"],
+    "gpt2": ["en-news-abc"],
+    "gpt3": ["en-wikipedia-1"],
+    "modernbert": ["de-news"],
+}
+
+
+@pytest.fixture(scope="module")
+def shrunk(tmp_path_factory):
+    folder, outcomes = tmp_path_factory.mktemp("recipes"), {}
+
+    def run(name, *overrides, texts=None, until="export"):
+        if (name, overrides) not in outcomes:
+            given = [*SHRUNK, sources(folder, *(texts or TEXTS[name])), f"store={folder}/store", *overrides]
+            outcomes[name, overrides] = execute(orchestrator.load(name, [*given, "train.precision=fp32"]), until)
+        return outcomes[name, overrides]
+
+    return run
+
+
+def assert_loads_with_equal_logits(outcome):
+    url, summary = outcome.stages["export"]["url"], outcome.result("train").summary
+    auto = transformers.AutoModelForCausalLM if summary["objective"] == "clm" else transformers.AutoModelForMaskedLM
+    model, report = auto.from_pretrained(url, output_loading_info=True)
+    assert not report["missing_keys"]
+    trained = safetensors.torch.load(outcome.result("train").files[PROBE].read())
+    torch.testing.assert_close(model(trained["input_ids"]).logits[0], trained["logits"], atol=1e-4, rtol=1e-4)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(url)
+    assert model(**tokenizer("one text", "and another", return_tensors="pt")).logits.isfinite().all()
+    assert summary["steps"] == 20
+    assert summary["tokens"] <= 20 * 8 * 64
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_from_scratch(shrunk, name):
+    assert_loads_with_equal_logits(shrunk(name))
+
+
+def test_a_filter_that_lacks_its_input_is_skipped_with_a_warning(shrunk):
+    assert any("set corpus.filters.0.quality_classifier.trusted" in note for note in shrunk("gpt3").notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "text"), [("biobert", "bert", "en-biomedical"), ("chinese-bert-wwm", "mbert", "zh-wikipedia")]
+)
+def test_continued(shrunk, name, start, text):
+    first = shrunk(start)
+    outcome = shrunk(name, f"model.pretrained={first.stages['export']['url']}", texts=[text])
+    assert_loads_with_equal_logits(outcome)
+    before, after = (
+        safetensors.torch.load_file(f"{run.stages['export']['url']}/model.safetensors") for run in (first, outcome)
+    )
+    assert before.keys() == after.keys()
+    assert 0 < max((after[key] - before[key]).abs().max() for key in before) < 20 * 1e-4 * 2
+
+
+def test_continuing_from_a_checkpoint_adds_the_head_that_it_lacks(shrunk):
+    first = shrunk("bert", "objective.sentence_task=none", "name=no-task")
+    checkpoint = checkpoint_folder(first.training, 20).url
+    outcome = shrunk("biobert", f"model.pretrained={checkpoint}", "name=with-task", texts=["en-biomedical"])
+    assert any("start at random: bert.pooler.dense.weight" in note for note in outcome.notes)
+    assert_loads_with_equal_logits(outcome)
+
+
+def test_a_sentence_task_is_refused_on_shuffled_lines(shrunk):
+    with pytest.raises(InputError, match=r"objective.sentence_task.*lines of this corpus are shuffled"):
+        orchestrator.load("robbert", ["objective.sentence_task=sop"])
+    shuffled = shrunk("robbert").stages["corpus"]["url"]
+    with pytest.raises(InputError, match="lines of this corpus are shuffled"):
+        shrunk("bertje", f"corpus.from={shuffled}")
+
+
+def test_an_objective_that_does_not_suit_the_pretrained_model_is_refused_before_any_work(shrunk):
+    with pytest.raises(InputError, match="gpt2 trains with 'clm', not 'mlm'"):
+        shrunk("biobert", f"model.pretrained={shrunk('gpt2').stages['export']['url']}", texts=["en-biomedical"])

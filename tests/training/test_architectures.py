@@ -1,0 +1,20 @@
+"""Every architecture trains under ZeRO 3, resumes, and is exported with the logits that it was trained to."""
+
+import pytest
+
+from orchestrator.config.compatibility import OBJECTIVES_OF
+from tests.support.resuming import resumes_as_unbroken
+
+WITH_A_TASK = {"bert": "nsp", "albert": "sop", "roberta": "sop", "flaubert": "nsp"}
+FROM_SCRATCH = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] in ("mlm", "clm")]
+
+
+@pytest.mark.parametrize("architecture", FROM_SCRATCH)
+def test_zero_3(workshop, architecture):
+    what = [f"model.architecture={architecture}", f"objective.sentence_task={WITH_A_TASK.get(architecture, 'none')}"]
+    if architecture == "roberta":  # Its batch grows, so the number of passes changes from step to step.
+        what.append("objective.input_format=sentence_pair")
+    config = workshop.config(*what, "train={steps: 6, batch_size: 5, micro_batch_size: 2, workers: 2, zero_stage: 3}")
+    resumed = resumes_as_unbroken(config, micro_batch_size=1, activation_checkpointing=True)
+    assert resumed.result("train").summary["zero_stage"] == 3
+    assert resumed.result("export").summary["logit_difference"] < 1e-5
