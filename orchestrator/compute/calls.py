@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from orchestrator.compute.nodes import capacity, staying_nodes
+from orchestrator.compute.nodes import capacity, room
 from orchestrator.errors import OrchestratorError
 
 _RETRIES = 3
@@ -26,7 +26,7 @@ def _run(function: Callable[[], Any], threads: int) -> Any:
 
 
 def call(function: Callable[[], Any], side_by_side: int, poll: Callable[[], None]) -> Any:
-    gpus, nodes = capacity().gpus, staying_nodes()
+    gpus, nodes = capacity(shared=True).gpus, room(shared=False)
     if gpus:
         cpus = min((node.cpus // node.gpus for node in nodes if node.gpus), default=0)
     else:  # As many as still let all the calls find room at once.

@@ -35,7 +35,7 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
             yield Conflict(f"{name}.{given[1]}", f"cannot be set together with {name}.{given[0]}")
     if config.corpus is None and _needs_corpus(config):
         yield Conflict("corpus", "is required: it says where the text comes from", ("evaluate",))
-    elif config.corpus and not config.corpus.sources and not config.corpus.from_:
+    elif config.corpus and not config.corpus.sources and not config.corpus.from_ and not config.published:
         yield Conflict("corpus.sources", "needs at least one source", ("corpus.from",))
     yield from (Conflict(*finding) for finding in recipe_conflicts(config))
     if config.evaluate:

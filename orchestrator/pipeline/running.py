@@ -31,6 +31,12 @@ def _ray_cluster() -> AbstractContextManager[Compute]:
     return connect()
 
 
+def _room_for_calls(compute: Compute) -> int:
+    """Ray queues the calls that find their room taken, so it is the cluster's size that counts, not what is free."""
+    capacity = compute.capacity()
+    return max(capacity.ranks, capacity.promised if capacity.gpus else compute.cpus(), 1)
+
+
 def build_alone(config: Config, step: Step, compute: Compute, progress: Progress) -> Result:
     """Builds one step that needs no other, outside any run, unless it is in the store."""
     planned = plan_alone(config, step)
@@ -105,7 +111,7 @@ class Run:
 
     def _build_wave(self, wave: list[Planned], compute: Compute, progress: Progress) -> None:
         first, started = wave[0].step, time.monotonic()
-        width = min(len(wave), max(compute.capacity().ranks, 1)) if first.side_by_side else 1
+        width = min(len(wave), _room_for_calls(compute)) if first.side_by_side else 1
 
         def build(planned: Planned, own_progress: Progress) -> None:
             needs = {need.name: found for need in planned.step.needs if (found := self.plan.steps[need.name].result)}

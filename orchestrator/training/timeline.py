@@ -38,11 +38,11 @@ class Timeline:
         self._stretches: list[Stretch] = []
         for done in sorted(edge for edge in {*phase_ends, *stairs} if edge < steps):
             phase = phases[min(bisect.bisect_right(phase_ends, done), len(phases) - 1)]
-            batch_size = phase.batch_size or train.batch_size
+            batch_size = phase.batch_in(train)
             if train.batch_ramp and done < ramp_steps:
-                start = min(train.batch_ramp.start, batch_size)
+                start = train.batch_ramp.start_of(batch_size)
                 batch_size = start + (batch_size - start) * done // ramp_steps
-            length = phase.sequence_length or train.sequence_length
+            length = phase.length_in(train)
             self._stretches.append(Stretch(done + 1, batch_size, length, self.tokens_after(done)))
 
     @classmethod
