@@ -8,16 +8,42 @@ from typing import Any
 import orchestrator
 from orchestrator.cli.options import ConfigArgument, Json, Overrides, Until, show
 from orchestrator.cli.words import printable, size
+from orchestrator.errors import InputError
 
 
 def plan(config: ConfigArgument, overrides: Overrides = None, until: Until = None, as_json: Json = False) -> None:
-    """Check the config, and say what would run, why, and what it needs."""
+    """Check a config or a study, and say what would run, why, and what it needs."""
+    from orchestrator.config.study import is_study
+
+    if is_study(config):
+        from orchestrator.studies.forecast import forecast_study
+        from orchestrator.studies.loading import load_study
+
+        if until:
+            raise InputError("--until is for a config: a study needs every stage")
+        result = forecast_study(load_study(config, overrides))
+        return show(result, "\n".join(map(printable, _describe_study(result))), as_json)
+
     loaded = orchestrator.load(config, overrides)
 
     from orchestrator.pipeline.forecast import forecast
 
     result = forecast(loaded, until)
-    show(result, "\n".join(_describe(result)), as_json)
+    return show(result, "\n".join(_describe(result)), as_json)
+
+
+def _describe_study(result: dict[str, Any]) -> Iterator[str]:
+    yield from (f"Study: {result['study']}", "")
+    for stage, entry in result["stages"].items():
+        yield f"  {stage:<10} {'cached' if entry['cached'] else str(entry['to_build']) + ' to build'}"
+    yield ""
+    names = [run["run"].rpartition("/")[2] for run in result["runs"]]
+    for name, run in zip(names, result["runs"], strict=True):
+        budget = f", {run['tokens']:,} tokens, {run['flops']:.2e} FLOPs" if run["tokens"] else ""
+        state = "cached  " if run["cached"] else "will run"
+        yield f"  {name:<{max(map(len, names))}}  {state}  {run['parameters']:,} parameters{budget}"
+    yield from ("", f"Compared on: {result['metric'] or 'task scores'}")
+    yield from (f"Warning: {warning}" for warning in result["warnings"])
 
 
 def _describe(result: dict[str, Any]) -> Iterator[str]:

@@ -11,7 +11,8 @@ from orchestrator.checkpoints.catalog import PROBE, checkpoint_folder
 from orchestrator.checkpoints.model_folder import write_model_folder
 from orchestrator.checkpoints.reading import Checkpoint
 from orchestrator.errors import DamagedError
-from orchestrator.export.card import model_card
+from orchestrator.export.card import CARD, model_card
+from orchestrator.export.facts import facts_of
 from orchestrator.steps.job import Job
 from orchestrator.steps.result import MANIFEST, Result
 from orchestrator.store.folder import Folder
@@ -24,6 +25,9 @@ def build(job: Job) -> dict[str, Any]:
         job.progress.note(
             "export: the model is too large for one worker, so tensor checksums were compared, not logits"
         )
+    card = model_card(facts_of(job.config.run_url) | {"export": summary})
+    # Past the manifest, because the `report` stage adds the scores, which come later.
+    Folder(job.output.url, job.output.fence).write(CARD, card.encode())
     return summary
 
 
@@ -58,5 +62,4 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
                 summary["examples"] = examples.try_out(model, tokenizer, samples)
         else:
             checks.check_checksums(checkpoint, output.written)
-    output.write("README.md", model_card(train, summary["checked"]).encode())
     return summary

@@ -27,7 +27,7 @@ def test_pipelines_use_the_export(workshop, architecture, how):
     assert export.summary["checked"] == "logits"
     assert export.summary["logit_difference"] < (0.02 if "bf16" in how else 1e-5)
     assert len(export.summary["examples"]) == 3
-    assert {"README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer.model"} <= set(export.files)
+    assert {"config.json", "model.safetensors", "tokenizer.json", "tokenizer.model"} <= set(export.files)
     if architecture == "gpt2":
         (written,) = transformers.pipeline("text-generation", export.url)("Returns the", max_new_tokens=3)
         assert written["generated_text"].startswith("Returns the")

@@ -1,0 +1,1 @@
+"""The `report` stage: report.json and report.html, for a run or a study."""

@@ -1,0 +1,1 @@
+"""Controlled comparisons: arms that differ in chosen settings, trained on one budget and scored on one evaluation."""

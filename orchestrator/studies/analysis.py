@@ -1,0 +1,149 @@
+"""From a study's record and what its runs have left in the store to its report, finished or not."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.evaluation.steps import SCORES
+from orchestrator.steps.result import Result, check_format
+from orchestrator.store.filesystem import redacted
+from orchestrator.store.folder import Folder, to_json
+from orchestrator.studies import statistics
+from orchestrator.studies.fairness import confounders
+from orchestrator.studies.study import Study
+
+if TYPE_CHECKING:
+    from orchestrator.studies.arms import Arms
+
+RECORD = "study.json"
+_FORMAT = 1
+_LOWER_IS_BETTER = ("loss", "perplexity", "bits_per_byte")
+_SAME_WITHIN = 0.02
+
+
+def write_record(study: Study, arms: Arms, failures: Mapping[str, Exception]) -> None:
+    """Which results belong to the study, by their place in the store, so that the store can be moved."""
+    root, runs = f"{study.store.rstrip('/')}/", []
+    for arm in arms:
+        urls = {stage: planned.url for stage, planned in arm.run.plan.stages.items()}
+        urls |= {"held_out": arm.scoring.url_in(study.store)} if arm.scoring else {}
+        entry = {"name": arm.config.name, "levels": arm.variant.levels, "seed": arm.config.seed}
+        entry["results"] = {stage: url.removeprefix(root) for stage, url in urls.items()}
+        runs.append(entry | {"error": str(failures[arm.address]) if arm.address in failures else None})
+    protocol = vars(study.protocol) | {"warnings": [*study.protocol.warnings, *confounders(study)]}
+    record = {"format": _FORMAT, "name": study.name, **protocol, "runs": runs}
+    _write_if_changed(Folder(study.address), RECORD, to_json(redacted(record)))
+
+
+def write_report(address: str) -> dict[str, Any]:
+    from orchestrator.report.pages import report_files
+
+    report = analyse(address)
+    for name, content in report_files(report).items():
+        _write_if_changed(Folder(address), name, content)
+    return report
+
+
+def analyse(address: str) -> dict[str, Any]:
+    record = Folder(address).read_json(RECORD)
+    check_format(f"{address}/{RECORD}", record.get("format"), _FORMAT)
+    runs = [_outcome(entry, record, address.rsplit("/", 2)[0]) for entry in record["runs"]]
+    names = list(dict.fromkeys(name for run in runs for name in run["scores"]))
+    primary = record["metric"] or record["loss"] or next(iter(names), None)
+    names.sort(key=lambda name: name != primary)
+    points = [
+        (run[record["curve"]], run["scores"][primary]) for run in runs if record["curve"] and primary in run["scores"]
+    ]
+    curve = statistics.fit_curve(*zip(*points, strict=True)) if points else None
+    return {
+        "kind": "study",
+        **{key: record[key] for key in ("name", "question", "factors", "seeds", "budget", "confidence")},
+        "finished": all(primary in run["scores"] for run in runs),
+        "metric": primary,
+        "metrics": {name: _compare(name, runs, record) for name in names},
+        "curve": curve and curve | {"against": record["curve"], "points": points},
+        "warnings": [*record["warnings"], *_warnings(runs, record, primary)],
+        "runs": runs,
+    }
+
+
+def _outcome(entry: dict[str, Any], record: dict[str, Any], store: str) -> dict[str, Any]:
+    from orchestrator.export.facts import thinned_metrics
+
+    urls = {name: url if url[0] == "/" or "://" in url else f"{store}/{url}" for name, url in entry["results"].items()}
+    results = {name: result for name, url in urls.items() if (result := Result.open(url))}
+    corpus, train, apart = (
+        results[name].summary if name in results else {} for name in ("corpus", "train", "held_out")
+    )
+    own = {"held_out_loss": train.get("comparable_loss"), "unigram_loss": train.get("comparable_unigram_loss")}
+    losses = apart if record["scores_apart"] else own
+    scores = {record["loss"]: losses.get(record["loss"])}
+    if "evaluate" in results:
+        tasks = json.loads(results["evaluate"].files[SCORES].read())
+        scores |= {f"{task}.{name}": value for task, values in tasks.items() for name, value in values.items()}
+    return {
+        **{key: entry[key] for key in ("name", "levels", "seed", "error")},
+        "scores": {name: value for name, value in scores.items() if isinstance(value, int | float)},
+        "beats_unigram": losses["held_out_loss"] < losses["unigram_loss"] if losses.get("held_out_loss") else None,
+        "unigram_loss": losses.get("unigram_loss"),
+        "corpus_bytes": corpus.get("bytes_out"),
+        **{key: train.get(key) for key in ("parameters", "tokens", "flops", "precision", "device", "non_finite_steps")},
+        "losses": [[line["tokens"], line["loss"]] for line in thinned_metrics(Folder(urls["train"]), 50)],
+    }
+
+
+def _compare(metric: str, runs: list[dict[str, Any]], record: dict[str, Any]) -> dict[str, Any]:
+    scores: dict[tuple[str, ...], dict[int, float]] = defaultdict(dict)
+    for run in runs:
+        if metric in run["scores"]:
+            scores[tuple(run["levels"].values())][run["seed"]] = run["scores"][metric]
+    lower_is_better, confidence = metric.endswith(_LOWER_IS_BETTER), record["confidence"]
+    effects = statistics.effects(record["factors"], scores, confidence)
+    return {
+        "lower_is_better": lower_is_better,
+        "effects": [effect | {"verdict": verdict(effect, lower_is_better)} for effect in effects],
+        "arms": [
+            {"levels": list(levels), **statistics.estimate(list(values.values()), confidence)}
+            for levels, values in scores.items()
+        ],
+    }
+
+
+def verdict(effect: Mapping[str, Any], lower_is_better: bool) -> str:
+    if effect["low"] is None:
+        return "too few seeds to tell"
+    if effect["low"] <= 0 <= effect["high"]:
+        return "no detectable difference"
+    if len(effect["factors"]) > 1:
+        return "they interact"
+    return "better" if (effect["mean"] < 0) == lower_is_better else "worse"
+
+
+def _warnings(runs: list[dict[str, Any]], record: dict[str, Any], primary: str | None) -> Iterator[str]:
+    trained = [run for run in runs if run["tokens"]]
+    varies_model = any(key.startswith("model") for key in record["varied_keys"])
+    for key in [record["budget"], *([] if varies_model else ["parameters"])]:
+        amounts = [run[key] for run in trained if run[key]]
+        if amounts and max(amounts) > (1 + _SAME_WITHIN) * min(amounts):
+            yield f"arms also differ in their {key}: from {min(amounts):,.0f} to {max(amounts):,.0f}"
+    for key in ("precision", "device"):
+        if len(found := sorted({run[key] for run in trained})) > 1 and f"train.{key}" not in record["varied_keys"]:
+            yield f"arms also differ in their {key}: {', '.join(found)}"
+    troubles = {
+        "have no score, and are left out with the runs that they pair with": lambda run: primary not in run["scores"],
+        "skipped steps whose loss was not finite": lambda run: run["non_finite_steps"],
+        "do not get below the unigram loss, so they have learnt no context yet": lambda run: (
+            run["beats_unigram"] is False
+        ),
+    }
+    for trouble, has in troubles.items():
+        if count := sum(bool(has(run)) for run in runs):
+            yield f"{count} of {len(runs)} runs {trouble}"
+
+
+def _write_if_changed(folder: Folder, name: str, content: bytes) -> None:
+    if not folder.exists(name) or folder.read(name) != content:
+        folder.write(name, content)

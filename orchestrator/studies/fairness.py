@@ -1,0 +1,100 @@
+"""What arms can be compared on, and in what else than their factors they differ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from orchestrator.config.evaluate import METRICS
+from orchestrator.config.schema import Config
+from orchestrator.config.section import did_you_mean
+from orchestrator.config.study import StudyConfig
+from orchestrator.config.tokenizer import TokenizerConfig
+from orchestrator.errors import InputError
+from orchestrator.studies.budget import BUDGET_KEYS
+from orchestrator.studies.study import Study
+from orchestrator.training.steps import settings_of
+
+
+class Evaluation(NamedTuple):
+    loss: str | None
+    scores_apart: bool
+    shares_tokenizer: bool
+
+
+def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evaluation:
+    def differ(aspect: Callable[[Config], Any]) -> bool:
+        return any(aspect(config) != aspect(configs[0]) for config in configs)
+
+    if differ(lambda config: config.evaluate):
+        raise InputError("changes `evaluate`, and arms must be compared on one evaluation", "vary")
+    corpora = differ(lambda config: config.model_dump(include={"corpus", "data_seed"}))
+    tokenizers = differ(lambda config: (config.tokenizer or TokenizerConfig(), config.model.pretrained))
+    learns = not (configs[0].model.pretrained or (configs[0].tokenizer and configs[0].tokenizer.pretrained))
+    shares = corpora and learns and not tokenizers and settings.tokenizers == "shared"
+    tokenizers |= corpora and learns and not shares
+    apart = bool(settings.held_out) or corpora or tokenizers or differ(_validation)
+
+    kind, obstacle = configs[0].objective_kind, None
+    if differ(lambda config: config.objective_kind) or (apart and kind not in ("mlm", "clm", None)):
+        obstacle = "the arms' objectives have no loss in common"
+    elif tokenizers and kind != "clm":
+        obstacle = "the losses of encoders with different tokenizers do not compare"
+    elif not settings.held_out and differ(_cleaning):
+        obstacle = "arms that clean or split the corpus differently train on each other's held-out text"
+        obstacle += ", so name other text in `held_out`, as in held_out=[test.txt]"
+    elif not settings.held_out and configs[0].tokens and not configs[0].tokens.validation_share:
+        obstacle = "tokens.validation_share is 0, so no text is held out"
+    tasks = configs[0].evaluate.tasks if configs[0].evaluate else {}
+    if obstacle and not tasks:
+        raise InputError(f"has no `evaluate` tasks to compare arms on, and {obstacle}", "base")
+    loss = None if obstacle else "bits_per_byte" if tokenizers else "held_out_loss"
+    known = [*filter(None, [loss]), *(f"{name}.{each}" for name, task in tasks.items() for each in METRICS[task.kind])]
+    if settings.metric and settings.metric not in known:
+        raise InputError(f"these arms have no '{settings.metric}'; {did_you_mean(settings.metric, known)}", "metric")
+    return Evaluation(loss, apart and loss is not None, shares)
+
+
+def _validation(config: Config) -> Any:
+    train = settings_of(config)
+    lengths = [phase.sequence_length for phase in train.phases]
+    return config.tokens, train.sequence_length, lengths, train.validation_sequences, train.isolate_documents
+
+
+def _cleaning(config: Config) -> Any:
+    """A document is held out by its text, so arms that only choose other documents agree on which are."""
+    assert config.corpus
+    share = config.tokens and config.tokens.validation_share
+    return config.corpus.model_dump(exclude={"sources", "languages", "workers"}), config.data_seed, share
+
+
+def confounders(study: Study) -> Iterator[str]:
+    """What the configs alone show. `analysis.py` adds what shows only once the arms have run."""
+    first, *others = study.variants
+    reference = _settings(first.config)
+    expected = [*study.protocol.varied_keys, *BUDGET_KEYS]
+    for variant in others:
+        settings = _settings(variant.config)
+        for key in sorted(reference.keys() & settings.keys()):
+            is_expected = any(fnmatchcase(f"{key}.", f"{each}.*") or each.startswith(f"{key}.") for each in expected)
+            if reference[key] != settings[key] and not is_expected:
+                yield f"'{variant.label}' also differs in {key}: {settings[key]}, against {reference[key]}"
+    seen: dict[str, str] = {}
+    for variant in study.variants:
+        config = variant.config
+        twin = seen.setdefault(repr((_settings(config), config.places(), config.corpus)), variant.label)
+        if twin != variant.label:
+            yield f"'{variant.label}' is the same training as '{twin}', so they share one result"
+    if len({variant.config.objective.format for variant in study.variants}) > 1:
+        yield "the input formats differ, and the budget counts their padding, so arms see different amounts of text"
+    if study.protocol.loss == "bits_per_byte":
+        tokenizers = [variant.config.tokenizer or TokenizerConfig() for variant in study.variants]
+        if any(not each.keeps_spaces or each.lowercase or each.strip_accents for each in tokenizers):
+            yield "a tokenizer drops spaces, case or rare characters, which lowers its bits per byte for free"
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    # A setting at its old value is left out of an identity, so the objective's are spelt out.
+    objective = config.objective.model_dump() | {"input_format": config.objective.format, "kind": config.objective_kind}
+    return config.identity("") | {f"objective.{key}": value for key, value in objective.items()}

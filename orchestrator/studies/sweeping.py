@@ -1,0 +1,144 @@
+"""Builds what a study lacks: first the data that arms share, with the whole cluster, and then the arms."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from orchestrator.config.schema import Config
+from orchestrator.errors import InputError, OrchestratorError, StoppedError
+from orchestrator.pipeline.running import Run, _ray_cluster
+from orchestrator.steps.job import Compute
+from orchestrator.steps.progress import Progress
+from orchestrator.steps.step import Step
+from orchestrator.steps.stopping import interruptible
+from orchestrator.store import lease
+from orchestrator.store.folder import Folder
+from orchestrator.store.retries import first_contact
+from orchestrator.studies.analysis import write_record, write_report
+from orchestrator.studies.arms import Arm, Arms
+from orchestrator.studies.lanes import run_in_lanes
+from orchestrator.studies.study import Study
+from orchestrator.training.steps import settings_of
+
+logger = logging.getLogger(__name__)
+
+
+class Sweep:
+    """One invocation of a study."""
+
+    def __init__(self, study: Study, restart: bool = False, data_only: bool = False) -> None:
+        """With `data_only` it stops before training, as a job on machines without GPUs does."""
+        self.study, self.restart, self.data_only = study, restart, data_only
+        self.arms = Arms(study, restart)
+        self.failures: dict[str, Exception] = {}
+        """By the address of the run."""
+
+    @property
+    def missing(self) -> list[Step]:
+        """The steps to build. One that several arms need is listed once."""
+        return [planned.step for planned in self.arms.missing]
+
+    def execute(
+        self,
+        progress: Progress,
+        cluster: Callable[[], AbstractContextManager[Compute]] = _ray_cluster,
+        logging_to: Callable[[Folder], AbstractContextManager[None]] = lambda folder: nullcontext(),
+    ) -> dict[str, Any]:
+        """Returns what `sweep --json` prints, also when arms have failed. With nothing to build, no cluster starts."""
+        folder = Folder(self.study.address)
+        if self.arms.missing or any(arm.lacks_score for arm in self.arms):
+            self.arms.check()
+            with self._alone(folder):
+                try:
+                    progress.begin("starting Ray")
+                    with logging_to(folder), cluster() as compute, interruptible():
+                        self._prepare(compute, progress)
+                        if not self.data_only:
+                            self._train(compute, progress)
+                finally:
+                    self.arms.refresh()
+                    write_record(self.study, self.arms, self.failures)
+        else:
+            for arm in self.arms:  # An arm whose results other runs have built still needs an address.
+                arm.run.execute(Progress())
+            write_record(self.study, self.arms, {})
+        write_report(folder.url)
+        failed = {run: str(error) for run, error in self.failures.items()}
+        return {"report": folder.url, "runs": [arm.address for arm in self.arms], "failed": failed}
+
+    def raise_failures(self) -> None:
+        if errors := list(self.failures.values()):
+            kind = InputError if all(isinstance(error, InputError) for error in errors) else OrchestratorError
+            lines = [f"{run}: {error}" for run, error in self.failures.items()]
+            raise kind("\n  ".join([f"{len(errors)} of {len(list(self.arms))} runs failed:", *lines]))
+
+    @contextmanager
+    def _alone(self, folder: Folder) -> Iterator[None]:
+        def refuse(holder: str) -> None:
+            raise InputError(f"{folder.url} is already being run by {holder}; wait for it, or change `name`")
+
+        with ExitStack() as stack:
+            with first_contact(f"{self.study.store} cannot be written", "store"):
+                stack.enter_context(lease.hold(folder / "leases", refuse))
+            yield
+
+    def _prepare(self, compute: Compute, progress: Progress) -> None:
+        def prepare(config: Config, until: str) -> None:
+            run = Run(config, until, self.restart)
+            if run.plan.missing:
+                run.execute(progress, lambda: nullcontext(compute))
+
+        self.arms.refresh()
+        first = next(iter(self.arms))
+        if self.study.held_out:
+            prepare(self.study.held_out, "corpus")
+        if self.study.protocol.shares_tokenizer or self.study.protocol.scores_apart:
+            prepare(first.config, "tokenizer")  # Every arm rests on this, so its failure is the sweep's.
+            self.arms.refresh()
+        for variant in self.study.variants:
+            arms = [arm for arm in self.arms if arm.variant is variant]
+            with self._sparing_others(arms, progress):
+                prepare(arms[0].config, "tokens")
+        self.arms.refresh()
+        write_record(self.study, self.arms, self.failures)
+
+    def _train(self, compute: Compute, progress: Progress) -> None:
+        waiting = [arm for arm in self.arms if arm.address not in self.failures]
+        for arm in waiting:
+            if arm.is_finished:
+                arm.run.execute(Progress())
+        # Seed by seed, so that a sweep which is cut short has whole comparisons.
+        seeds = self.study.protocol.seeds
+        waiting = sorted((arm for arm in waiting if not arm.is_finished), key=lambda arm: seeds.index(arm.config.seed))
+        width = _width([arm.config for arm in waiting], compute)
+        run_in_lanes([(arm.config.name, partial(self._run, arm)) for arm in waiting], width, compute, progress)
+
+    def _run(self, arm: Arm, compute: Compute, progress: Progress) -> None:
+        with self._sparing_others([arm], progress):
+            arm.refresh()
+            arm.run.execute(progress, lambda: nullcontext(compute))
+            if arm.lacks_score and arm.scoring:
+                arm.scoring.build(self.study.store, compute, progress)
+
+    @contextmanager
+    def _sparing_others(self, arms: list[Arm], progress: Progress) -> Iterator[None]:
+        try:
+            yield
+        except StoppedError:
+            raise
+        except Exception as error:
+            logger.exception("%s failed", arms[0].config.name)
+            progress.note(f"{arms[0].config.name} failed, and the other runs go on: {error}")
+            self.failures |= {arm.address: error for arm in arms}
+
+
+def _width(configs: list[Config], compute: Compute) -> int:
+    """How many of these trainings fit at once, if each has the fewest workers that it may."""
+    compute.make_room(0)
+    capacity = compute.capacity()
+    needed = max((workers.min for config in configs if (workers := settings_of(config).workers)), default=1)
+    return max(1, min(len(configs), max(capacity.ranks, capacity.promised) // needed))

@@ -1,0 +1,118 @@
+import json
+import threading
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from orchestrator.errors import InputError, StoppedError
+from orchestrator.steps.progress import Progress
+from orchestrator.studies.analysis import analyse
+from orchestrator.studies.forecast import forecast_study
+from orchestrator.studies.loading import load_study
+from orchestrator.studies.sweeping import Sweep
+from tests.support.jobs import InProcess
+
+
+class Counting(InProcess):
+    """Counts the trainings, and the most that were under way at once."""
+
+    def __init__(self, ranks=2, stop_after=None):
+        super().__init__(ranks)
+        self.started = self.running = self.most = 0
+        self.stop_after, self.guard = stop_after, threading.Lock()
+
+    def run_ranks(self, *arguments):
+        with self.guard:
+            if self.started == self.stop_after:
+                raise StoppedError("stopped")
+            self.started, self.running = self.started + 1, self.running + 1
+            self.most = max(self.most, self.running)
+        try:
+            super().run_ranks(*arguments)
+        finally:
+            with self.guard:
+                self.running -= 1
+
+
+def study_of(workshop, folder, text, *overrides):
+    (folder / "trial.yaml").write_text(f"base: {workshop.file}\n{text}")
+    return load_study(str(folder / "trial.yaml"), [f"store={folder}/store", *overrides])
+
+
+def sweep(study, compute):
+    invocation = Sweep(study)
+    result = invocation.execute(Progress(), cluster=lambda: nullcontext(compute))
+    return invocation, result, json.loads(Path(result["report"], "report.json").read_text())
+
+
+def snapshot(folder):
+    return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*")}
+
+
+def test_a_grid_shares_its_data_resumes_finds_a_planted_effect_and_then_does_nothing(workshop, tmp_path):
+    factors = "vary: {train.learning_rate: [1e-2, 1e-6], objective.masking: [static, dynamic]}\nseeds: [0, 1, 2]"
+    study = study_of(workshop, tmp_path, factors, "train.steps=6")
+    to_build = {stage: entry["to_build"] for stage, entry in forecast_study(study)["stages"].items()}
+    assert (to_build["corpus"], to_build["tokenizer"], to_build["tokens"], to_build["train"]) == (1, 1, 1, 12)
+
+    with pytest.raises(StoppedError):
+        sweep(study, Counting(ranks=1, stop_after=4))
+    partial = analyse(study.address)
+    assert not partial["finished"]
+    assert partial["metrics"]["held_out_loss"]["effects"][0]["verdict"] == "too few seeds to tell"
+
+    compute = Counting()
+    _, result, report = sweep(study, compute)
+    assert (compute.started, compute.most) == (8, 2)
+    built = Counter(path.parts[-3] for path in Path(study.store).glob("*/*/manifest.json"))
+    assert [built[kind] for kind in ("corpus", "tokenizer", "tokens", "train")] == [1, 1, 1, 12]
+    assert len(result["runs"]) == 12
+    assert all(Path(run, "lock.json").exists() for run in result["runs"])
+    verdicts = [effect["verdict"] for effect in report["metrics"]["held_out_loss"]["effects"]]
+    # Within one epoch, static masks are dynamic ones.
+    assert verdicts == ["worse", "no detectable difference", "no detectable difference"]
+
+    before = snapshot(study.store)
+    assert sweep(study, "no cluster")[1] == result
+    assert snapshot(study.store) == before
+
+
+def test_other_corpora_share_the_tokenizer_and_the_held_out_text_and_a_failed_arm_stops_no_other(workshop, tmp_path):
+    text = """
+seeds: [0]
+variants:
+  all: {}
+  broken: {corpus.languages: [ko]}
+  half: {corpus.sources.*.sample: 0.5}
+"""
+    study = study_of(workshop, tmp_path, text, "train.steps=1", "train.learning_rate=1e-9")
+    invocation, result, report = sweep(study, Counting())
+    assert len(list(Path(study.store).glob("tokenizer/*"))) == 1
+    whole, broken, half = report["runs"]
+    assert half["corpus_bytes"] < 0.7 * whole["corpus_bytes"]
+    # Neither has learnt anything, so only the same weights on the same text under the same masks agree so closely.
+    assert half["scores"]["held_out_loss"] == pytest.approx(whole["scores"]["held_out_loss"], abs=1e-5)
+    assert list(result["failed"]) == [result["runs"][1]]
+    assert "documents is left" in broken["error"]
+    with pytest.raises(InputError, match="1 of 3 runs failed"):
+        invocation.raise_failures()
+
+
+def test_decoders_with_different_tokenizers_compare_in_bits_per_byte_on_the_same_text(workshop, tmp_path):
+    import torch
+    import transformers
+
+    held_out = "The function returns a list of names, or raises an error."
+    (tmp_path / "held.txt").write_text(held_out)
+    text = "seeds: [0]\nheld_out: [held.txt]\nvary: {tokenizer.kind: [bpe, byte_bpe]}"
+    study = study_of(workshop, tmp_path, text, "model.architecture=gpt2", "train={steps: 2, sequence_length: 64}")
+    invocation, _, report = sweep(study, Counting())
+    assert report["metric"] == "bits_per_byte"
+    for arm, run in zip(invocation.arms, report["runs"], strict=True):
+        export = arm.run.plan.steps["export"].url
+        ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(export)(f"[SEP]{held_out}[SEP]").input_ids])
+        loss = transformers.AutoModelForCausalLM.from_pretrained(export)(ids, labels=ids).loss.item()
+        bits = loss * (ids.shape[1] - 1) / torch.tensor(2.0).log().item()
+        assert run["scores"]["bits_per_byte"] == pytest.approx(bits / len(held_out), rel=1e-4)
