@@ -1,4 +1,4 @@
-"""Sends all that Ray, DeepSpeed and their workers print to a file in the run's folder."""
+"""Sends the progress, and all that Ray, DeepSpeed and their workers print, to a file in the run's folder."""
 
 from __future__ import annotations
 
@@ -11,31 +11,61 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
-from typing import IO
+from typing import IO, Any
 
+from rich.console import Console
+
+from orchestrator.cli.terminal import Lines
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
+from orchestrator.launch.records import LOGS
 from orchestrator.steps.progress import Progress
 from orchestrator.store.filesystem import is_local, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.retries import patience
 
-_SECONDS_BETWEEN_COPIES = {True: 2, False: 30}
+_PLAIN: dict[str, Any] = {"color_system": None, "markup": False, "emoji": False, "soft_wrap": True}
+_SECONDS_BETWEEN_COPIES = {True: 2, False: 5}
+
+
+class Watchers(Progress):
+    """Tells several."""
+
+    def __init__(self, *watchers: Progress) -> None:
+        self.watchers = list(watchers)
+
+    def begin(self, title: str, total: int | None = None, unit: str = "", done: int = 0) -> None:
+        for watcher in self.watchers:
+            watcher.begin(title, total, unit, done)
+
+    def update(self, done: int, detail: str = "") -> None:
+        for watcher in self.watchers:
+            watcher.update(done, detail)
+
+    def note(self, message: str) -> None:
+        for watcher in self.watchers:
+            watcher.note(message)
+
+    def stage_finished(self, stage: str, cached: bool, seconds: float) -> None:
+        for watcher in self.watchers:
+            watcher.stage_finished(stage, cached, seconds)
 
 
 @contextmanager
-def output_to_log(run: Folder, progress: Progress) -> Iterator[None]:
-    name = f"logs/{datetime.now(UTC):%Y%m%d-%H%M%S}.log"
+def output_to_log(run: Folder, progress: Watchers) -> Iterator[None]:
+    name = f"{LOGS}/{datetime.now(UTC):%Y%m%d-%H%M%S}.log"
     finished = threading.Event()
     with tempfile.TemporaryFile("a+b") as spool:
         copied = -1
 
-        def copy() -> None:
+        def copy(whole: bool = False) -> None:
             nonlocal copied
             size = os.fstat(spool.fileno()).st_size
             # A log that cannot be stored must not end the run that it tells of.
             with patience(0), suppress(OSError, OrchestratorError):
-                if size != copied:
+                if size != copied or whole:
                     text = os.pread(spool.fileno(), size, 0).decode(errors="replace")
+                    # Whole lines only: half a secret would not be known, and a reader would lose its place.
+                    text = text if whole else text[: text.rfind("\n") + 1]
                     Folder(run.url).write(name, without_secrets(text).encode())
                     copied = size
 
@@ -46,8 +76,12 @@ def output_to_log(run: Folder, progress: Progress) -> Iterator[None]:
         copier = threading.Thread(target=keep_copying, name="log", daemon=True)
         copier.start()
         try:
-            with _redirected(spool):
-                yield
+            with redirected(spool):
+                progress.watchers.append(Lines(Console(file=sys.stderr, **_PLAIN)))
+                try:
+                    yield
+                finally:
+                    progress.watchers.pop()
         except (InputError, StoppedError):
             raise
         except Exception:
@@ -56,11 +90,11 @@ def output_to_log(run: Folder, progress: Progress) -> Iterator[None]:
         finally:
             finished.set()
             copier.join()
-            copy()
+            copy(whole=True)
 
 
 @contextmanager
-def _redirected(log: IO[bytes]) -> Iterator[None]:
+def redirected(log: IO[bytes]) -> Iterator[None]:
     """By file descriptor, since native code and child processes do not go through `sys.stdout`."""
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(name)s: %(message)s")
     streams = (sys.stdout, sys.stderr)
@@ -70,6 +104,9 @@ def _redirected(log: IO[bytes]) -> Iterator[None]:
         os.dup2(log.fileno(), stream.fileno())
     try:
         yield
+    except (InputError, StoppedError) as error:
+        print(error, file=sys.stderr)
+        raise
     except Exception:
         traceback.print_exc()
         raise

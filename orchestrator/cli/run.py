@@ -8,10 +8,13 @@ import typer
 
 import orchestrator
 from orchestrator.cli.options import ConfigArgument, Json, Overrides, Until, show
-from orchestrator.errors import StoppedError
+from orchestrator.errors import InputError, StoppedError
 
 Restart = Annotated[
     bool, typer.Option("--restart", help="Give up an unfinished run's lock, and its training if need be.")
+]
+StoredCorpus = Annotated[
+    bool, typer.Option("--stored-corpus", help="Refuse to build a corpus, as on machines whose GPUs would idle.")
 ]
 
 
@@ -20,20 +23,21 @@ def run(
     overrides: Overrides = None,
     until: Until = None,
     restart: Restart = False,
+    stored_corpus: StoredCorpus = False,
     as_json: Json = False,
 ) -> None:
     """Build what is missing, and resume what was cut off."""
     try:
         loaded = orchestrator.load(config, overrides)
 
-        from orchestrator.cli.log_file import output_to_log
+        from orchestrator.cli.driving import drive
         from orchestrator.cli.summary import summarise
-        from orchestrator.cli.terminal import watching
         from orchestrator.pipeline.running import Run
 
         invocation = Run(loaded, until, restart)
-        with watching() as progress:
-            result = invocation.execute(progress, logging_to=lambda folder: output_to_log(folder, progress))
+        if stored_corpus and any(planned.step.name == "corpus" for planned in invocation.plan.missing):
+            raise InputError("this config's corpus is not in the store. Build it first, with --until corpus")
+        result = drive(invocation)
     except KeyboardInterrupt:
         raise StoppedError("stopped") from None
     show(result, summarise(invocation.plan), as_json)

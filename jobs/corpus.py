@@ -1,0 +1,9 @@
+"""Builds only the corpus: ray job submit --working-dir . -- python jobs/corpus.py CONFIG [KEY=VALUE...]"""
+
+import sys
+
+from orchestrator.cli.main import main
+
+if __name__ == "__main__":
+    sys.argv[1:1] = ["run", "--until=corpus"]
+    main()

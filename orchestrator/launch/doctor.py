@@ -1,0 +1,164 @@
+"""Checks a cluster before a run is trusted to it, and says how to mend what fails."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shutil
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.compute.cluster import OBJECT_STORE_BYTES, SUPPORTED_RAY
+from orchestrator.errors import OrchestratorError
+from orchestrator.steps.releases import release_of
+from orchestrator.store.folder import Folder
+from orchestrator.store.reach import Probe, marked
+from orchestrator.store.retries import first_contact
+
+if TYPE_CHECKING:
+    from orchestrator.compute.ray_compute import RayCompute
+
+_LIBRARIES = ("ray", "torch", "deepspeed", "transformers")
+_SHARED_MEMORY = "/dev/shm"
+_SECONDS_FOR_GPUS, _SECONDS_FOR_ALL_REDUCE = 900, 120
+
+Nodes = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    found: str
+    remedy: str | None = None
+    """None when all is well."""
+
+
+def examine(compute: RayCompute, store: str) -> Iterator[Finding]:
+    try:
+        _wait_for_workers(compute)
+        nodes: Nodes = compute.on_every_node(_facts)
+        yield check_versions(nodes)
+        yield check_devices(nodes, compute.capacity().promised)
+        yield _check_store(compute, store)
+        yield check_shared_memory(nodes)
+        yield _check_all_reduce(compute)
+    finally:
+        compute.make_room(0)
+
+
+def _wait_for_workers(compute: RayCompute) -> None:
+    from orchestrator.compute.nodes import promised
+
+    capacity = compute.capacity()
+    wanted = capacity.promised or (1 if capacity.gpus else promised("CPUS") or 0)
+    compute.make_room(wanted)
+    deadline = time.monotonic() + _SECONDS_FOR_GPUS
+    while compute.capacity().ranks < wanted and time.monotonic() < deadline:
+        time.sleep(1)
+
+
+def _facts() -> dict[str, Any]:
+    from orchestrator.compute.nodes import own_gpus
+
+    versions = {"python": platform.python_version()} | {name: release_of(name) for name in _LIBRARIES}
+    return {
+        "versions": {name: version.partition("+")[0] for name, version in versions.items()},
+        "gpus": own_gpus(),
+        "torch_has_cuda": bool(own_gpus()) and _torch_has_cuda(),
+        "shared_memory": shutil.disk_usage(_SHARED_MEMORY).total if os.path.isdir(_SHARED_MEMORY) else None,
+    }
+
+
+def _torch_has_cuda() -> bool:
+    import torch
+
+    return torch.backends.cuda.is_built()
+
+
+def check_versions(nodes: Nodes) -> Finding:
+    by_versions = defaultdict(list)
+    for name, facts in nodes.items():
+        by_versions[", ".join(" ".join(pair) for pair in facts["versions"].items())].append(name)
+    if len(by_versions) > 1:
+        found = "; ".join(f"{names[0]} has {versions}" for versions, names in by_versions.items())
+        return Finding("versions", found, "Give every node the same environment or image")
+    (found,) = by_versions
+    wrong = "not installed" in found or f"ray {SUPPORTED_RAY}." not in found
+    return Finding("versions", found, "Install this package, with its dependencies, on every node" if wrong else None)
+
+
+def check_devices(nodes: Nodes, promised: int) -> Finding:
+    gpus = sum(facts["gpus"] for facts in nodes.values())
+    found = f"{gpus or 'no'} GPUs on {len(nodes)} node{'s' * (len(nodes) > 1)}"
+    if blind := [name for name, facts in nodes.items() if facts["gpus"] and not facts["torch_has_cuda"]]:
+        return Finding("devices", f"{found}, but torch on {blind[0]} is built for CPUs", "Install torch with CUDA")
+    if gpus < promised:
+        remedy = "Look at why the GPU workers do not start: quota, node selectors, tolerations or the image"
+        return Finding("devices", f"{found}, where {promised} were asked for", remedy)
+    return Finding("devices", found if gpus else f"{found}, so training will use CPUs")
+
+
+def check_shared_memory(nodes: Nodes) -> Finding:
+    sizes = {name: facts["shared_memory"] for name, facts in nodes.items() if facts["shared_memory"] is not None}
+    if not sizes:
+        return Finding("shared memory", f"this system has no {_SHARED_MEMORY}, and needs none")
+    name = min(sizes, key=sizes.__getitem__)
+    remedy = "Give it 1 GB or more: `shared_memory` in a Kubernetes profile, or --shm-size for Docker"
+    found = f"the smallest {_SHARED_MEMORY} has {sizes[name] / 1e9:.2f} GB, on {name}"
+    return Finding("shared memory", found, remedy if sizes[name] < 2 * OBJECT_STORE_BYTES else None)
+
+
+def _check_store(compute: RayCompute, store: str) -> Finding:
+    folder = Folder(store)
+    try:
+        with first_contact(f"{store} cannot be written"), marked(folder) as mark:
+            faults = {node: found[0] for node, found in compute.on_every_node(Probe(mark)).items() if found}
+            try:
+                folder.write(mark.url.rpartition("/")[2], b"a rival", exclusive=True)
+                remedy = "Leases need conditional writes (If-None-Match). Upgrade the server, or use another"
+                return Finding("store", f"{store} lets two writers create the same file", remedy)
+            except FileExistsError:
+                pass
+    except OrchestratorError as error:
+        return Finding("store", str(error), "Check the address, AWS_ENDPOINT_URL and this machine's credentials")
+    if faults:
+        found, _, remedy = next(iter(faults.values())).explain(store, list(faults)).rpartition(". ")
+        return Finding("store", found or remedy, remedy if found else "Give every node the right to write there")
+    return Finding("store", f"every node reads and writes {store}")
+
+
+def _check_all_reduce(compute: RayCompute) -> Finding:
+    from orchestrator.compute.nodes import room
+
+    capacity = compute.capacity()
+    nodes = sum(bool(node.gpus if capacity.gpus else node.cpus) for node in room(capacity.can_grow))
+    ranks = capacity.ranks if capacity.gpus else nodes if nodes > 1 else min(2, capacity.ranks)
+    if not ranks:
+        return Finding("all-reduce", "no node has a free device", "Start the workers, or wait for other jobs to end")
+    found = f"{ranks} ranks on {nodes} node{'s' * (nodes > 1)}, over {'NCCL' if capacity.gpus else 'gloo'}"
+    try:
+        compute.run_ranks(
+            partial(_all_reduce, capacity.gpus), ranks, lambda: None, _SECONDS_FOR_ALL_REDUCE, spread=ranks == nodes
+        )
+    except OrchestratorError as error:
+        remedy = (
+            "Open all ports between the nodes, and name the interface that joins them: `interface` in a SLURM "
+            "profile, or else NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO tells more"
+        )
+        return Finding("all-reduce", f"{found}: {error}", remedy)
+    return Finding("all-reduce", found)
+
+
+def _all_reduce(gpus: bool) -> None:
+    import torch
+
+    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    values = torch.full((1 << 20,), rank + 1.0, device=f"cuda:{os.environ['LOCAL_RANK']}" if gpus else "cpu")
+    torch.distributed.all_reduce(values)
+    if not (values == size * (size + 1) / 2).all():
+        raise OrchestratorError(f"the sum is wrong on {socket.gethostname()}")

@@ -1,0 +1,121 @@
+"""The batch script. All that comes from a config or a profile is quoted, apart from the profile's `setup`."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import sys
+
+from orchestrator.config.cluster_slurm import Allocation, GpuAllocation, SlurmProfile
+from orchestrator.errors import StoppedError
+from orchestrator.launch.allocation import INTERFACE
+from orchestrator.launch.order import COMMAND, VARIABLE, Order
+
+_BODY = """
+# A token for this job alone. It is only ever in the environment of the job's own processes.
+unset RAY_ADDRESS RAY_AUTH_TOKEN_PATH
+RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
+set +e
+
+# The first node starts Ray, prints its address, and then drives the run.
+exec 3< <(exec srun --relative=0 --nodes=1 --ntasks=1 "${step[@]}")
+head=$!
+trap 'warned=1; kill -USR1 "$head" 2>/dev/null' USR1
+
+# The others join it, and leave when it is gone. If one of them fails, the run saves and starts again.
+if read -r address <&3 && ((SLURM_JOB_NUM_NODES > 1)); then
+    others=$((SLURM_JOB_NUM_NODES - 1))
+    {
+        srun --relative=1 --nodes="$others" --ntasks="$others" --kill-on-bad-exit=1 "${step[@]}" --join "$address" ||
+            kill -USR1 "$head" 2>/dev/null
+    } &
+fi
+cat <&3 &
+
+# A signal ends `wait` too, so this asks again once the head is really gone.
+while kill -0 "$head" 2>/dev/null; do wait "$head"; done
+wait "$head"
+status=$?
+wait
+if ((status > 128)) && [[ -n ${warned-} ]]; then status=$stopped; fi
+
+# A job that is no longer RUNNING has been cancelled, or SLURM is requeueing it already.
+if ((status == stopped && ${SLURM_RESTART_COUNT:-0} < max_requeues)) &&
+    [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
+    scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"
+"""
+
+
+def batch_script(profile: SlurmProfile, allocation: Allocation, order: Order) -> str:
+    variables = profile.env | {VARIABLE: order.to_json()}
+    if profile.interface:
+        variables = (
+            dict.fromkeys((INTERFACE, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), profile.interface) | variables
+        )
+    lines = [
+        "#!/bin/bash",
+        *(f"#SBATCH {_directive(option)}" for option in _options(profile, allocation, order)),
+        "",
+        "set -e",
+        *profile.setup,
+        "",
+        *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        f"step=({shlex.join(_step(profile, allocation))})",
+        f"stopped={StoppedError.exit_status} max_requeues={profile.max_requeues}",
+    ]
+    return "\n".join(lines) + "\n" + _BODY
+
+
+def _options(profile: SlurmProfile, allocation: Allocation, order: Order) -> list[str]:
+    extra = [*profile.options, *allocation.options]
+    named = {option.partition("=")[0] for option in extra}
+    gpus = _gpus(allocation)
+    kind = f"{allocation.gpu_type}:" if isinstance(allocation, GpuAllocation) and allocation.gpu_type else ""
+    whole_memory = not allocation.cpus and not named & {"--mem-per-cpu", "--mem-per-gpu"}
+    values = {
+        "job-name": order.job_name,
+        "account": profile.account,
+        "partition": allocation.partition,
+        "nodes": allocation.nodes,
+        "ntasks-per-node": 1,
+        "cpus-per-task": allocation.cpus,
+        "mem": f"{allocation.memory}M" if allocation.memory else "0" if whole_memory else None,
+        "gres": f"gpu:{kind}{gpus}" if gpus else None,
+        "time": allocation.time,
+        "signal": f"B:USR1@{profile.save_seconds}",
+        "output": "%x-%j.out",
+        "open-mode": "append",
+    }
+    options = [f"--{name}={value}" for name, value in values.items() if value is not None]
+    return [*options, "--requeue", *["--exclusive"] * (not allocation.cpus), *extra]
+
+
+def _directive(option: str) -> str:
+    """sbatch splits these lines by rules of its own: a backslash escapes, also within quotes."""
+    name, equals, value = option.partition("=")
+    if not re.fullmatch(r"[\w%@:,./=+-]*", value, re.ASCII):
+        value = '"' + re.sub(r'([\\"])', r"\\\1", value) + '"'
+    return f"{name}{equals}{value}"
+
+
+def _step(profile: SlurmProfile, allocation: Allocation) -> list[str]:
+    """The arguments of `srun` that start one node."""
+    container, words = profile.container, ["--whole", "--export=ALL", "--unbuffered", "--input=none"]
+    if allocation.cpus:
+        words.append(f"--cpus-per-task={allocation.cpus}")
+    if container and container.runtime == "pyxis":
+        mounts = ",".join(mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts)
+        words += [f"--container-image={container.image}", *[f"--container-mounts={mounts}"] * bool(mounts)]
+    elif container:
+        binds = [f"--bind={mount}" for mount in container.mounts]
+        # Apptainer would evaluate the environment's values as shell.
+        words += [container.runtime, "exec", "--no-eval", *["--nv"] * bool(_gpus(allocation)), *binds, container.image]
+    # -P, since a folder called `orchestrator` may lie where the job was submitted.
+    return [*words, profile.python or ("python" if container else sys.executable), "-P", *COMMAND]
+
+
+def _gpus(allocation: Allocation) -> int:
+    return allocation.gpus if isinstance(allocation, GpuAllocation) else 0

@@ -1,0 +1,90 @@
+import codecs
+import re
+import tomllib
+
+import pytest
+
+from orchestrator.compute.cluster import SUPPORTED_RAY
+from orchestrator.config.cluster_loading import load_profile
+from orchestrator.config.cluster_slurm import Allocation
+from orchestrator.config.section import Section
+from orchestrator.errors import InputError
+from tests.support.ranks import ROOT
+
+KINDS = ("ray", "slurm", "kubernetes")
+KUBERNETES = "kind: kubernetes\nimage: a\ncpu: {}\n"
+SLURM = "kind: slurm\ncpu: {}\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "p.yaml: kind: should name the launcher; the choices are ray, slurm, kubernetes"),
+        ("kind: slurn", "p.yaml:1: kind: should name the launcher; did you mean 'slurm'?"),
+        ("kind: ray\naddress: 10.0.0.1:6379", "p.yaml:2: address: should be the dashboard's URL"),
+        ("kind: ray\naddress: http://me:pw@head", "p.yaml:2: address: holds a secret"),
+        ("kind: ray\nenv: {AWS_SECRET_ACCESS_KEY: a}", "p.yaml:2: env: AWS_SECRET_ACCESS_KEY is a secret"),
+        ("kind: ray\nenv: {AWS_SESSION_TOKEN: a}", "AWS_SESSION_TOKEN is a secret"),
+        ("kind: ray\nenv: {RAY_AUTH_MODE: disabled}", "token authentication stays on"),
+        ("kind: ray\nenv: {'A;B': a}", "'A;B' is not the name of an environment variable"),
+        ("kind: slurm", "needs `cpu`, `gpu` or both"),
+        (SLURM + "gpu:\n  node: 2", "p.yaml:4: gpu.node: unknown key; did you mean 'nodes'?"),
+        (SLURM + "gpu: {time: 2h}", "gpu.time: should be a SLURM time"),
+        (SLURM + "gpu: {time: '05:00'}", "gpu.time leaves no time to work"),
+        (SLURM + "gpu: {memory: 64}", "gpu.memory: should be a size such as"),
+        (SLURM + 'account: "a\\n#SBATCH -x"', "account: should be one line"),
+        (SLURM + "options: [-N 2]", "options.0: should be one long option"),
+        (SLURM + "options: [--no-requeue]", "--no-requeue is set by the script"),
+        (SLURM + "setup: [export HF_TOKEN=abc]", "would write HF_TOKEN into the script"),
+        (KUBERNETES + "retries: -1", "p.yaml:4: retries: should be greater than or equal to 0"),
+        (KUBERNETES + "head: {spot: true}", "head.spot: unknown key"),
+        (KUBERNETES + "head: {node_selector: {karpenter.sh/capacity-type: spot}}", "would end with the head"),
+        (KUBERNETES + "secret: My_Secret", "secret: should be a name"),
+        (KUBERNETES + "gpu: {memory: 8G, shared_memory: 8G}", "less than `memory`"),
+        (KUBERNETES + "gpu: {tolerations: [{operator: Exists, value: a}]}", "needs either a `key`"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(tmp_path, text, message):
+    (tmp_path / "p.yaml").write_text(text)
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_profile(str(tmp_path / "p.yaml"))
+
+
+def test_values_keep_their_spelling_and_a_secret_may_be_read_from_a_file(tmp_path):
+    text = SLURM + "account: 0012\nenv: {A: 1.10, B: true}\nsetup: ['export HF_TOKEN=$(cat ~/t)']\nupload_limit: 2Gi"
+    (tmp_path / "p.yaml").write_text(text)
+    profile = load_profile(str(tmp_path / "p.yaml"))
+    assert (profile.account, profile.env, profile.upload_limit) == ("0012", {"A": "1.10", "B": "true"}, 2048)
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"),
+    [("90", 5400), ("2:30", 150), ("1:02:03", 3723), ("1-2", 93600), ("1-2:03", 93780), ("1-0:00:01", 86401)],
+)
+def test_each_of_slurms_ways_to_write_a_time(time, seconds):
+    assert Allocation(time=time).seconds == seconds
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_shipped_profile_reads_the_same_from_windows_and_with_its_comments_switched_on(tmp_path, kind):
+    shipped = ROOT / "cluster" / f"{kind}.yaml"
+    (tmp_path / "windows.yaml").write_bytes(
+        codecs.BOM_UTF16_LE + (shipped.read_text() + "\n\n").replace("\n", "\r\n").encode("utf-16-le")
+    )
+    assert load_profile(str(tmp_path / "windows.yaml")) == load_profile(str(shipped))
+    (tmp_path / "all.yaml").write_text(re.sub(r"(?m)^( *)# (?=\w+:|  - )", r"\1", shipped.read_text()))
+    assert load_profile(str(tmp_path / "all.yaml")).model_fields_set > load_profile(str(shipped)).model_fields_set
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_manual_names_every_key(kind):
+    manual = (ROOT / "docs" / f"{kind}.md").read_text() + (ROOT / "docs" / "clusters.md").read_text()
+    sections = [load_profile(str(ROOT / "cluster" / f"{kind}.yaml"))]
+    for section in sections:
+        sections += [value for _, value in section if isinstance(value, Section)]
+        assert [name for name in type(section).model_fields if f"`{name}`" not in manual] == []
+
+
+def test_the_ray_that_we_ask_of_a_cluster_is_the_one_that_we_depend_on():
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert f"ray[default,train]~={SUPPORTED_RAY}.0" in dependencies
