@@ -1,4 +1,4 @@
-"""What a run ends with: the corpus funnel, the validation loss, a few guesses and where the result is."""
+"""What a run ends with: the corpus funnel, the validation loss, a few guesses, the scores and where the result is."""
 
 from __future__ import annotations
 
@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from orchestrator.cli.scores import describe_scores
 from orchestrator.cli.words import printable
 from orchestrator.pipeline.planning import Plan
+
+_TITLES = {"export": "Model", "evaluate": "Scores and predictions", "report": "Report"}
 
 
 def summarise(plan: Plan) -> str:
@@ -18,8 +21,11 @@ def summarise(plan: Plan) -> str:
         if stage in results
         for line in describe(results[stage].summary)
     ]
-    stage, result = list(results.items())[-1]
-    return "\n".join([*lines, "", f"{'Model' if stage == 'export' else stage.capitalize()}: {result.url}"])
+    if "evaluate" in results:
+        lines += describe_scores(results["evaluate"].summary, plan.config.store)
+    shown = [stage for stage in results if stage in _TITLES] or list(results)[-1:]
+    places = [f"{_TITLES.get(stage, stage.capitalize())}: {results[stage].url}" for stage in shown]
+    return "\n".join([*lines, "", *places])
 
 
 def _funnel(corpus: dict[str, Any]) -> Iterator[str]:

@@ -15,6 +15,7 @@ FILES = {
     "sentence-transformers/all-MiniLM-L6-v2": _MODEL,
     "google-bert/bert-base-cased": _TOKENIZER,
     "FacebookAI/roberta-base": _TOKENIZER,
+    "google-bert/bert-base-chinese": _TOKENIZER,
     "FacebookAI/xlm-roberta-base": _TOKENIZER,
     "google-t5/t5-small": _TOKENIZER,
 }
@@ -24,7 +25,7 @@ def hub_model(name):
     """`name`, once it is known to be in the local cache."""
     from huggingface_hub import try_to_load_from_cache
 
-    needed = "model.safetensors" if FILES[name] is _MODEL else "tokenizer.json"
+    needed = "model.safetensors" if FILES[name] is _MODEL else "config.json"
     if not isinstance(try_to_load_from_cache(name, needed), str):
         unavailable(f"needs {name}: run `python -m tests.support.hub`")
     return name

@@ -1,0 +1,121 @@
+"""Opens a stored model with transformers, and tells what kind of model it is."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import processors
+from transformers.models.auto import modeling_auto
+
+from orchestrator.errors import InputError
+from orchestrator.steps.result import Result
+from orchestrator.store.filesystem import connect, is_local
+
+START, DELIMITER, EXTRACT = "<|start|>", "<|delimiter|>", "<|extract|>"
+
+_LONGEST_UNSTATED = 1024
+# Parts of a task's head that transformers keeps inside the base model.
+_ON_TOP = re.compile("pooler|qa_outputs")
+
+
+@contextmanager
+def local_folder(result: Result, prefix: str = "") -> Iterator[str]:
+    """The files of `result` under `prefix`. In a local store they are used where they lie."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    if is_local(result.url):
+        yield str(Path(connect(result.url)[1], prefix))
+        return
+    with tempfile.TemporaryDirectory(prefix="orchestrator-model-") as scratch:
+        for file in result.files_under(prefix):
+            file.download(Path(scratch, file.url.rpartition("/")[2]))
+        yield scratch
+
+
+def style_of(config: Any) -> str:
+    """`seq2seq`, `causal`, `masked`, or `other` for one that predicts no tokens in these ways."""
+    if config.is_encoder_decoder:
+        return "seq2seq"
+    if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return "causal" if getattr(config, "is_decoder", False) or getattr(config, "causal", False) else "masked"
+    is_causal = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and config.model_type != "xlnet"
+    return "causal" if is_causal else "other"
+
+
+def load_config(folder: str) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(folder)
+    except (OSError, ValueError) as error:
+        raise InputError(f"transformers cannot load the model: {str(error).splitlines()[0]}") from None
+
+
+def load_tokenizer(folder: str, config: Any) -> Any:
+    """Also gives `config` a token to pad with, which GPT-2 lacks."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"transformers cannot load the model's tokenizer: {error}") from None
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer.pad_token_id
+    return tokenizer
+
+
+def load_model(auto_class: Any, folder: str, config: Any, new_head: bool = False) -> Any:
+    """In fp32, whatever it was saved in. transformers would make up the weights that are missing."""
+    model, found = auto_class.from_pretrained(
+        folder, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=new_head
+    )
+    inner = {id(weight) for name, weight in model.base_model.named_parameters() if not _ON_TOP.search(name)}
+    needed = {name for name, weight in model.named_parameters() if not new_head or id(weight) in inner}
+    if missing := needed & set(found["missing_keys"]):
+        raise InputError(f"the model cannot serve as a {type(model).__name__}: it has no weights for {min(missing)}")
+    return model
+
+
+def longest_input(model: Any, tokenizer: Any) -> int:
+    positions = getattr(model.config, "max_position_embeddings", None) or 0
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts positions from after its padding token.
+        positions -= table.padding_idx + 1  # type: ignore[union-attr]
+    stated = [length for length in (positions, tokenizer.model_max_length) if 0 < length < 10**9]
+    return min(stated, default=_LONGEST_UNSTATED)
+
+
+@torch.no_grad()
+def add_tokens(model: Any, tokenizer: Any, spellings: Sequence[str]) -> None:
+    new = [spelling for spelling in spellings if spelling not in tokenizer.get_vocab()]
+    if not new:
+        return
+    known = model.get_input_embeddings().weight[: len(tokenizer)]
+    drawn = known.mean(0) + known.std(0) * torch.randn(len(new), known.shape[1])
+    tokenizer.add_tokens(new, special_tokens=True)
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    model.get_input_embeddings().weight[tokenizer.convert_tokens_to_ids(new)] = drawn
+
+
+def with_gpt1_tokens(model: Any, tokenizer: Any) -> Any:
+    """A tokenizer that frames text as `start A delimiter B extract`, and still does when it is loaded again."""
+    add_tokens(model, tokenizer, (START, DELIMITER, EXTRACT))
+    backend = tokenizer.backend_tokenizer
+    backend.post_processor = processors.TemplateProcessing(
+        single=f"{START} $A {EXTRACT}",
+        pair=f"{START} $A {DELIMITER} $B {EXTRACT}",
+        special_tokens=[(spelling, backend.token_to_id(spelling)) for spelling in (START, DELIMITER, EXTRACT)],
+    )
+    # The generic class keeps the pattern. A model's own class would put its own back.
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_max_length=tokenizer.model_max_length,
+        model_input_names=["input_ids", "attention_mask"],
+        **tokenizer.special_tokens_map,
+    )

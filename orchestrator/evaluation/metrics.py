@@ -1,0 +1,142 @@
+"""The metrics, as rates from 0 to 1. They come from scikit-learn, SciPy, sacreBLEU and rouge-score where they can."""
+
+from __future__ import annotations
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import regex
+
+Metrics = dict[str, float]
+
+_ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
+_WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+", regex.V1)
+_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+def accuracy(right: Sequence[Any], given: Sequence[Any]) -> float:
+    return fmean(one == other for one, other in zip(right, given, strict=True))
+
+
+def of_labels(right: list[str], given: list[str], positive: str | None = None, negative: str | None = None) -> Metrics:
+    from sklearn.metrics import f1_score, matthews_corrcoef
+
+    present = sorted({*right, *given})
+    macro = f1_score(right, given, average="macro", zero_division=0)
+    pooled = [positive] if positive else [label for label in present if label != negative] if negative else None
+    return {
+        "accuracy": accuracy(right, given),
+        "f1": float(
+            macro if pooled is None else f1_score(right, given, labels=pooled or [""], average="micro", zero_division=0)
+        ),
+        "macro_f1": float(macro),
+        "matthews": float(matthews_corrcoef(right, given)) if len(present) > 1 else 0.0,
+    }
+
+
+def of_label_sets(right: list[list[str]], given: list[list[str]]) -> Metrics:
+    """Entity typing's three (Ling and Weld 2012): strict accuracy, and F1 pooled and of the examples' means."""
+    pairs = [(set(one), set(other)) for one, other in zip(right, given, strict=True)]
+    shared = sum(len(one & other) for one, other in pairs)
+    precision = fmean(len(one & other) / max(len(other), 1) for one, other in pairs)
+    recall = fmean(len(one & other) / max(len(one), 1) for one, other in pairs)
+    return {
+        "accuracy": fmean(one == other for one, other in pairs),
+        "f1": 2 * shared / max(sum(len(one) + len(other) for one, other in pairs), 1),
+        "macro_f1": _harmonic(precision, recall),
+    }
+
+
+def of_numbers(right: list[float], given: list[float]) -> Metrics:
+    from scipy import stats
+
+    if len(set(right)) < 2 or len(set(given)) < 2:  # Nothing correlates with a constant.
+        return {"pearson": 0.0, "spearman": 0.0}
+    return {"pearson": float(stats.pearsonr(right, given)[0]), "spearman": float(stats.spearmanr(right, given)[0])}
+
+
+def are_entity_tags(tags: Sequence[str]) -> bool:
+    return all(map(_ENTITY_TAG.fullmatch, tags)) and any(tag[0] in "BI" for tag in tags)
+
+
+def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
+    """Each entity's type, first word and end, as conlleval reads IOB1, IOB2 and IOBES: a stray `I-` begins one."""
+    found: list[tuple[str, int, int]] = []
+    is_open = False
+    for index, tag in enumerate(tags):
+        prefix, _, name = tag.partition("-")
+        if is_open and prefix in "IEL" and name == found[-1][0]:
+            found[-1] = (name, found[-1][1], index + 1)
+        elif tag != "O":
+            found.append((name, index, index + 1))
+        is_open = prefix in "BI"
+    return found
+
+
+def of_tags(right: list[list[str]], given: list[list[str]], of_entities: bool) -> Metrics:
+    scores = {"accuracy": accuracy(*([tag for tags in side for tag in tags] for side in (right, given)))}
+    if not of_entities:
+        return scores
+    wanted, found = ({(at, *one) for at, tags in enumerate(side) for one in entities(tags)} for side in (right, given))
+    precision, recall = (len(wanted & found) / max(len(side), 1) for side in (found, wanted))
+    return {"f1": _harmonic(precision, recall), "precision": precision, "recall": recall} | scores
+
+
+def _answer_words(text: str) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+
+
+def match_answer(answers: Sequence[str], given: str) -> tuple[float, float]:
+    """SQuAD's exact match and F1, each against the answer that suits it best. No answer is the empty text."""
+    words, best = _answer_words(given), (0.0, 0.0)
+    for right in [right for right in map(_answer_words, answers) if right] or [[]]:
+        shared = (Counter(right) & Counter(words)).total()
+        f1 = 2 * shared / (len(right) + len(words)) if right or words else 1.0
+        best = max(best[0], float(right == words)), max(best[1], f1)
+    return best
+
+
+def of_answers(right: list[list[str]], given: list[str], leave_one_out: bool = False) -> Metrics:
+    """CoQA leaves each answer out in turn, so that people can be scored against the others in the same way."""
+    scores = []
+    for answers, text in zip(right, given, strict=True):
+        subsets = [answers[:at] + answers[at + 1 :] for at in range(len(answers))]
+        matches = [match_answer(subset, text) for subset in (subsets if leave_one_out and answers[1:] else [answers])]
+        scores.append([fmean(column) for column in zip(*matches, strict=True)])
+    return dict(zip(("exact_match", "f1"), map(fmean, zip(*scores, strict=True)), strict=True))
+
+
+class _WordsOfAnyScript:
+    """rouge-score's own tokenizer drops every letter outside ASCII. On text without one, this does the same as it."""
+
+    def __init__(self) -> None:
+        from nltk.stem.porter import PorterStemmer
+
+        self._stem = PorterStemmer().stem
+
+    def tokenize(self, text: str) -> list[str]:
+        return [self._stem(word) if len(word) > 3 and word.isascii() else word for word in _WORD.findall(text.lower())]
+
+
+def of_texts(right: list[list[str]], given: list[str]) -> Metrics:
+    """ROUGE's F1 against each example's best reference, and corpus BLEU against them all."""
+    from rouge_score.rouge_scorer import RougeScorer
+    from sacrebleu import BLEU
+
+    names = ["rouge1", "rouge2", "rougeL"]
+    scorer = RougeScorer(names, tokenizer=_WordsOfAnyScript())
+    rouge = [scorer.score_multi(references, text) for references, text in zip(right, given, strict=True)]
+    streams = [[own[at] if at < len(own) else None for own in right] for at in range(max(map(len, right)))]
+    letters = "".join(own[0] for own in right)
+    is_chinese = len(regex.findall(r"\p{Han}", letters)) > len(letters) / 4
+    bleu = BLEU(force=True, tokenize="zh" if is_chinese else "13a").corpus_score(given, streams)  # type: ignore[arg-type]
+    return {name: fmean(one[name].fmeasure for one in rouge) for name in names} | {"bleu": min(bleu.score / 100, 1)}
+
+
+def _harmonic(one: float, other: float) -> float:
+    return 2 * one * other / (one + other) if one + other else 0.0
