@@ -14,7 +14,7 @@ from orchestrator.errors import InputError, OrchestratorError, StoppedError
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
 
-__all__ = ["InputError", "OrchestratorError", "StoppedError", "load", "run"]
+__all__ = ["InputError", "OrchestratorError", "StoppedError", "load", "load_model", "run"]
 
 
 def load(config: str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any] | None = None) -> Config:
@@ -34,3 +34,10 @@ def run(config: Config | str | os.PathLike[str], *, until: str | None = None, re
     from orchestrator.steps.progress import Progress
 
     return Run(load(config) if isinstance(config, str | os.PathLike) else config, until, restart).execute(Progress())
+
+
+def load_model(folder: str | os.PathLike[str]) -> Any:
+    """Loads a local export as the class that it was trained as, also where transformers has none, as for ELMo."""
+    from orchestrator.models.loading import load_export
+
+    return load_export(os.fspath(folder))

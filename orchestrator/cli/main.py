@@ -6,7 +6,20 @@ import sys
 
 import typer
 
-from orchestrator.cli import checkpoints, doctor, explain, follow, job, plan, predict, recipes, run, submit
+from orchestrator.cli import (
+    checkpoints,
+    doctor,
+    explain,
+    follow,
+    job,
+    plan,
+    predict,
+    recipes,
+    report,
+    run,
+    submit,
+    sweep,
+)
 from orchestrator.errors import OrchestratorError, StoppedError
 from orchestrator.steps.stopping import interruptible
 from orchestrator.store.filesystem import without_secrets
@@ -26,6 +39,8 @@ app.command()(follow.logs)
 app.command()(follow.cancel)
 app.command()(doctor.doctor)
 app.command(hidden=True)(job.job)
+app.command()(sweep.sweep)
+app.command()(report.report)
 app.command()(predict.predict)
 app.command()(explain.explain)
 app.command()(recipes.recipes)

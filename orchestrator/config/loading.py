@@ -225,6 +225,3 @@ def _without(data: Any, keys: set[str], prefix: str) -> Any:
         if prefix + name not in keys
         and not (isinstance(value, list) and any(key.startswith(f"{prefix}{name}.") for key in keys))
     }
-
-
-_read = read_config

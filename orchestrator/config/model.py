@@ -11,11 +11,12 @@ from orchestrator.config.pretrained import Pretrained
 from orchestrator.config.section import How, Section
 
 ArchitectureName = Literal[
-    "bert", "roberta", "albert", "camembert", "xlm-roberta", "flaubert", "modernbert", "gpt1", "gpt2", "gpt3", "llama"
-]
+    "bert", "roberta", "albert", "camembert", "xlm-roberta", "flaubert", "modernbert", "distilbert", "electra",
+    "gpt1", "gpt2", "gpt3", "llama", "reformer", "t5", "xlnet", "elmo",
+]  # fmt: skip
 Size = Literal[
     "tiny", "mini", "small", "base", "medium", "large", "xlarge", "xxlarge",
-    "125m", "350m", "760m", "1.3b", "1.5b", "2.7b", "6.7b", "7b", "13b", "70b", "175b",
+    "14m", "125m", "350m", "760m", "1.3b", "1.5b", "2.7b", "3b", "6.7b", "7b", "11b", "13b", "70b", "175b",
 ]  # fmt: skip
 
 

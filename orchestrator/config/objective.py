@@ -7,15 +7,29 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from orchestrator.config.section import AddedLater, Section
+from orchestrator.config.pretrained import Pretrained
+from orchestrator.config.section import AddedLater, How, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 InputFormat = Literal["packed", "full_sentences", "doc_sentences", "segment_pair", "sentence_pair"]
+Kind = Literal[
+    "mlm", "clm", "replaced_tokens", "distillation", "layer_distillation",
+    "span_corruption", "permutation", "both_ways",
+]  # fmt: skip
+
+LOSS_WEIGHTS = {
+    "replaced_tokens": {"tokens": 1.0, "replaced": 50.0},
+    "distillation": {"tokens": 2.0, "predictions": 5.0, "cosine": 1.0},
+    "layer_distillation": {"embeddings": 1.0, "states": 1.0, "attention": 1.0},
+}
+"""The published weights of the terms of each loss that has several."""
 
 
 class ObjectiveConfig(Section):
-    kind: Literal["mlm", "clm"] | None = None
-    """Masked language modelling, or next-token prediction. By default, the one that the architecture is made for."""
+    kind: Kind | None = None
+    """What is learnt: masked tokens, the next token, or the objective of ELECTRA, DistilBERT, TinyBERT, T5, XLNet or
+    ELMo. By default, the one that the architecture is made for.
+    """
     masking: Literal["dynamic", "static"] = "dynamic"
     """`mlm`: masks are drawn afresh each time that an example is seen, or recur after `copies` epochs."""
     copies: Annotated[int, Field(ge=1), AddedLater(10)] = 10
@@ -25,7 +39,7 @@ class ObjectiveConfig(Section):
     longest_ngram: Annotated[int, Field(ge=1, le=100), AddedLater(3)] = 3
     """`ngram`: the most words in a run. A run of n words is drawn in proportion to 1/n."""
     mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    """`mlm`: the share of tokens to predict."""
+    """The share of tokens to predict, for every objective but `clm`."""
     masked_share: Annotated[Share, AddedLater(0.8)] = 0.8
     """`mlm`: the share of the predicted tokens that become `[MASK]`."""
     random_share: Annotated[Share, AddedLater(0.1)] = 0.1
@@ -38,6 +52,22 @@ class ObjectiveConfig(Section):
     """
     short_share: Annotated[Share, AddedLater(0.1)] = 0.1
     """`segment_pair`: the share of sequences that get a random shorter length, as in BERT."""
+    loss_weights: Annotated[dict[str, Annotated[float, Field(ge=0)]], AddedLater({})] = {}
+    """Other weights than the published ones for the terms of a loss, such as `{replaced: 25}`."""
+    generator_share: Annotated[float, Field(gt=0, le=1), AddedLater(1 / 3)] = 1 / 3
+    """`replaced_tokens`: the generator's width as a share of the model's, rounded to heads of 64."""
+    teacher: Annotated[Pretrained | None, How] = None
+    """`distillation`, `layer_distillation`: the model to learn from, named as in `model.pretrained`. It brings its
+    tokenizer.
+    """
+    start_from_teacher: Annotated[bool, AddedLater(True)] = True
+    """`distillation`: the student starts from the teacher's embeddings and some of its layers, where they fit."""
+    temperature: Annotated[float, Field(gt=0), AddedLater(2.0)] = 2.0
+    """`distillation`: what both models' logits are divided by."""
+    mean_span: Annotated[float, Field(ge=1), AddedLater(3.0)] = 3.0
+    """`span_corruption`: the mean number of tokens in a hidden span."""
+    memory_share: Annotated[float, Field(ge=0, le=4), AddedLater(0.75)] = 0.75
+    """`permutation`: how much of the text before a sequence it remembers, as a share of its length."""
 
     @property
     def format(self) -> InputFormat:

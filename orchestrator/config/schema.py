@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field, PrivateAttr
 
-from orchestrator.config.compatibility import OBJECTIVES_OF
+from orchestrator.config.compatibility import MASKING, OBJECTIVES_OF
 from orchestrator.config.corpus import CorpusConfig
 from orchestrator.config.evaluate import EvaluateConfig
 from orchestrator.config.model import ModelConfig
@@ -62,7 +62,7 @@ class Config(Section):
 
     @property
     def masks_tokens(self) -> bool:
-        return self.objective_kind in (None, "mlm")
+        return self.objective_kind in (None, *MASKING)
 
     @property
     def run_url(self) -> str:

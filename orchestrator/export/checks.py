@@ -11,9 +11,11 @@ import transformers
 
 from orchestrator.checkpoints.model_folder import EXPORTED, exported_shapes
 from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
+from orchestrator.config.compatibility import OBJECTIVES_OF
 from orchestrator.errors import OrchestratorError
 from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.models.building import architecture_name
+from orchestrator.models.loading import load_export as load_strictly  # noqa: F401
 from orchestrator.store.folder import StoredFile, checksum
 from orchestrator.store.inputs import open_input
 from orchestrator.store.tensors import FLOAT_BYTES, read_header, view_tensors
@@ -36,18 +38,14 @@ def check_ids(tokenizer: Any, samples: list[dict[str, Any]]) -> None:
             )
 
 
-def load_strictly(folder: str) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder)
-    model, report = getattr(transformers, config.architectures[0]).from_pretrained(folder, output_loading_info=True)
-    if faults := {kind: keys for kind, keys in report.items() if keys}:
-        raise OrchestratorError(f"the export does not load whole: {faults}")
-    return model
-
-
 def for_examples(folder: str) -> Any:
     """The export as a model that fills masks or continues text, or None where it does neither."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    architecture = ARCHITECTURES[architecture_name(config.to_dict(), "model")]
+    name = architecture_name(config.to_dict(), "model")
+    architecture = ARCHITECTURES[name]
+    headed = (architecture.model_class, architecture.sentence_head and architecture.sentence_head.model_class)
+    if OBJECTIVES_OF[name][0] not in ("mlm", "clm") or config.architectures[0] not in headed:
+        return None
     return getattr(transformers, architecture.model_class).from_pretrained(folder)
 
 

@@ -15,6 +15,7 @@ from orchestrator.config.section import did_you_mean
 from orchestrator.errors import InputError
 from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.models.architectures.base import SIZES, Architecture, Keys, Shape
+from orchestrator.models.own import class_named
 from orchestrator.tokenization.special import Vocabulary
 
 # Read by configs on their way in, without being fields.
@@ -42,7 +43,7 @@ def transformers_config(
     """`published` is the config.json of `model.pretrained`, and `model_class` stands in for the architecture's."""
     name = architecture_name(published, "model.pretrained") if published else settings.architecture
     architecture = ARCHITECTURES[name]
-    config_class = getattr(transformers, architecture.model_class).config_class
+    config_class = class_named(architecture.model_class).config_class
     aliases = config_class.attribute_map
     known = [field.name for field in dataclasses.fields(config_class)]
     known += [*_SHAPE_KEYS, *aliases, *_UNDECLARED_KEYS.get(name, ()), "attn_implementation"]
@@ -87,7 +88,7 @@ def _check_room(config: Any, architecture: Architecture, ids: Vocabulary, sequen
 def empty_model(config: Any) -> Any:
     """A model whose weights are allocated but not yet filled."""
     with no_init_weights():
-        model = getattr(transformers, config.architectures[0])(config)
+        model = class_named(config.architectures[0])(config)
     model.tie_weights()
     return model
 
@@ -107,3 +108,9 @@ def count_parameters(published: Mapping[str, Any]) -> int | None:
         return skeleton(config).num_parameters()
     with torch.device("meta"):
         return transformers.AutoModel.from_config(config).num_parameters()
+
+
+def matrix_weights(module: Any) -> int:
+    """The weights that are multiplied with, and not looked up."""
+    tables = {id(inner.weight) for inner in module.modules() if hasattr(inner, "num_embeddings")}
+    return sum(weight.numel() for weight in module.parameters() if weight.dim() > 1 and id(weight) not in tables)

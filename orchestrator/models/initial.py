@@ -33,8 +33,9 @@ class InitialWeights:
             # Outer modules overrule inner ones, as GPT-2 does to scale its residual layers.
             for holder in reversed(holders):
                 owner._init_weights(holder)
-            if isinstance(module, Conv1D) and weight.isnan().any():  # GPT-1 leaves these to their constructor.
-                nn.init.normal_(weight, std=owner.config.initializer_range * (attribute == "weight"))
+            # GPT-1 and the Reformer leave these to their constructors.
+            if weight.isnan().any() and (attribute == "bias" or isinstance(module, Conv1D)):
+                nn.init.normal_(weight, std=0 if attribute == "bias" else owner.config.initializer_range)
         setattr(module, attribute, placeholder)
         assert not weight.isnan().any(), f"transformers does not initialise {name}"
         return weight.detach()

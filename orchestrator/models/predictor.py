@@ -20,6 +20,7 @@ class Predictor(nn.Module):
         super().__init__()
         self.model, self.architecture = model, architecture
         self._positions: Tensor | None = None
+        architecture.adapt(model)
         if architecture.pointwise_from:
             path = architecture.pointwise_from.format(last=model.config.num_hidden_layers - 1)
             model.base_model.get_submodule(path).register_forward_pre_hook(self._drop_unpredicted)

@@ -8,6 +8,13 @@ from typing import Any
 
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+
+
+def models_in(module: nn.Module) -> Iterator[Any]:
+    """The outermost transformers models."""
+    for child in module.children():
+        yield from [child] if isinstance(child, PreTrainedModel) else models_in(child)
 
 
 def layers_of(module: nn.Module) -> Iterator[nn.Module]:

@@ -11,15 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.config.compatibility import OBJECTIVES_OF
+from orchestrator.config.objective import LOSS_WEIGHTS
 from orchestrator.config.schema import Config
 from orchestrator.config.training import TrainConfig
+from orchestrator.errors import InputError
 from orchestrator.models.architectures import ARCHITECTURES
-from orchestrator.models.building import architecture_name, empty_model, transformers_config
+from orchestrator.models.building import (
+    architecture_name,
+    count_parameters,
+    empty_model,
+    matrix_weights,
+    transformers_config,
+)
 from orchestrator.models.initial import InitialWeights
 from orchestrator.models.losses import summed_cross_entropy
 from orchestrator.models.predictor import Predictor
 from orchestrator.models.stored import ContinuedWeights, StoredModel
 from orchestrator.objectives.packing import Cut, PackedSequences, Rows
+from orchestrator.steps.result import Result
 from orchestrator.store.cache import FileCache
 from orchestrator.tokenization.shards import Part
 from orchestrator.tokenization.special import Vocabulary
@@ -27,11 +37,24 @@ from orchestrator.tokenization.special import Vocabulary
 Batch = dict[str, np.ndarray]
 Models = Mapping[str, StoredModel]
 """The models from elsewhere that a training reads, by the name of their step."""
+Needs = Mapping[str, Result | None]
+"""The results of the steps before training, by name. For `plan`, they may not exist yet."""
 
 
 def architecture_of(config: Config, models: Models) -> str:
     start = models.get("pretrained")
     return architecture_name(start.config, start.key) if start else config.model.architecture
+
+
+def is_text(batch: Mapping[str, Any]) -> Any:
+    """Which tokens of an encoder's batch, of arrays or of tensors, have weight. A row that pads a pass has none."""
+    if (present := batch.get("attention_mask")) is None:
+        return batch["input_ids"] >= 0
+    return present & present[:, 2:3]  # Such a row is [CLS] [SEP].
+
+
+def text_tokens(batch: Batch) -> int:
+    return int(is_text(batch).sum())
 
 
 class TokenLoss(Predictor):
@@ -42,8 +65,12 @@ class TokenLoss(Predictor):
 
 
 class Objective(ABC):
-    def __init__(self, config: Config, vocabulary: Vocabulary, models: Models) -> None:
-        self.config, self.settings, self.vocabulary, self.models = config, config.objective, vocabulary, models
+    predicts_pieces = True
+    """Whether its labels are the text's own pieces, so that its loss compares with that of guessing by frequency."""
+
+    def __init__(self, config: Config, vocabulary: Vocabulary, models: Models, needs: Needs) -> None:
+        self.config, self.settings, self.vocabulary = config, config.objective, vocabulary
+        self.models, self.needs = models, needs
         self.architecture_name = architecture_of(config, models)
         self.architecture = ARCHITECTURES[self.architecture_name]
         self.isolate = bool(config.train and config.train.isolate_documents) and not self.settings.has_pairs
@@ -75,6 +102,18 @@ class Objective(ABC):
         """What each term's sum is divided by, once it is added up over all ranks and passes."""
         return {"tokens": len(batch["labels"])}
 
+    def weights_met(self, learner: Any) -> float:
+        """The weights that a token is multiplied with in training. A pass with no gradient counts as a third."""
+        model, layers = learner.model, self.model_config.num_hidden_layers
+        met = matrix_weights(model.base_model)
+        if shared := self.architecture.shared_layers:
+            groups = model.base_model.get_submodule(shared)
+            met += matrix_weights(groups) * (layers // len(groups) - 1)
+        # Work that is left out is not counted, so that utilisation cannot be inflated by it.
+        after_attention = met / layers - 3 * model.config.hidden_size**2 if self.architecture.pointwise_from else 0
+        head = model.get_input_embeddings().embedding_dim * model.config.vocab_size
+        return met - (1 - self.predicted_share) * after_attention + self.predicted_share * head
+
     def yardstick(self) -> Objective:
         """An objective whose validation batches suit this one's learner, and are the same under any settings."""
         return self
@@ -84,14 +123,35 @@ class Objective(ABC):
         return {"input_ids": input_ids}
 
     @property
+    def frozen_parameters(self) -> int:
+        """Those of a model that every rank holds whole, beside the learner."""
+        return (count_parameters(self.models["teacher"].config) or 0) if "teacher" in self.models else 0
+
+    @property
+    def kind(self) -> str:
+        return self.settings.kind or OBJECTIVES_OF[self.architecture_name][0]
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return LOSS_WEIGHTS.get(self.kind, {}) | self.settings.loss_weights
+
+    @property
     def model_class(self) -> str:
         return self.architecture.model_class
 
     @cached_property
     def model_config(self) -> Any:
-        start, length = self.models.get("pretrained"), (self.config.train or TrainConfig()).longest_sequence
+        start, train = self.models.get("pretrained"), self.config.train or TrainConfig()
         published = start.config if start else None
-        return transformers_config(self.config.model, self.vocabulary, length, published, self.model_class)
+        config = transformers_config(
+            self.config.model, self.vocabulary, train.longest_sequence, published, self.model_class
+        )
+        for key in self.architecture.chunk_lengths:
+            for length in (train.sequence_length, *(phase.length_in(train) for phase in train.phases)):
+                if length % getattr(config, key):
+                    message = f"{length} is no multiple of model.config.{key}, which is {getattr(config, key)}"
+                    raise InputError(message, "train.sequence_length")
+        return config
 
     def skeleton(self) -> Any:
         """The learner, with shapes and no memory."""

@@ -43,7 +43,9 @@ def chunks_of(shard: Shard, part: Part, settings: ObjectiveConfig, room: int, *k
     if settings.has_pairs:
         firsts, stops = _reaching(edges, ends, rooms if settings.format == "segment_pair" else np.zeros_like(rooms))
     else:
-        firsts, stops = _fitting(edges, ends if settings.format == "doc_sentences" else ends * 0 + len(ends), room)
+        firsts, stops = _fitting(
+            edges, ends if settings.format == "doc_sentences" else np.full_like(ends, len(ends)), room
+        )
     return Chunks(edges, ends, firsts, stops, rooms[firsts], documents[firsts], permutation(len(firsts), *keys, _ORDER))
 
 
@@ -60,13 +62,15 @@ def _edges(shard: Shard, part: Part, longest: int) -> np.ndarray:
 @numba.njit(cache=True, nogil=True)
 def _fitting(edges: np.ndarray, limits: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
     """RoBERTa's chunks: as many whole sentences as fit, up to each first sentence's limit."""
-    cuts = [0]
-    while (first := cuts[-1]) < len(limits):
+    cuts, count = np.zeros(len(limits) + 1, np.int64), 0
+    while cuts[count] < len(limits):
+        first = cuts[count]
         stop = first + 1
         while stop < limits[first] and edges[stop + 1] - edges[first] <= room:
             stop += 1
-        cuts.append(stop)
-    return np.array(cuts[:-1]), np.array(cuts[1:])
+        count += 1
+        cuts[count] = stop
+    return cuts[:count], cuts[1 : count + 1]
 
 
 @numba.njit(cache=True, nogil=True)

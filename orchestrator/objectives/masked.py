@@ -12,7 +12,7 @@ from orchestrator.config.objective import ObjectiveConfig
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.objectives import masking
-from orchestrator.objectives.base import Batch, Models, Objective
+from orchestrator.objectives.base import Batch, Models, Needs, Objective
 from orchestrator.objectives.packing import Cut, PackedSequences, Rows
 from orchestrator.objectives.pairs import PairSequences, is_negative
 from orchestrator.objectives.sentence_loss import NO_LABEL, SentenceLoss
@@ -26,8 +26,8 @@ _WIDTH_MULTIPLE = 8
 
 
 class MaskedTokens(Objective):
-    def __init__(self, config: Config, vocabulary: Vocabulary, models: Models) -> None:
-        super().__init__(config, vocabulary, models)
+    def __init__(self, config: Config, vocabulary: Vocabulary, models: Models, needs: Needs) -> None:
+        super().__init__(config, vocabulary, models, needs)
         if vocabulary.mask is None:
             raise InputError("has no mask token, which masked language modelling needs", "tokenizer.pretrained")
         self._mask, self._has_task = vocabulary.mask, self.settings.sentence_task != "none"
@@ -53,7 +53,7 @@ class MaskedTokens(Objective):
 
     def yardstick(self) -> Objective:
         fixed = self.config.model_copy(update={"objective": ObjectiveConfig(unit="word"), "train": None})
-        return MaskedTokens(fixed, self.vocabulary, self.models)
+        return MaskedTokens(fixed, self.vocabulary, self.models, self.needs)
 
     def cut(self, sequence_length: int) -> Cut:
         return Cut(sequence_length - 2, copies=self.settings.copies if self.settings.masking == "static" else None)
@@ -68,13 +68,7 @@ class MaskedTokens(Objective):
 
     def batch(self, rows: Rows, validation: bool = False) -> Batch:
         settings, (tokens, word_starts, present) = self.settings, self._frame(rows)
-        chosen = masking.choose(
-            self._is_ordinary[tokens],
-            np.ones_like(present) if settings.unit == "subword" else word_starts,
-            rows.keys,
-            settings.mask_rate,
-            settings.longest_ngram if settings.unit == "ngram" else 1,
-        )
+        chosen = self._choose(tokens, word_starts, rows.keys)
         shares = settings.masked_share, settings.random_share
         shown = masking.hide(tokens, chosen, rows.keys, self._mask, self._ordinary, shares)
         # A token that was left as it is can be copied, which would flatter the validation loss.
@@ -91,6 +85,11 @@ class MaskedTokens(Objective):
         if self._has_task and not validation:
             batch["sentence_labels"] = np.where(rows.lengths > 0, is_negative(rows.keys), NO_LABEL)
         return batch
+
+    def _choose(self, tokens: np.ndarray, word_starts: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        unit, longest = self.settings.unit, self.settings.longest_ngram if self.settings.unit == "ngram" else 1
+        unit_starts = np.ones_like(word_starts) if unit == "subword" else word_starts
+        return masking.choose(self._is_ordinary[tokens], unit_starts, keys, self.settings.mask_rate, longest)
 
     def _frame(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The tokens between [CLS] and [SEP], where words start among them, and which are no padding."""

@@ -38,7 +38,7 @@ class Rows(NamedTuple):
 
 def count_sequences(parts: Sequence[Part], cut: Cut) -> np.ndarray:
     lengths = np.array([part.stop - part.start - cut.overlap for part in parts], np.int64)
-    return -(-lengths // (cut.width - cut.overlap))
+    return -(-lengths.clip(0) // (cut.width - cut.overlap))
 
 
 class PackedSequences:

@@ -5,20 +5,34 @@ from __future__ import annotations
 from orchestrator.config.compatibility import OBJECTIVES_OF, architecture_conflicts
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.objectives.base import Models, Objective, architecture_of
+from orchestrator.objectives.base import Models, Needs, Objective, architecture_of
+from orchestrator.objectives.both_ways import BothWays
 from orchestrator.objectives.causal import NextToken
+from orchestrator.objectives.distillation import Distillation
+from orchestrator.objectives.layers import LayerDistillation
 from orchestrator.objectives.masked import MaskedTokens
+from orchestrator.objectives.permutation import Permutation
+from orchestrator.objectives.replaced import ReplacedTokens
+from orchestrator.objectives.spans import SpanCorruption
 from orchestrator.tokenization.special import Vocabulary
 
-OBJECTIVES: dict[str, type[Objective]] = {"mlm": MaskedTokens, "clm": NextToken}
+OBJECTIVES: dict[str, type[Objective]] = {
+    "mlm": MaskedTokens,
+    "clm": NextToken,
+    "replaced_tokens": ReplacedTokens,
+    "distillation": Distillation,
+    "layer_distillation": LayerDistillation,
+    "span_corruption": SpanCorruption,
+    "permutation": Permutation,
+    "both_ways": BothWays,
+}
 
 
-def kind_of(config: Config, models: Models) -> str:
-    return config.objective.kind or OBJECTIVES_OF[architecture_of(config, models)][0]
-
-
-def objective_of(config: Config, vocabulary: Vocabulary, models: Models | None = None) -> Objective:
-    models = models or {}
-    for key, message, _ in architecture_conflicts(config, architecture_of(config, models)):
+def objective_of(
+    config: Config, vocabulary: Vocabulary, models: Models | None = None, needs: Needs | None = None
+) -> Objective:
+    architecture = architecture_of(config, models or {})
+    for key, message, _ in architecture_conflicts(config, architecture):
         raise InputError(message, key)
-    return OBJECTIVES[kind_of(config, models)](config, vocabulary, models)
+    kind = OBJECTIVES[config.objective.kind or OBJECTIVES_OF[architecture][0]]
+    return kind(config, vocabulary, models or {}, needs or {})

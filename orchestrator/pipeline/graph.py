@@ -9,6 +9,7 @@ from orchestrator.corpus.steps import corpus_step
 from orchestrator.evaluation.steps import evaluate_step
 from orchestrator.export.steps import export_step
 from orchestrator.pretrained.steps import pretrained_step
+from orchestrator.report.steps import report_step
 from orchestrator.steps.step import Step
 from orchestrator.tokenization.steps import tokenizer_step, tokens_step
 from orchestrator.training.steps import models_named, train_step
@@ -26,6 +27,8 @@ def steps_of(config: Config, until: str | None = None) -> list[Step]:
 
     for goal in _goals(config, until):
         visit(goal)
+    if config.train or config.evaluate:
+        visit(report_step(config, list(ordered.values())))
     return list(ordered.values())
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
-
+from orchestrator.config.compatibility import HIGHEST_ZERO_STAGE
 from orchestrator.config.training import TrainConfig
 from orchestrator.objectives.base import Objective
 from orchestrator.training.engine import BUCKET_ELEMENTS
@@ -21,23 +20,18 @@ class Estimates:
         self.parameters = sum(weight.numel() for weight in learner.model.parameters())
         """Those of the export. An objective may train more."""
         self._sizes = [weight.numel() for weight in learner.parameters()]
-        backbone = learner.model.base_model
-        self._in_layers = _in_matrices(backbone)
-        if shared := objective.architecture.shared_layers:
-            groups = backbone.get_submodule(shared)
-            self._in_layers += _in_matrices(groups) * (self._shape.num_hidden_layers // len(groups) - 1)
-        self._embedding_width = learner.model.get_input_embeddings().embedding_dim
+        self._weights_met = objective.weights_met(learner)
 
     def flops_per_token(self, length: int) -> float:
         """Forward and backward: 6 for each weight that a token meets, and 12 for each pair of tokens and width."""
-        shape, architecture = self._shape, self._objective.architecture
-        unpredicted = 1 - self._objective.predicted_share
-        per_layer = self._in_layers / shape.num_hidden_layers
-        # Work that is left out is not counted, so that utilisation cannot be inflated by it.
-        spared = unpredicted * (per_layer - 3 * shape.hidden_size**2) if architecture.pointwise_from else 0
-        head = self._objective.predicted_share * self._embedding_width * shape.vocab_size
-        pairs = shape.num_hidden_layers * shape.hidden_size * length / (2 if architecture.causal else 1)
-        return 6 * (self._in_layers - spared + head) + 12 * pairs
+        shape = self._shape
+        pairs = self._attended(length) / (2 if self._objective.architecture.causal else 1)
+        return 6 * self._weights_met + 12 * shape.num_hidden_layers * shape.hidden_size * pairs
+
+    def _attended(self, length: int) -> int:
+        """Attention in chunks looks at a token's own chunk and the one before."""
+        chunks = [getattr(self._shape, key) for key in self._objective.architecture.chunk_lengths]
+        return min(length, 2 * max(chunks, default=length))
 
     def flops(self, timeline: Timeline) -> float:
         """Of the whole training."""
@@ -70,6 +64,7 @@ class Estimates:
         on_device = (
             _RUNTIME_BYTES[device]
             + weights
+            + width * self._objective.frozen_parameters
             + gradients
             + state
             + max(flattened, self._activations(ranks, width, device))
@@ -82,7 +77,8 @@ class Estimates:
 
     def choose_stage(self, ranks: int, precision: str, device: str, available: float) -> int:
         """The allowed stage with the least communication that fits, or else the most frugal one."""
-        stages = self.train.allowed_zero_stages
+        highest, _ = HIGHEST_ZERO_STAGE.get(self._objective.architecture_name, (3, ""))
+        stages = [stage for stage in self.train.allowed_zero_stages if stage <= highest]
         # ZeRO 1 communicates no more than ZeRO 0, so 0 wins only where there is nothing to shard or to cast.
         if len(stages) > 1 and stages[0] == 0 and (ranks > 1 or precision != "fp32"):
             stages = stages[1:]
@@ -94,13 +90,8 @@ class Estimates:
         length, hidden = train.longest_sequence, shape.hidden_size
         tokens = length * min(train.micro_batch_size, -(-train.batch_size // ranks))
         # Korthikanti et al. 2022 count 17 values for each token and width. A CPU also keeps the attention's weights.
-        layer = 17 * hidden + (3 * shape.num_attention_heads * length if device == "cpu" else 0)
+        layer = 17 * hidden + (3 * shape.num_attention_heads * self._attended(length) if device == "cpu" else 0)
         layers = shape.num_hidden_layers
-        kept = layers * hidden + layer if train.activation_checkpointing else layers * layer
+        is_recomputed = train.activation_checkpointing or self._objective.architecture.reversible
+        kept = layers * hidden + layer if is_recomputed else layers * layer
         return tokens * (width * kept + (4 if width == 4 else 6) * self._objective.predicted_share * shape.vocab_size)
-
-
-def _in_matrices(module: Any) -> int:
-    """The weights that are multiplied with, and not looked up."""
-    tables = {id(inner.weight) for inner in module.modules() if hasattr(inner, "num_embeddings")}
-    return sum(weight.numel() for weight in module.parameters() if weight.dim() > 1 and id(weight) not in tables)

@@ -12,7 +12,7 @@ import numpy as np
 from orchestrator.config.schema import Config
 from orchestrator.objectives.base import Batch, Objective
 from orchestrator.objectives.order import Examples, part_weights
-from orchestrator.objectives.packing import PackedSequences, Rows
+from orchestrator.objectives.packing import PackedSequences, Rows, count_sequences
 from orchestrator.steps.result import Result
 from orchestrator.store.cache import FileCache
 from orchestrator.tokenization.shards import parts_of
@@ -46,8 +46,8 @@ class Feed:
 
     def validation_passes(self, length: int, most: int) -> Iterator[Batch]:
         """The same sequences under the same masks every time, whatever the run's seed."""
-        if self._held_out and most:
-            weights, cut = np.ones(len(self._held_out)), self._objective.cut(length)
+        weights, cut = np.ones(len(self._held_out)), self._objective.cut(length)
+        if most and self._objective.predicted_share and count_sequences(self._held_out, cut).any():
             sequences = PackedSequences(self._held_out, weights, cut, seed=0, cache=self._cache)
             for rows in self._share(sequences, 0, min(most, sequences.epoch_size)):
                 yield self._objective.batch(rows, validation=True)

@@ -24,13 +24,13 @@ def planned_objective(config: Config, finished: Mapping[str, Result | None]) -> 
         published = result.summary["config"] if result else config_of(source, config.store, key)
         models[name] = StoredModel(key, published, result.files if result else {})
     if tokenizer := finished.get("tokenizer"):
-        return objective_of(config, Vocabulary(**tokenizer.summary["vocabulary"]), models)
+        return objective_of(config, Vocabulary(**tokenizer.summary["vocabulary"]), models, finished)
     settings = config.tokenizer or TokenizerConfig()
     sizes = [model.config.get("vocab_size") for model in models.values()]
     if settings.pretrained:
         sizes.insert(0, config_of(settings.pretrained, config.store, "tokenizer.pretrained").get("vocab_size"))
     size = next(filter(None, sizes), settings.vocab_size)
-    return objective_of(config, Vocabulary(size, sentinels=settings.sentinels), models)
+    return objective_of(config, Vocabulary(size, sentinels=settings.sentinels), models, finished)
 
 
 def planned_model(config: Config) -> Any:

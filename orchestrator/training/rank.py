@@ -17,8 +17,7 @@ from orchestrator.errors import InputError
 from orchestrator.models.building import empty_model
 from orchestrator.models.cpu import speed_up_dropout
 from orchestrator.models.predictor import has_segments
-from orchestrator.models.recomputing import layers_of, recompute_activations
-from orchestrator.objectives.table import kind_of
+from orchestrator.models.recomputing import layers_of, models_in, recompute_activations
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import Folder
 from orchestrator.tokenization.conversion import files_for_model
@@ -102,7 +101,8 @@ class Rank:
 
     def _validation(self, feed: Feed) -> Validation:
         statistics = self.assignment.tokens.files[STATISTICS]
-        return Validation(self.engine, self.group, feed, statistics, self.train.validation_sequences)
+        most = self.train.validation_sequences
+        return Validation(self.engine, self.group, feed, statistics, most, self.objective.predicts_pieces)
 
     def _comparable_scores(self) -> dict[str, float | None]:
         """The held-out loss on a task that is the same however this run was masked, by which studies compare runs."""
@@ -125,16 +125,17 @@ class Rank:
         )
 
     def _make_learner(self) -> nn.Module:
-        model = empty_model(self.model_config)
-        if self.train.activation_checkpointing:
-            recompute_activations(model)
-        if self.train.compile:
-            # Layer by layer: they share one compilation, and ZeRO's hooks stay outside it.
-            for layer in layers_of(model):
-                layer.forward = torch.compile(layer.forward)  # type: ignore[method-assign]
-        elif self.layout.device.type == "cpu":
-            speed_up_dropout(model)
-        return self.objective.learner(model)
+        learner = self.objective.learner(empty_model(self.model_config))
+        for model in models_in(learner):
+            if self.train.activation_checkpointing:
+                recompute_activations(model)
+            if self.train.compile:
+                # Layer by layer: they share one compilation, and ZeRO's hooks stay outside it.
+                for layer in layers_of(model):
+                    layer.forward = torch.compile(layer.forward)  # type: ignore[method-assign]
+            elif self.layout.device.type == "cpu":
+                speed_up_dropout(model)
+        return learner
 
     def _load(self) -> tuple[State, int | None]:
         """This training's own latest checkpoint, or else the one that it continues from, or else fresh weights."""
@@ -167,7 +168,7 @@ class Rank:
             "steps": state.step,
             "tokens": state.tokens,
             "architecture": self.objective.architecture_name,
-            "objective": kind_of(self.config, self.objective.models),
+            "objective": self.objective.kind,
             "pretrained": bool(self.config.model.pretrained),
             "parameters": self.estimates.parameters,
             "flops": self.estimates.flops(self.timeline),

@@ -16,6 +16,9 @@ from orchestrator.steps.result import Result
 from orchestrator.steps.step import Step
 from orchestrator.store.inputs import InputFile
 
+# The check loads transformers, which takes seconds, so it is made only where it can fail.
+_WITH_OWN_LIMITS = ("reformer", "t5")
+
 
 def settings_of(config: Config) -> TrainConfig:
     assert config.train is not None
@@ -30,7 +33,10 @@ def source_weights(config: Config) -> list[float]:
 
 def models_named(config: Config) -> dict[str, tuple[str, str]]:
     """The models from elsewhere that training reads, by the name of their step: the source, and the key that has it."""
-    sources = {"pretrained": (config.model.pretrained, "model.pretrained")}
+    sources = {
+        "pretrained": (config.model.pretrained, "model.pretrained"),
+        "teacher": (config.objective.teacher, "objective.teacher"),
+    }
     return {name: (source, key) for name, (source, key) in sources.items() if source}
 
 
@@ -81,7 +87,7 @@ def _check(config: Config) -> None:
         corpus = Result.open(config.corpus.from_.rstrip("/"))
         if corpus and corpus.summary.get("lines_shuffled"):
             raise InputError(LINES_SHUFFLED, "objective.sentence_task")
-    if config.model.config or models_named(config):
-        from orchestrator.training.planned import planned_model
+    if config.model.config or models_named(config) or config.model.architecture in _WITH_OWN_LIMITS:
+        from orchestrator.training.planned import planned_objective
 
-        planned_model(config)
+        planned_objective(config, {}).skeleton()

@@ -29,6 +29,7 @@ class Validation:
     feed: Feed
     statistics: StoredFile
     most_sequences: int
+    predicts_pieces: bool
 
     def __call__(self, sequence_length: int) -> dict[str, float]:
         """The loss, beside that of guessing pieces by their frequency, which a model without context reaches."""
@@ -45,8 +46,10 @@ class Validation:
                     pieces["bytes"][labels].sum(),
                 )
         loss, unigram_loss, labelled, size = self.group.sum(own.tolist())
-        if not size:
+        if not labelled:
             return {}
+        if not (size and self.predicts_pieces):
+            return {"validation_loss": loss / labelled}
         return {
             "validation_loss": loss / labelled,
             "unigram_loss": unigram_loss / labelled,

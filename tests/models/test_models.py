@@ -1,6 +1,5 @@
 import pytest
 import torch
-import transformers
 
 from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError
@@ -9,10 +8,13 @@ from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.models.building import skeleton, transformers_config
 from orchestrator.models.initial import InitialWeights
 from orchestrator.models.losses import summed_cross_entropy
+from orchestrator.models.own import class_named
 from orchestrator.models.predictor import Predictor
 from orchestrator.tokenization.special import Vocabulary
 
-each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
+# The others have a forward pass of their own, which the tests of their objectives cover.
+PREDICTORS = sorted(set(ARCHITECTURES) - {"t5", "xlnet", "reformer", "elmo"})
+each_architecture = pytest.mark.parametrize("architecture", PREDICTORS)
 
 
 def config_for(architecture, size="tiny", vocabulary=300, dropout=None, **keys):
@@ -23,7 +25,7 @@ def config_for(architecture, size="tiny", vocabulary=300, dropout=None, **keys):
 def model_for(architecture, **keys):
     torch.manual_seed(0)
     config = config_for(architecture, **keys)
-    return getattr(transformers, config.architectures[0])(config).eval()
+    return class_named(config.architectures[0])(config).eval()
 
 
 @pytest.mark.parametrize(
@@ -41,6 +43,10 @@ def model_for(architecture, **keys):
         ("llama", "7b", 32000, 6738),
         ("llama", "13b", 32000, 13_016),
         ("llama", "70b", 32000, 68_977),
+        ("t5", "small", 32128, 60.5),
+        ("t5", "3b", 32128, 2852),
+        ("t5", "11b", 32128, 11_307),
+        ("electra", "small", 30522, 13.5),
         ("gpt2", "base", 50257, 124),
         ("gpt2", "large", 50257, 774),
         ("gpt2", "6.7b", 50257, 6700),
@@ -53,17 +59,18 @@ def test_sizes_have_their_published_parameter_counts(architecture, size, vocabul
     )
 
 
-@each_architecture
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_weights_made_one_at_a_time_are_distributed_as_transformers_makes_them(architecture):
     model = model_for(architecture, vocabulary=2000)
     learner = torch.nn.ModuleDict({"model": skeleton(model.config)})
     initial = InitialWeights(learner, seed=1)
     for name, theirs in model.named_parameters("model"):
         ours = initial(name)
-        assert ours.std().item() == pytest.approx(theirs.std().item(), rel=0.15), name
-        assert ours.mean().item() == pytest.approx(theirs.mean().item(), abs=0.005), name
+        spread = theirs.std(correction=0).item()
+        assert ours.std(correction=0).item() == pytest.approx(spread, rel=0.03 + 3 * ours.numel() ** -0.5), name
+        assert ours.mean().item() == pytest.approx(theirs.mean().item(), abs=6 * spread * ours.numel() ** -0.5), name
         assert torch.equal(ours, initial(name))
-        assert torch.equal(ours, InitialWeights(learner, seed=2)(name)) == (ours.std() == 0)
+        assert torch.equal(ours, InitialWeights(learner, seed=2)(name)) == (spread == 0 or "bias_ih" in name)
 
 
 @each_architecture
@@ -77,7 +84,7 @@ def test_logits_at_predicted_positions_are_those_of_the_whole_model(architecture
     ("architecture", "attention"),
     [
         (architecture, attention)
-        for architecture in sorted(set(ARCHITECTURES) - {"flaubert", "gpt1"})
+        for architecture in sorted(set(PREDICTORS) - {"flaubert", "gpt1"})
         for attention in (["eager"] if architecture == "gpt3" else ["eager", "sdpa", "ours"])
     ],
 )

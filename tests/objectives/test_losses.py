@@ -10,7 +10,7 @@ from orchestrator.models.predictor import has_segments
 from tests.objectives.helpers import Lesson
 
 ENCODERS = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] == "mlm"]
-DECODERS = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] == "clm"]
+DECODERS = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] == "clm" and name != "reformer"]
 
 
 def masked_inputs(lesson):

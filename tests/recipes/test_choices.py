@@ -37,14 +37,20 @@ MILLIONS = {
     "gpt2": 124,
     "gpt3": 125,
     "modernbert": 149,
+    "electra": 110,
+    "distilbert": 66,
+    "tinybert": 14.5,
+    "t5": 220,
+    "xlnet": 117,
+    "elmo": 93.6,
 }
 
 
-@pytest.mark.parametrize("name", recipes())
+@pytest.mark.parametrize("name", MILLIONS)
 def test_plan_gives_the_published_number_of_parameters(name, tmp_path):
     config = orchestrator.load(name, {"store": tmp_path})
-    if config.model.pretrained:
-        hub_model(config.model.pretrained)
+    if published := config.model.pretrained or config.objective.teacher:
+        hub_model(published)
     planned = forecast(config)
     assert planned["parameters"] == pytest.approx(MILLIONS[name] * 1e6, rel=0.05)
     assert planned["parameters"] == pytest.approx(config.published.parameters, rel=0.05)
@@ -86,7 +92,7 @@ def test_the_examples_load(name):
 
 def test_the_command_lists_all_and_compares_two(tmp_path):
     listed = {row["name"]: row for row in json.loads(command.orchestrator("recipes", "--json", cwd=tmp_path).stdout)}
-    assert listed.keys() == MILLIONS.keys()
+    assert listed.keys() == recipes().keys() >= MILLIONS.keys()
     assert (listed["bertje"]["masking"], listed["bertje"]["sentence_task"]) == ("static word", "sop")
     lines = [
         line.split() for line in command.orchestrator("recipes", "bert", "albert", cwd=tmp_path).stdout.splitlines()

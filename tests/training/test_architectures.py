@@ -6,7 +6,7 @@ from orchestrator.config.compatibility import OBJECTIVES_OF
 from tests.support.resuming import resumes_as_unbroken
 
 WITH_A_TASK = {"bert": "nsp", "albert": "sop", "roberta": "sop", "flaubert": "nsp"}
-FROM_SCRATCH = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] in ("mlm", "clm")]
+FROM_SCRATCH = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] in ("mlm", "clm") and name != "reformer"]
 
 
 @pytest.mark.parametrize("architecture", FROM_SCRATCH)

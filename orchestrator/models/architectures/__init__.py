@@ -3,5 +3,6 @@
 from orchestrator.models.architectures.base import Architecture
 from orchestrator.models.architectures.decoders import DECODERS
 from orchestrator.models.architectures.encoders import ENCODERS
+from orchestrator.models.architectures.others import OTHERS
 
-ARCHITECTURES: dict[str, Architecture] = ENCODERS | DECODERS
+ARCHITECTURES: dict[str, Architecture] = ENCODERS | DECODERS | OTHERS

@@ -27,6 +27,8 @@ SIZES = {
     # ALBERT's.
     "xlarge": Shape(24, 2048, 32),
     "xxlarge": Shape(12, 4096, 64),
+    # TinyBERT's.
+    "14m": Shape(4, 312, 12),
     # GPT-2's largest.
     "1.5b": Shape(48, 1600, 25),
     # Brown et al. 2020, table 2.1. Its heads for 1.3B and its width for 13B do not divide, and are mended.
@@ -38,6 +40,9 @@ SIZES = {
     "6.7b": Shape(32, 4096, 32),
     "13b": Shape(40, 5120, 40),
     "175b": Shape(96, 12288, 96),
+    # Near T5's largest, which has shapes of its own for them.
+    "3b": Shape(32, 2816, 22),
+    "11b": Shape(36, 5120, 40),
     # Llama 2's.
     "7b": Shape(32, 4096, 32),
     "70b": Shape(80, 8192, 64),
@@ -55,14 +60,14 @@ class Architecture:
     model_class: str
     model_type: str
     """Its name in a config.json."""
-    settings: Callable[[Shape, Vocabulary], Keys]
-    """Keys for the transformers config, beyond the shape's and the vocabulary's size."""
     dropouts: tuple[str, ...]
     """The config's keys for dropout rates."""
     positions: int | None
     """The published number of positions, which longer training sequences raise. None where they are relative."""
     head: tuple[str, ...]
     """The modules that turn a hidden state into logits, in order."""
+    settings: Callable[[Shape, Vocabulary], Keys] = lambda shape, ids: {}
+    """Keys for the transformers config, beyond the shape's and the vocabulary's size."""
     causal: bool = False
     sizes: Mapping[str, Shape] = field(default_factory=dict)
     """Where its published sizes differ from `SIZES`."""
@@ -76,6 +81,12 @@ class Architecture:
     """Whether positions start after the id of the padding token, as in fairseq."""
     shared_layers: str | None = None
     """The modules that serve several layers each."""
+    chunk_lengths: tuple[str, ...] = ()
+    """The config's keys for numbers that a training sequence's length must be a multiple of."""
+    reversible: bool = False
+    """Whether its backward pass works a layer's input out from its output, and so keeps no activations."""
+    adapt: Callable[[Any], None] = lambda model: None
+    """Makes a model fit for training, and changes nothing that is saved."""
 
     def first_position(self, config: Any) -> int:
         return config.pad_token_id + 1 if self.counts_from_padding else 0

@@ -7,8 +7,8 @@ from dataclasses import replace
 from orchestrator.models.architectures.base import Architecture, Keys, SentenceHead, Shape
 from orchestrator.tokenization.special import Vocabulary
 
-_DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
-_AFTER_ATTENTION = "encoder.layer.{last}.attention.output"
+DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
+AFTER_ATTENTION = "encoder.layer.{last}.attention.output"
 
 
 def _ends(ids: Vocabulary) -> Keys:
@@ -36,10 +36,10 @@ _ROBERTA = Architecture(
     # As in the released models, which differ from the class's defaults.
     settings=lambda shape, ids: {"type_vocab_size": 1, "layer_norm_eps": 1e-5, **_ends(ids)},
     dependent=_four_times,
-    dropouts=_DROPOUTS,
+    dropouts=DROPOUTS,
     positions=514,
     head=("lm_head",),
-    pointwise_from=_AFTER_ATTENTION,
+    pointwise_from=AFTER_ATTENTION,
     counts_from_padding=True,
 )
 
@@ -48,10 +48,10 @@ ENCODERS = {
         model_class="BertForMaskedLM",
         model_type="bert",
         settings=lambda shape, ids: {"intermediate_size": 4 * shape.width},
-        dropouts=_DROPOUTS,
+        dropouts=DROPOUTS,
         positions=512,
         head=("cls.predictions",),
-        pointwise_from=_AFTER_ATTENTION,
+        pointwise_from=AFTER_ATTENTION,
         sentence_head=SentenceHead("BertForPreTraining", "cls.seq_relationship"),
     ),
     "roberta": _ROBERTA,
@@ -63,7 +63,7 @@ ENCODERS = {
         # The same function as its `gelu_new`, in one kernel where that takes eight.
         settings=lambda shape, ids: {"hidden_act": "gelu_pytorch_tanh", **_ends(ids)},
         dependent=_four_times,
-        dropouts=(*_DROPOUTS, "classifier_dropout_prob"),
+        dropouts=(*DROPOUTS, "classifier_dropout_prob"),
         positions=512,
         head=("predictions",),
         sentence_head=SentenceHead("AlbertForPreTraining", "sop_classifier"),

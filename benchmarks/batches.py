@@ -1,0 +1,106 @@
+"""How fast one core makes batches under each combination of settings, beside how fast a `mini` model consumes them.
+
+python -m benchmarks.batches
+"""
+
+import itertools
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+import orchestrator
+from orchestrator.models.building import empty_model
+from orchestrator.models.cpu import speed_up_dropout
+from orchestrator.store.cache import FileCache
+from orchestrator.training.feed import Feed
+from orchestrator.training.planned import planned_objective
+from tests.support.shared import SHARED
+from tests.support.training import execute
+
+BATCH_SIZE, STEPS = 256, 6
+FORMATS = [
+    *((name, "none") for name in ("packed", "full_sentences", "doc_sentences")),
+    *itertools.product(("segment_pair", "sentence_pair"), ("none", "nsp", "sop")),
+]
+
+
+def load(folder, length, *overrides):
+    return orchestrator.load(
+        "bert",
+        [
+            f"store={folder}",
+            f"corpus.sources=[{SHARED}/data/corpus/en-wikipedia-1.jsonl.gz]",
+            "tokenizer={kind: unigram, vocab_size: 16000, sample_bytes: 4000000}",
+            "model.size=mini",
+            f"train={{sequence_length: {length}, phases: null}}",
+            *overrides,
+        ],
+    )
+
+
+def feed_of(config, prepared):
+    objective = planned_objective(config, {"tokenizer": prepared.result("tokenizer")})
+    return objective, Feed(config, objective, prepared.result("tokens"), FileCache(Path(config.store), 1 << 30))
+
+
+def text_tokens(batch):
+    return int(batch["attention_mask"].sum()) if "attention_mask" in batch else batch["input_ids"].size
+
+
+def making_rate(config, prepared):
+    """Tokens without padding, per second of this process's CPU time."""
+    feed, length = feed_of(config, prepared)[1], config.train.sequence_length
+    feed.passes(0, BATCH_SIZE, length)  # Compiles the kernels and divides the shards, which happens once.
+    started = time.process_time()
+    steps = [feed.passes(step * BATCH_SIZE * length, BATCH_SIZE, length) for step in range(1, STEPS + 1)]
+    return sum(text_tokens(batch) for passes in steps for batch in passes) / (time.process_time() - started)
+
+
+def consuming_rate(config, prepared):
+    """Forward and backward passes alone, on the shortest sequences: a real step is slower still."""
+    objective, feed = feed_of(config, prepared)
+    model, initial = empty_model(objective.model_config), objective.initial_weights(print)
+    speed_up_dropout(model)
+    learner = objective.learner(model)
+    for name, weight in learner.named_parameters():
+        weight.data = initial(name)
+    (batch,) = feed.passes(0, 16, config.train.sequence_length)
+    rates = []
+    for _ in range(3):
+        started = time.process_time()
+        sum(learner({name: torch.from_numpy(values) for name, values in batch.items()}).values()).backward()
+        rates.append(text_tokens(batch) / (time.process_time() - started))
+    return max(rates)
+
+
+def main():
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        prepared = execute(load(folder, 128), until="tokens")
+        consumed = consuming_rate(load(folder, 128, "objective=null"), prepared)
+        print(f"A mini BERT consumes {consumed:,.0f} tokens a second on one core.\n")
+        print("| Input format | Sentence task | Million tokens/s at 128 | At 512 | Times the model, at least |")
+        print("|---|---|--:|--:|--:|")
+        for input_format, task in FORMATS:
+            chosen = f"objective={{input_format: {input_format}, sentence_task: {task}}}"
+            slowest = [
+                min(
+                    making_rate(
+                        load(folder, length, chosen, f"objective={{masking: {masking}, unit: {unit}}}"), prepared
+                    )
+                    for masking, unit in itertools.product(("static", "dynamic"), ("subword", "word", "ngram"))
+                )
+                for length in (128, 512)
+            ]
+            rates = " | ".join(f"{rate / 1e6:.1f}" for rate in slowest)
+            print(f"| `{input_format}` | `{task}` | {rates} | {min(slowest) / consumed:,.0f} |")
+        causal = [
+            making_rate(load(folder, n, "objective=null", "model.architecture=gpt2"), prepared) for n in (128, 512)
+        ]
+        print(f"| next token | | {causal[0] / 1e6:.1f} | {causal[1] / 1e6:.1f} | {min(causal) / consumed:,.0f} |")
+
+
+if __name__ == "__main__":
+    main()
