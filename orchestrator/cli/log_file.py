@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -24,6 +25,7 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.retries import patience
 
 _PLAIN: dict[str, Any] = {"color_system": None, "markup": False, "emoji": False, "soft_wrap": True}
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SECONDS_BETWEEN_COPIES = {True: 2, False: 5}
 
 
@@ -66,7 +68,7 @@ def output_to_log(run: Folder, progress: Watchers) -> Iterator[None]:
                     text = os.pread(spool.fileno(), size, 0).decode(errors="replace")
                     # Whole lines only: half a secret would not be known, and a reader would lose its place.
                     text = text if whole else text[: text.rfind("\n") + 1]
-                    Folder(run.url).write(name, without_secrets(text).encode())
+                    Folder(run.url).write(name, without_secrets(_COLOUR.sub("", text)).encode())
                     copied = size
 
         def keep_copying() -> None:

@@ -36,7 +36,8 @@ def own_gpus() -> int:
 
 def room(shared: bool) -> list[Node]:
     """What each staying node has for our ranks. On a `shared` cluster that is what is free, and what they hold."""
-    free, held = (state.available_resources_per_node(), _held_by_our_ranks()) if shared else ({}, {})
+    free: dict[str, Any] = state.available_resources_per_node() if shared else {}
+    held: dict[str, Any] = _held_by_our_ranks() if shared else {}
 
     def count(node: dict[str, Any], resource: str) -> int:
         total, name = node["Resources"].get(resource, 0), node["NodeID"]
@@ -65,13 +66,6 @@ def promised(resource: str) -> int | None:
     if text and not text.isdecimal():
         raise InputError(f"{name} should be a whole number, not {text!r:.60}")
     return int(text) if text else None
-
-
-def ask_autoscaler(resource: str, count: int) -> None:
-    """The request stands until the next one. Ranks alone would never ask, since they start only where there is room."""
-    from ray.autoscaler.sdk import request_resources
-
-    request_resources(bundles=[{resource: 1}] * count)
 
 
 def _autoscaler_limits() -> dict[str, int]:

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.compute import nodes
 from orchestrator.compute.calls import call
@@ -14,15 +14,18 @@ from orchestrator.compute.everywhere import on_every_node
 from orchestrator.compute.pool import Pool
 from orchestrator.steps.job import Capacity
 
+if TYPE_CHECKING:
+    from orchestrator.compute.demand import Demand
+
 
 class RayCompute:
     def __init__(self, shared: bool, parts: int = 1, whole: RayCompute | None = None) -> None:
         """A `shared` cluster may run others' work, and may grow."""
         self._shared, self._parts, self._whole = shared, parts, whole or self
         self._pool = Pool()
-        self._pools: list[Pool] = []
-        self._whole._pools.append(self._pool)
-        self._asked = 0
+        self._views: list[RayCompute] = []
+        self._whole._views.append(self)
+        self._demand: Demand | None = None
         self._shrinking = threading.Lock()
 
     def part(self, parts: int) -> RayCompute:
@@ -34,7 +37,7 @@ class RayCompute:
     def capacity(self) -> Capacity:
         capacity = nodes.capacity(self._shared)
         ranks = capacity.ranks
-        if not capacity.gpus and (actors := sum(map(len, self._whole._pools))):
+        if not capacity.gpus and (actors := sum(len(view._pool) for view in self._whole._views)):
             ranks = min(ranks + actors, nodes.total_cpus())  # A pool gives up its CPUs whenever they are needed.
         return replace(capacity, ranks=self._share_of(ranks), promised=self._share_of(capacity.promised))
 
@@ -49,11 +52,14 @@ class RayCompute:
 
     def make_room(self, ranks: int) -> None:
         self._empty_the_pool()
-        whole, wanted = self._whole, ranks * self._parts
-        # A part cannot withdraw what the others still need.
-        if self._shared and (wanted != whole._asked if self is whole else wanted > whole._asked):
-            nodes.ask_autoscaler("GPU" if wanted and self.capacity().gpus else "CPU", wanted)
-            whole._asked = wanted
+        if self._demand and not ranks:
+            self._demand.close()
+            self._demand = None
+        elif ranks and self._shared and (self._demand or ranks > self.capacity().ranks):
+            from orchestrator.compute.demand import Demand
+
+            self._demand = self._demand or Demand()
+            self._demand.set("GPU" if self.capacity().gpus else "CPU", ranks)
 
     def on_every_node(self, function: Callable[[], Any]) -> dict[str, Any]:
         return on_every_node(function)
@@ -70,9 +76,9 @@ class RayCompute:
         run_ranks(function, workers, poll, timeout, gpus, threads, spread)
 
     def close(self) -> None:
-        for pool in self._pools:
-            pool.shrink(0)
-        self.make_room(0)
+        for view in self._views:
+            view._pool.shrink(0)
+            view.make_room(0)
 
     def _share_of(self, count: int) -> int:
         return count and max(1, count // self._parts)

@@ -129,7 +129,9 @@ class KubernetesProfile(BaseProfile):
 
     @property
     def most_ranks(self) -> int | None:
-        return self.gpu.workers * self.gpu.gpus if self.gpu else self.cpu and self.cpu.workers * self.cpu.cpus
+        if self.gpu:
+            return self.gpu.workers * self.gpu.gpus
+        return self.cpu.workers * self.cpu.cpus if self.cpu else None
 
     @model_validator(mode="after")
     def _check_pods(self) -> Self:

@@ -17,6 +17,8 @@ from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.steps.stopping import interruptible, uninterruptible
 
 INTERFACE = "ORCHESTRATOR_INTERFACE"
+ANNOUNCEMENT = "RAY_HEAD="
+"""The batch script waits for a line that starts with this, and then starts the other nodes."""
 _SECONDS_FOR_NODES_TO_JOIN = 600
 
 
@@ -39,7 +41,7 @@ def as_head() -> Iterator[None]:
     """Within this block, this process is connected to a cluster of all the job's nodes."""
     share, nodes = share_of(os.environ), int(os.environ["SLURM_JOB_NUM_NODES"])
     with started_node(share) as head:
-        print(head.head_address, flush=True)  # The batch script reads this, and starts the other nodes.
+        print(f"{ANNOUNCEMENT}{head.head_address}", flush=True)
         os.environ["RAY_ADDRESS"] = head.head_address
         with connect(), interruptible():
             deadline = time.monotonic() + _SECONDS_FOR_NODES_TO_JOIN

@@ -8,7 +8,7 @@ import sys
 
 from orchestrator.config.cluster_slurm import Allocation, GpuAllocation, SlurmProfile
 from orchestrator.errors import StoppedError
-from orchestrator.launch.allocation import INTERFACE
+from orchestrator.launch.allocation import ANNOUNCEMENT, INTERFACE
 from orchestrator.launch.order import COMMAND, VARIABLE, Order
 
 _BODY = """
@@ -19,12 +19,18 @@ export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 set +e
 
 # The first node starts Ray, prints its address, and then drives the run.
-exec 3< <(exec srun --relative=0 --nodes=1 --ntasks=1 "${step[@]}")
+pipe=$(mktemp -d)/head
+mkfifo "$pipe" || exit 1
+srun --relative=0 --nodes=1 --ntasks=1 "${step[@]}" >"$pipe" &
 head=$!
+exec 3<"$pipe"
+rm -r "${pipe%/head}"
 trap 'warned=1; kill -USR1 "$head" 2>/dev/null' USR1
+while read -r line <&3 && [[ $line != "$announcement"* ]]; do printf '%s\\n' "$line"; done
+address=${line#"$announcement"}
 
 # The others join it, and leave when it is gone. If one of them fails, the run saves and starts again.
-if read -r address <&3 && ((SLURM_JOB_NUM_NODES > 1)); then
+if [[ $line == "$announcement"* ]] && ((SLURM_JOB_NUM_NODES > 1)); then
     others=$((SLURM_JOB_NUM_NODES - 1))
     {
         srun --relative=1 --nodes="$others" --ntasks="$others" --kill-on-bad-exit=1 "${step[@]}" --join "$address" ||
@@ -64,7 +70,7 @@ def batch_script(profile: SlurmProfile, allocation: Allocation, order: Order) ->
         "",
         *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
         f"step=({shlex.join(_step(profile, allocation))})",
-        f"stopped={StoppedError.exit_status} max_requeues={profile.max_requeues}",
+        f"stopped={StoppedError.exit_status} max_requeues={profile.max_requeues} announcement={ANNOUNCEMENT}",
     ]
     return "\n".join(lines) + "\n" + _BODY
 

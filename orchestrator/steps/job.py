@@ -68,7 +68,7 @@ class Compute(Protocol):
         """What the nodes that are alive and staying can hold, beside the work of others."""
 
     def make_room(self, ranks: int) -> None:
-        """Frees what `map` holds, and asks a cluster that scales by itself for this many ranks. 0 withdraws that."""
+        """Frees what `map` holds, and asks a cluster that scales for so many ranks beyond those that run."""
 
     def part(self, parts: int) -> Compute:
         """A view that keeps to one of so many equal parts of the cluster, for runs that go on side by side."""

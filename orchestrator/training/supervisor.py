@@ -106,6 +106,7 @@ def _wait_for_workers(job: Job, linger: float) -> int:
         time.sleep(0.25)
         if (now := _workers_that_fit(job)) != workers:
             workers, changed = now, time.monotonic()
+    job.compute.make_room(most - workers)  # Ranks that run ask for their own machines.
     return workers
 
 

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
@@ -14,6 +15,10 @@ from orchestrator.steps.job import Capacity
 from orchestrator.store.reach import Target
 from orchestrator.training import supervisor
 from tests.support.jobs import InProcess
+
+
+def soon(condition):
+    return any(condition() or time.sleep(0.1) for _ in range(600))
 
 
 class Joined(InProcess):
@@ -34,7 +39,7 @@ class Joined(InProcess):
 def test_a_first_run_asks_for_its_workers_and_waits_for_them(workshop):
     compute = Joined(grows_to=1)
     outcome = workshop.train("train={steps: 2, workers: 1, zero_stage: 0}", compute=compute)
-    assert (outcome.result("train").summary["workers"], compute.asked) == (1, [1, 0])
+    assert (outcome.result("train").summary["workers"], compute.asked) == (1, [1, 0, 0])
     with pytest.raises(StoppedError, match="fewer than 2 workers"):
         workshop.train("train={workers: 2, timeout_minutes: 0.01}", compute=Joined(grows_to=1))
 
@@ -63,6 +68,8 @@ def test_a_node_that_lacks_an_input_is_named_before_any_work(workshop, tmp_path)
 def test_capacity_counts_what_is_free_and_gpus_that_are_still_to_come(monkeypatch):
     from orchestrator.compute.cluster import connect
 
+    monkeypatch.setenv("RAY_enable_autoscaler_v2", "0")  # The first version keeps its request where we can read it.
+
     with connect() as private:
         import ray
         from ray._private.state import state
@@ -73,17 +80,20 @@ def test_capacity_counts_what_is_free_and_gpus_that_are_still_to_come(monkeypatc
             def ready(self):
                 pass
 
+        def standing_request():
+            return json.loads(ray.experimental.internal_kv._internal_kv_get(b"autoscaler_resource_request") or "[]")
+
         with connect() as joined:
             total, neighbour = private.capacity().ranks, Neighbour.remote()
             ray.get(neighbour.ready.remote())
-            pause = threading.Event()
-            assert any(joined.capacity().ranks == total - 1 or pause.wait(0.1) for _ in range(300))
+            assert soon(lambda: joined.capacity().ranks == total - 1)
 
             monkeypatch.setenv("ORCHESTRATOR_GPUS", "8")
             assert joined.capacity() == Capacity(0, gpus=True, can_grow=True, promised=8)
             joined.make_room(8)
-            request = ray.experimental.internal_kv._internal_kv_get(b"autoscaler_resource_request")
-            assert json.loads(request) == [{"GPU": 1}] * 8
+            assert soon(lambda: standing_request() == [{"GPU": 1}] * 8)
+            joined.make_room(0)
+            assert soon(lambda: standing_request() == [])
 
             monkeypatch.delenv("ORCHESTRATOR_GPUS")
             assert not joined.capacity().gpus

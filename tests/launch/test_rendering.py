@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import subprocess
 import sys
 from dataclasses import replace
@@ -104,6 +105,15 @@ def test_slurm_asks_for_gpus_only_where_the_stages_need_them(stages, expected):
     found = [(re.search("partition=(.*)", s)[1], json.loads(re.search('"until": ([^,]*)', s)[1])) for s in scripts]
     assert found == expected
     assert ["--gres=gpu:8\n" in script for script in scripts] == [name == "large" for name, _ in expected]
+
+
+def test_a_study_gets_a_job_for_its_data_and_one_for_its_arms():
+    text = dry_run(load_work("cleaning", ["held_out=[a.txt]"], None, False), SlurmProfile(kind="slurm", cpu={}, gpu={}))
+    orders = [Order.from_json(shlex.split(line)[0]) for line in re.findall(f"export {VARIABLE}=(.*)", text)]
+    assert [(order.task, order.until, order.last) for order in orders] == [
+        ("sweep", "tokens", False),
+        ("sweep", None, True),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -49,9 +49,16 @@ def laptop(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("name", shipped_configs())
-def test_every_shipped_config_and_study_survives_the_journey(name):
-    work = load_work(name, [], None, False)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *([name] for name, path in shipped_configs().items() if "studies" not in path.parts),
+        ["cleaning", "held_out=[test.txt]"],
+    ],
+    ids=lambda arguments: arguments[0],
+)
+def test_every_shipped_config_and_a_study_survive_the_journey(arguments):
+    work = load_work(arguments[0], arguments[1:], None, False)
     arrived = work_of(Order.from_json(work.order("ray", resolved).to_json()))
     assert arrived.address == work.address
     for before, after in zip(work.configs, arrived.configs, strict=True):
