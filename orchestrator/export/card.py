@@ -18,7 +18,8 @@ _CHECKS = {
     "checksums": "Its token ids were checked against those of training. It was too large to load on one worker, so its "
     "tensors were compared by checksum, and its logits were not compared.",
 }
-_PIPELINES = {"mlm": "fill-mask", "clm": "text-generation"}
+_PIPELINES = {"mlm": "fill-mask", "distillation": "fill-mask", "clm": "text-generation"}
+_OWN_CLASSES = ("both_ways", "entities", "reasoning")
 _LEAST_LANGUAGE_SHARE = 0.01
 
 
@@ -32,12 +33,21 @@ def model_card(facts: Mapping[str, Any]) -> str:
         f"---\n{yaml.safe_dump(_metadata(facts, task), sort_keys=False)}---",
         f"# {_text(title_of(facts))}",
         f"{origin} with orchestrator.{following} {_CHECKS[facts['export']['checked']]}",
-        f'```python\nfrom transformers import pipeline\n\nmodel = pipeline("{task}", model="path/to/this/folder")\n```',
+        f"```python\n{_usage(facts, task)}\n```",
         *map(_table, tables_of(facts)),
         "## Config\n\nSaved as a file, this repeats the run under `orchestrator run`. Other keys have their defaults.",
         f"{fence}yaml\n{config}{fence}",
     ]
     return "\n\n".join(parts) + "\n"
+
+
+def _usage(facts: Mapping[str, Any], task: str) -> str:
+    folder = '"path/to/this/folder"'
+    if facts.get("objective", {}).get("kind") in _OWN_CLASSES:
+        return f"import orchestrator\n\nmodel = orchestrator.load_model({folder})  # transformers has no class for it."
+    if task in _PIPELINES.values():
+        return f'from transformers import pipeline\n\nmodel = pipeline("{task}", model={folder})'
+    return f"from transformers import AutoModel\n\nmodel = AutoModel.from_pretrained({folder})"
 
 
 def config_text(facts: Mapping[str, Any]) -> str:
@@ -76,7 +86,8 @@ def _metadata(facts: Mapping[str, Any], task: str) -> dict[str, Any]:
 def _table(table: Table) -> str:
     header = table.header or ("", "")
     rows = [map(_text, header), ["---"] * len(header), *(map(_text, row) for row in table.rows)]
-    return f"## {table.title}\n\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    body = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return "\n\n".join(filter(None, [f"## {table.title}", body, _text(table.note)]))
 
 
 def _text(text: str) -> str:

@@ -35,6 +35,7 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
     import transformers
 
     from orchestrator.export import checks, examples
+    from orchestrator.models.loading import load_export
 
     train, tokens = needs
     training, facts = Folder(train.url), train.summary
@@ -55,7 +56,7 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
         checks.check_ids(tokenizer, samples)
         summary: dict[str, Any] = {"checked": "logits" if loads else "checksums", "examples": []}
         if loads:
-            model = checks.load_strictly(scratch)
+            model = load_export(scratch)
             summary["logit_difference"] = checks.check_logits(model, train.files[PROBE].read(), facts["precision"])
             del model
             if model := checks.for_examples(scratch):

@@ -26,6 +26,7 @@ _OPTIMISER = (
     *("batch_size", "sequence_length", "phases", "batch_ramp", "isolate_documents", "continue_from"),
 )
 _MASKING = ("masking", "unit", "mask_rate", "sentence_task", "input_format")
+_UNMASKED = ("clm", "both_ways", "reasoning")
 _COMPUTE = ("steps", "tokens", "flops", "workers", "device", "zero_stage", "precision", "non_finite_steps")
 _LOSSES = ("loss", "validation_loss", "unigram_loss", "bits_per_byte")
 
@@ -130,7 +131,7 @@ def _training(
     objective = {
         key.removeprefix("objective."): value for key, value in settings.items() if key.startswith("objective.")
     }
-    objective = {"input_format": "packed"} | objective
+    objective = {"input_format": "packed"} | objective | {"teacher": config["objective"].get("teacher")}
     counts = [0, *(line["tokens"] for line in lines)]
     if lines and config["train"]["continue_from"]:  # Its count of tokens does not start at 0.
         counts[0] = counts[1]
@@ -138,7 +139,11 @@ def _training(
     reached = {"steps": lines[-1]["step"], "tokens": lines[-1]["tokens"], **lines[-1]} if lines else {}
     return {
         "objective": {"kind": kind}
-        | {key: value for key, value in objective.items() if key != "kind" and (kind == "mlm" or key not in _MASKING)},
+        | {
+            key: value
+            for key, value in objective.items()
+            if key != "kind" and (kind not in _UNMASKED or key not in _MASKING)
+        },
         "optimiser": {key: config["train"][key] for key in _OPTIMISER} | {"seed": config["seed"]},
         "compute": {key: train.get(key, reached.get(key)) for key in _COMPUTE} | {"seconds": seconds or None},
         "losses": {key: train.get(key, reached.get(key)) for key in _LOSSES},

@@ -27,6 +27,7 @@ class Table(NamedTuple):
     header: tuple[str, ...]
     """Empty for a table of names and values."""
     rows: list[tuple[str, ...]]
+    note: str = ""
 
 
 def show(value: Any) -> str:
@@ -94,8 +95,10 @@ def _scores(facts: Mapping[str, Any]) -> Table:
             theirs = baseline and baseline["tasks"][task]["metrics"].get(metric)
             beside = (_score(theirs), f"{ours['mean'] - theirs['mean']:+.3f}") if theirs else ("–", "–")
             rows.append((task, metric, _score(ours), *(beside if baseline else ())))
-    beside = (f"Baseline: {facts['baseline']}", "Difference")
-    return Table("Scores", ("Task", "Metric", "This model", *(beside if baseline else ())), rows)
+    if not baseline:
+        return Table("Scores", ("Task", "Metric", "This model"), rows)
+    header = ("Task", "Metric", "This model", "Baseline", "Difference")
+    return Table("Scores", header, rows, f"The baseline is {facts['baseline']}.")
 
 
 def _score(score: Mapping[str, Any]) -> str:

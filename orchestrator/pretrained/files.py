@@ -27,6 +27,7 @@ _COMPANIONS = (
     "added_tokens.json",
     "merges.txt",
     "bpe.codes",
+    "knowledge.tensors",
 )
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _UNSAFE = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")

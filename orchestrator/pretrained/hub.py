@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +16,7 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile
 
 KIND = "pretrained"
-_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS, _SECONDS_TO_REMEMBER = 10, 600
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -55,30 +56,33 @@ def split(source: str) -> tuple[str, str]:
 
 def resolve(source: str, store: str, weights: bool) -> Snapshot:
     name, revision = split(source)
-    try:
-        snapshot = _on_hub(name, revision)
-    except Exception as error:  # The hub's client lets the errors of its transports through.
-        for snapshot in _at_hand(name, revision, store):
-            has_weights = files.WEIGHTS in snapshot.names or files.INDEX in snapshot.names
-            if files.has_tokenizer(snapshot.names) and (has_weights or not weights):
-                return snapshot
-        cause = _refusal(error) or (
-            "the Hugging Face hub cannot be reached, and neither the store nor the hub's cache holds this model. "
-            "Run or submit once from a machine that reaches the hub"
-        )
-        raise InputError(f"{source} is no folder, and {cause}") from None
-    files.choose(snapshot.names, weights, source)
-    return snapshot
+    answer = _on_hub(name, revision, time.monotonic() // _SECONDS_TO_REMEMBER)
+    if isinstance(answer, Snapshot):
+        files.choose(answer.names, weights, source)
+        return answer
+    for snapshot in _at_hand(name, revision, store):
+        has_weights = files.WEIGHTS in snapshot.names or files.INDEX in snapshot.names
+        if files.has_tokenizer(snapshot.names) and (has_weights or not weights):
+            return snapshot
+    cause = answer or (
+        "the Hugging Face hub cannot be reached, and neither the store nor the hub's cache holds this model. "
+        "Run or submit once from a machine that reaches the hub"
+    )
+    raise InputError(f"{source} is no folder, and {cause}")
 
 
 @cache
-def _on_hub(name: str, revision: str) -> Snapshot:
+def _on_hub(name: str, revision: str, period: float) -> Snapshot | str | None:
+    """The model, the hub's refusal, or None for silence. A study asks once for each arm, so even that is kept."""
     from huggingface_hub import hf_hub_download, model_info
 
-    info = model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
-    names = tuple(file.rfilename for file in info.siblings or ())
-    if files.CONFIG in names:  # Tells a gated model early, and lets the hub's cache resolve this revision offline.
-        hf_hub_download(name, files.CONFIG, revision=revision, etag_timeout=_TIMEOUT_SECONDS)
+    try:
+        info = model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
+        names = tuple(file.rfilename for file in info.siblings or ())
+        if files.CONFIG in names:  # Tells a gated model early, and lets the hub's cache resolve this revision offline.
+            hf_hub_download(name, files.CONFIG, revision=revision, etag_timeout=_TIMEOUT_SECONDS)
+    except Exception as error:  # The hub's client lets the errors of its transports through.
+        return _refusal(error)
     return Snapshot(name, str(info.sha), names)
 
 

@@ -18,7 +18,7 @@ class Axis:
         warped = [self._warp(value) for value in values]
         margin = 0.04 * (max(warped) - min(warped)) or 0.05 * abs(warped[0]) or 1
         self._low, self._high, self._start, self._end = min(warped) - margin, max(warped) + margin, start, end
-        rough = (self._high - self._low) / 5
+        rough = (self._high - self._low) / 7
         step = next(step for size in (1, 2, 5, 10) if (step := size * 10 ** math.floor(math.log10(rough))) >= rough)
         marks = [step * count for count in range(math.ceil(self._low / step), math.floor(self._high / step) + 1)]
         marks = [float(f"{10**mark:.2g}") for mark in marks] if logarithmic else marks

@@ -79,7 +79,7 @@ def _outcome(entry: dict[str, Any], record: dict[str, Any], store: str) -> dict[
         results[name].summary if name in results else {} for name in ("corpus", "train", "held_out")
     )
     own = {"held_out_loss": train.get("comparable_loss"), "unigram_loss": train.get("comparable_unigram_loss")}
-    losses = apart if record["scores_apart"] else own
+    losses: dict[str, Any] = apart if record["scores_apart"] else own
     scores = {record["loss"]: losses.get(record["loss"])}
     if "evaluate" in results:
         tasks = json.loads(results["evaluate"].files[SCORES].read())
@@ -87,7 +87,7 @@ def _outcome(entry: dict[str, Any], record: dict[str, Any], store: str) -> dict[
     return {
         **{key: entry[key] for key in ("name", "levels", "seed", "error")},
         "scores": {name: value for name, value in scores.items() if isinstance(value, int | float)},
-        "beats_unigram": losses["held_out_loss"] < losses["unigram_loss"] if losses.get("held_out_loss") else None,
+        "beats_unigram": losses["held_out_loss"] < losses["unigram_loss"] if all(map(losses.get, own)) else None,
         "unigram_loss": losses.get("unigram_loss"),
         "corpus_bytes": corpus.get("bytes_out"),
         **{key: train.get(key) for key in ("parameters", "tokens", "flops", "precision", "device", "non_finite_steps")},

@@ -30,14 +30,16 @@ def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evalu
     if differ(lambda config: config.evaluate):
         raise InputError("changes `evaluate`, and arms must be compared on one evaluation", "vary")
     corpora = differ(lambda config: config.model_dump(include={"corpus", "data_seed"}))
-    tokenizers = differ(lambda config: (config.tokenizer or TokenizerConfig(), config.model.pretrained))
-    learns = not (configs[0].model.pretrained or (configs[0].tokenizer and configs[0].tokenizer.pretrained))
+    tokenizers = differ(lambda config: (config.tokenizer or TokenizerConfig(), _brings_tokenizer(config)))
+    learns = not _brings_tokenizer(configs[0])
     shares = corpora and learns and not tokenizers and settings.tokenizers == "shared"
     tokenizers |= corpora and learns and not shares
     apart = bool(settings.held_out) or corpora or tokenizers or differ(_validation)
 
     kind, obstacle = configs[0].objective_kind, None
-    if differ(lambda config: config.objective_kind) or (apart and kind not in ("mlm", "clm", None)):
+    # The other objectives have no fixed yardstick, so only their own loss under the same settings compares.
+    lacks_yardstick = kind not in ("mlm", "clm", None) and (apart or differ(lambda config: config.objective))
+    if lacks_yardstick or kind == "layer_distillation" or differ(lambda config: config.objective_kind):
         obstacle = "the arms' objectives have no loss in common"
     elif tokenizers and kind != "clm":
         obstacle = "the losses of encoders with different tokenizers do not compare"
@@ -54,6 +56,11 @@ def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evalu
     if settings.metric and settings.metric not in known:
         raise InputError(f"these arms have no '{settings.metric}'; {did_you_mean(settings.metric, known)}", "metric")
     return Evaluation(loss, apart and loss is not None, shares)
+
+
+def _brings_tokenizer(config: Config) -> str | None:
+    own = config.tokenizer.pretrained if config.tokenizer else None
+    return own or config.model.pretrained or config.objective.teacher
 
 
 def _validation(config: Config) -> Any:

@@ -15,7 +15,7 @@ def forecast_study(study: Study) -> dict[str, Any]:
 
     arms = Arms(study, restart=False)
     arms.check()
-    runs, sizes, builds = [], {}, {}
+    runs, sizes, builds = [], {}, dict[str, set[str]]()
     for arm in arms:
         plan, label = arm.run.plan, arm.variant.label
         if label not in sizes:
@@ -25,7 +25,7 @@ def forecast_study(study: Study) -> dict[str, Any]:
         runs.append(entry | {key: sizes[label][key] for key in ("parameters", "steps", "tokens", "flops")})
         for stage, planned in plan.stages.items():
             is_borrowed = stage == "tokenizer" and study.protocol.shares_tokenizer
-            builds.setdefault(stage, set[str]())
+            builds.setdefault(stage, set())
             if planned.result is None and not (is_borrowed and arm.variant is not study.variants[0]):
                 builds[stage].add(planned.url)
     too_large = [f"'{label}': {warning}" for label, size in sizes.items() for warning in size["warnings"]]

@@ -35,8 +35,8 @@ def _expand(file: StudyFile) -> Study:
     for key in set(keys) & set(_NOT_FACTORS):
         raise InputError(f"cannot change `{key}`: {_NOT_FACTORS[key]}", "vary" if settings.vary else "variants")
     variants = [_variant(file, factors, levels) for levels in _combinations(settings, factors)]
-    if any(variant.config.train is None for variant in variants):
-        raise InputError("has no `train` section, and a study compares trainings", "base")
+    if any(not (variant.config.train and variant.config.corpus) for variant in variants):
+        raise InputError("needs `corpus` and `train` sections, since a study compares pretrainings", "base")
     warnings = [f"{key} is varied, so its override has no effect" for key in file.overridden if key in keys]
     if set(keys) & set(BUDGET_KEYS):
         warnings.append("the budget is itself varied, so arms do not get the same one")

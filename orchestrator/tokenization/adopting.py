@@ -17,7 +17,7 @@ from orchestrator.tokenization.measuring import measure, warnings_of
 from orchestrator.tokenization.sampling import draw_sample
 from orchestrator.tokenization.special import SPELLINGS, Vocabulary
 
-_OF_THE_MODEL = ("config.json", "generation_config.json", "model.safetensors.index.json")
+_OF_THE_MODEL = ("config.json", "generation_config.json", "model.safetensors.index.json", "knowledge.tensors")
 
 
 def build(job: Job) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def _adopt(pretrained: Result, key: str, probes: list[StoredFile], output: Folde
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
         except Exception as error:  # Each tokenizer class fails in its own way.
-            cause = " ".join(str(error).replace(scratch, origin["source"]).split())
+            cause = " ".join(str(error).replace(scratch, str(origin["source"])).split())
             raise InputError(f"the tokenizer of {origin['source']} does not load: {cause:.300}", key) from None
         if not getattr(tokenizer, "is_fast", False):
             kind = type(tokenizer).__name__

@@ -39,8 +39,24 @@ class SentencePieceCutter:
         self._processor = sentencepiece.SentencePieceProcessor(model_proto=model)
         self.pieces: list[str] = self._processor.id_to_piece(list(range(self._processor.vocab_size())))
         self.continues_word = np.zeros(len(self.pieces), bool)
+        self._characters = np.array([self._count_characters(number) for number in range(len(self.pieces))])
+
+    def _count_characters(self, number: int) -> int:
+        """Of the bytes of a character, the first counts for it."""
+        piece = self.pieces[number]
+        return int(piece[3] not in "89AB") if self._processor.is_byte(number) else len(piece)
 
     def __call__(self, text: str) -> Cut:
+        passages = map(self._processor.encode, _PASSAGE.findall(text))
+        ids = np.fromiter(itertools.chain.from_iterable(passages), np.int64)
+        lengths = self._characters[ids]
+        if lengths.sum() != len(text):  # Characters were dropped or taken apart with the accents.
+            return self._with_own_offsets(text)
+        ends = np.cumsum(lengths)
+        return Cut(ids, ends - np.maximum(lengths, 1), ends)
+
+    def _with_own_offsets(self, text: str) -> Cut:
+        """Four times as slow."""
         ids: list[int] = []
         offsets = [_array([])]
         for passage in _PASSAGE.finditer(text):

@@ -29,7 +29,7 @@ def learn(text: str, settings: TokenizerConfig) -> Tokenizer:
 
 
 def _byte_level(text: str, settings: TokenizerConfig, room: int) -> Tokenizer:
-    cutting = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    cutting: Any = pre_tokenizers.ByteLevel(add_prefix_space=False)
     if settings.splits_cjk:
         cutting = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(f"[{CJK}]"), "isolated"), cutting])
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -61,11 +61,12 @@ def _word_level(text: str, settings: TokenizerConfig, room: int) -> Tokenizer:
 
     if settings.kind == "word_bpe":
         model = models.BPE(numbers, _within(merges, numbers), unk_token=SPELLINGS["unk"], end_of_word_suffix=_END)
-        decoder = decoders.BPEDecoder(_END)
+        tokenizer = Tokenizer(model)
+        tokenizer.decoder = decoders.BPEDecoder(_END)
     else:
-        model, decoder = models.WordPiece(numbers, unk_token=SPELLINGS["unk"]), decoders.WordPiece()
-    tokenizer = Tokenizer(model)
-    tokenizer.pre_tokenizer, tokenizer.decoder = cutting, decoder
+        tokenizer = Tokenizer(models.WordPiece(numbers, unk_token=SPELLINGS["unk"]))
+        tokenizer.decoder = decoders.WordPiece()
+    tokenizer.pre_tokenizer = cutting
     return tokenizer
 
 
@@ -81,7 +82,7 @@ def _forms_of(settings: TokenizerConfig) -> Callable[[str], list[str]]:
     return forms
 
 
-def _learn_merges(lines: list[str], cutting: Any, symbols: list[str], size: int, **marks: str) -> Merges:
+def _learn_merges(lines: list[str], cutting: Any, symbols: list[str], size: int, **marks: Any) -> Merges:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = cutting
     # The trainer breaks ties by id, and numbers marked symbols in a hash table's order unless it is given them first.

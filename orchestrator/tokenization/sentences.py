@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterator
+
 import numpy as np
 import regex
 
@@ -22,14 +25,17 @@ _WRITE_ORDINALS_WITH_A_STOP = ("de", "fi")
 _CLOSING = r"\p{Pe}\p{Pf}\p{Pi}\"'"
 _CANDIDATE = regex.compile(
     # Latin marks also occur inside numbers and addresses, so they count only before a space. French puts one before ».
-    rf"(?V1)(?P<latin>[.!?…]++)[{_CLOSING}]*+(?:[ \xa0\u202f]»(?=\s))?\s++"
+    rf"(?V1)(?<![.!?…])(?P<latin>[.!?…]++)[{_CLOSING}]*+(?:[ \xa0\u202f]»(?=\s))?\s++"
     r"|[[\p{Sentence_Terminal}។៕།]--[.!?]]++[\p{Pe}\p{Pf}]*+\s*+"
     r"|\n\s*+"
 )
+# `re` finds plain characters many times faster than `regex` tries the pattern above.
+_MARKS = "".join(regex.findall(r"[\p{Sentence_Terminal}…។៕།\n]", "".join(map(chr, range(0x10000)))))
+_MARK = re.compile(f"[{_MARKS}]")
 _LAST_WORD = regex.compile(r"(?r)[\p{L}\p{N}]*\Z")
 _CONTINUATION = regex.compile(r"[\p{Ps}\p{Pi}\p{Pf}\"'—–\- ]{0,4}\p{Ll}|[,;:]")
 _INITIAL = regex.compile(r"[\p{Cased}\p{Arabic}]")
-_WRAP = regex.compile(r"[\p{L},] *\r?\n *\p{Ll}")
+_WRAP = regex.compile(r"\n(?<=[\p{L},] *\r?\n) *\p{Ll}")
 _WRAPPED_FROM_SHARE = 0.2
 
 
@@ -38,7 +44,7 @@ def sentence_offsets(text: str, language: str) -> list[int]:
     has_capitals = not text.islower()
     is_wrapped = has_capitals and len(_WRAP.findall(text)) > _WRAPPED_FROM_SHARE * text.count("\n")
     offsets = []
-    for found in _CANDIDATE.finditer(text, len(text) - len(text.lstrip())):
+    for found in _candidates(text):
         breaks = found[0].count("\n")
         if breaks > 1 or (breaks and not is_wrapped) or not (found["latin"] or found[0][0] == "\n"):
             ends = True
@@ -49,6 +55,14 @@ def sentence_offsets(text: str, language: str) -> list[int]:
         if ends and found.end() < len(text):
             offsets.append(found.end())
     return offsets
+
+
+def _candidates(text: str) -> Iterator[regex.Match[str]]:
+    place = len(text) - len(text.lstrip())
+    for mark in _MARK.finditer(text, place):
+        if mark.start() >= place and (found := _CANDIDATE.match(text, mark.start())):
+            place = found.end()
+            yield found
 
 
 def _is_shortened(text: str, stop: int, language: str) -> bool:

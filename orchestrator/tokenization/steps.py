@@ -7,7 +7,7 @@ from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
 from orchestrator.steps.step import Step
 
 
-def tokenizer_step(config: Config, corpus: Step, pretrained: Step | None = None) -> Step:
+def tokenizer_step(config: Config, corpus: Step | None, pretrained: Step | None = None) -> Step:
     """`pretrained` is the step that brings in a tokenizer to use as it is."""
     settings = config.tokenizer or TokenizerConfig()
     if pretrained and not settings.from_:
@@ -18,7 +18,7 @@ def tokenizer_step(config: Config, corpus: Step, pretrained: Step | None = None)
             version=1,
             settings={"tokenizer.pretrained": True},
             build="orchestrator.tokenization.adopting:build",
-            needs=(pretrained, corpus) if config.corpus else (pretrained,),
+            needs=(pretrained, corpus) if corpus else (pretrained,),
         )
     return Step(
         name="tokenizer",
@@ -27,7 +27,7 @@ def tokenizer_step(config: Config, corpus: Step, pretrained: Step | None = None)
         version=1,
         settings=settings.identity("tokenizer") | {"data_seed": config.data_seed},
         build="orchestrator.tokenization.vocabulary:build",
-        needs=() if settings.from_ else (corpus,),
+        needs=(corpus,) if corpus and not settings.from_ else (),
         adopted_from=settings.from_,
     )
 

@@ -10,6 +10,7 @@ from orchestrator.checkpoints import model_folder
 from orchestrator.checkpoints.reading import Checkpoint
 from orchestrator.errors import OrchestratorError
 from orchestrator.export import checks
+from orchestrator.models.loading import load_export
 from orchestrator.tokenization.cutting import SentencePieceCutter
 
 
@@ -55,7 +56,7 @@ def test_a_model_too_large_for_a_worker_is_sharded_and_checked_by_checksum_and_s
     assert "checksums" in outcome.notes[0]
     assert "checksum" in Path(url, "README.md").read_text()
     assert len(list(Path(url).glob("model-*.safetensors"))) > 3
-    torch.testing.assert_close(checks.load_strictly(url).state_dict(), whole, rtol=0, atol=0)
+    torch.testing.assert_close(load_export(url).state_dict(), whole, rtol=0, atol=0)
 
 
 def test_wrong_weights_fail_the_export(export, monkeypatch):
