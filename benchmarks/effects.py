@@ -1,6 +1,6 @@
-"""Whether distillation, ELECTRA and the Reformer have the effect that they exist for, at a size that a CPU allows.
+"""Whether each of these has the effect that it exists for, at a size that a CPU allows.
 
-python -m benchmarks.effects [distillation] [electra] [reformer]
+python -m benchmarks.effects [distillation] [electra] [reformer] [ernie] [kagnet]
 """
 
 import resource
@@ -66,6 +66,21 @@ def electra(store):
         print(f"{title}: {count} steps, {spent:.2g} FLOPs, entity F1 {score['mean']:.3f} ({values})", flush=True)
 
 
+def _with_and_without_facts(store, example, task, metric):
+    for title, shuffle in (("true graph", "false"), ("shuffled graph", "true")):
+        config = orchestrator.load(example, [f"store={store}", f"knowledge.shuffle={shuffle}", "train.precision=fp32"])
+        scores = execute(config, "evaluate").result("evaluate").summary["model"]["tasks"][task]["metrics"]
+        print(f"{example}, {title}: {metric} {scores[metric]['mean']:.3f}", flush=True)
+
+
+def ernie(store):
+    _with_and_without_facts(store, "small-ernie", "relations", "accuracy")
+
+
+def kagnet(store):
+    _with_and_without_facts(store, "small-kagnet", "commonsense", "accuracy")
+
+
 def _pass_memory(architecture, length, attention):
     import torch
 
@@ -97,7 +112,7 @@ def reformer(store):
 
 
 if __name__ == "__main__":
-    for experiment in (distillation, electra, reformer):
+    for experiment in (distillation, electra, reformer, ernie, kagnet):
         if experiment.__name__ in (sys.argv[1:] or [experiment.__name__]):
             with tempfile.TemporaryDirectory() as folder:
                 experiment(folder)

@@ -15,7 +15,7 @@ Finding = tuple[str, str, tuple[str, ...]]
 """The key at fault, the message, and the other keys that the finding rests on."""
 
 OBJECTIVES_OF: dict[str, tuple[str, ...]] = {
-    "bert": ("mlm", "distillation", "layer_distillation"),
+    "bert": ("mlm", "distillation", "layer_distillation", "entities", "reasoning"),
     **dict.fromkeys(("roberta", "albert", "camembert", "xlm-roberta"), ("mlm", "distillation")),
     **dict.fromkeys(("flaubert", "modernbert", "distilbert"), ("mlm", "distillation")),
     **dict.fromkeys(("gpt1", "gpt2", "gpt3", "llama", "reformer"), ("clm",)),
@@ -26,15 +26,17 @@ OBJECTIVES_OF: dict[str, tuple[str, ...]] = {
 }
 """What each architecture can be trained with, its own objective first."""
 
-MASKING = ("mlm", "replaced_tokens", "distillation")
+MASKING = ("mlm", "replaced_tokens", "distillation", "entities")
 LINES_SHUFFLED = "needs sentences in their order, and the lines of this corpus are shuffled: no two are related"
 HIGHEST_ZERO_STAGE = {
     "reformer": (0, "its reversible layers run a backward pass of their own, inside the one that ZeRO follows"),
 }
 
+WITH_GRAPH = ("entities", "reasoning")
 _TAUGHT = ("distillation", "layer_distillation")
 _ONLY_FOR = {
-    "sentence_task": ("mlm",),
+    "questions": ("reasoning",),
+    "sentence_task": ("mlm", "entities"),
     "input_format": (*MASKING, "layer_distillation", "both_ways"),
     "teacher": _TAUGHT,
 }
@@ -49,8 +51,22 @@ def recipe_conflicts(config: Config) -> Iterator[Finding]:
         yield "objective.sentence_task", f"{LINES_SHUFFLED}. Set it to none, or corpus.shuffle_lines to false", ()
     if objective.kind in _TAUGHT and not objective.teacher:
         yield "objective.teacher", f"is required for '{objective.kind}'", ()
+    if config.knowledge and objective.kind not in WITH_GRAPH:
+        yield "knowledge", f"is for the objectives {_either(WITH_GRAPH)}", ("objective.kind",)
+    if not config.published:  # A recipe loads without its files, so that it can be looked at.
+        yield from missing_files(config)
     if not config.model.pretrained:
         yield from architecture_conflicts(config, config.model.architecture)
+
+
+def missing_files(config: Config) -> Iterator[Finding]:
+    kind = config.objective.kind
+    if config.corpus and not config.corpus.sources and not config.corpus.from_ and config.published:
+        yield "corpus.sources", "needs at least one source: a recipe brings no text. Try corpus.sources=[FILE]", ()
+    if kind in WITH_GRAPH and not (config.knowledge and config.knowledge.triples):
+        yield "knowledge.triples", f"is required for '{kind}'", ()
+    if kind == "reasoning" and not config.objective.questions:
+        yield "objective.questions", "is required for 'reasoning'", ()
 
 
 def architecture_conflicts(config: Config, architecture: str) -> Iterator[Finding]:

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from orchestrator.config.pretrained import Pretrained
-from orchestrator.config.section import AddedLater, How, Section
+from orchestrator.config.section import AddedLater, How, Location, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 InputFormat = Literal["packed", "full_sentences", "doc_sentences", "segment_pair", "sentence_pair"]
 Kind = Literal[
     "mlm", "clm", "replaced_tokens", "distillation", "layer_distillation",
-    "span_corruption", "permutation", "both_ways",
+    "span_corruption", "permutation", "both_ways", "entities", "reasoning",
 ]  # fmt: skip
 
 LOSS_WEIGHTS = {
@@ -27,8 +27,8 @@ LOSS_WEIGHTS = {
 
 class ObjectiveConfig(Section):
     kind: Kind | None = None
-    """What is learnt: masked tokens, the next token, or the objective of ELECTRA, DistilBERT, TinyBERT, T5, XLNet or
-    ELMo. By default, the one that the architecture is made for.
+    """What is learnt: masked tokens, the next token, or the objective of ELECTRA, DistilBERT, TinyBERT, T5, XLNet,
+    ELMo, ERNIE or KagNet. By default, the one that the architecture is made for.
     """
     masking: Literal["dynamic", "static"] = "dynamic"
     """`mlm`: masks are drawn afresh each time that an example is seen, or recur after `copies` epochs."""
@@ -68,6 +68,8 @@ class ObjectiveConfig(Section):
     """`span_corruption`: the mean number of tokens in a hidden span."""
     memory_share: Annotated[float, Field(ge=0, le=4), AddedLater(0.75)] = 0.75
     """`permutation`: how much of the text before a sequence it remembers, as a share of its length."""
+    questions: Annotated[Location | None, How] = None
+    """`reasoning`: the multiple-choice questions to train on, in a format that `evaluate` knows by its content."""
 
     @property
     def format(self) -> InputFormat:

@@ -7,7 +7,7 @@ from typing import Any
 from orchestrator.config.loading import load, shipped_configs
 from orchestrator.config.schema import Config
 
-_SECTIONS = ("corpus", "tokenizer", "tokens", "model", "objective", "train")
+_SECTIONS = ("corpus", "tokenizer", "tokens", "knowledge", "model", "objective", "train")
 
 
 def recipes() -> dict[str, Config]:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, Field, PrivateAttr
 from orchestrator.config.compatibility import MASKING, OBJECTIVES_OF
 from orchestrator.config.corpus import CorpusConfig
 from orchestrator.config.evaluate import EvaluateConfig
+from orchestrator.config.knowledge import KnowledgeConfig
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.objective import ObjectiveConfig
 from orchestrator.config.origins import Origins
@@ -44,6 +45,7 @@ class Config(Section):
     corpus: CorpusConfig | None = None
     tokenizer: TokenizerConfig | None = None
     tokens: TokensConfig | None = None
+    knowledge: KnowledgeConfig | None = None
     model: ModelConfig = ModelConfig.model_construct()
     objective: ObjectiveConfig = ObjectiveConfig.model_construct()
     train: TrainConfig | None = None

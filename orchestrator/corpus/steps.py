@@ -8,12 +8,9 @@ from orchestrator.config.corpus import CorpusConfig
 from orchestrator.config.edits import PythonFilter
 from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import find_inputs
-from orchestrator.errors import InputError
 from orchestrator.sources.steps import source_steps
 from orchestrator.steps.step import Step
 from orchestrator.store.filesystem import is_local
-
-NO_SOURCES = "needs at least one source: a recipe brings no text. Add one, as in 'corpus.sources=[my-text.jsonl]'"
 
 
 def corpus_step(config: Config) -> Step:
@@ -43,8 +40,6 @@ def _check(config: Config) -> None:
     """Loads the user's model and code now, so that a mistake in them does not wait for hours of extraction."""
     corpus = config.corpus
     assert corpus
-    if not corpus.sources:
-        raise InputError(NO_SOURCES, "corpus.sources")
     functions = [entry.settings for entry in corpus.filters if isinstance(entry.settings, PythonFilter)]
     model = corpus.language_model if corpus.language_model and is_local(corpus.language_model) else None
     if functions or model:

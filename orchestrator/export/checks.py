@@ -15,7 +15,7 @@ from orchestrator.config.compatibility import OBJECTIVES_OF
 from orchestrator.errors import OrchestratorError
 from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.models.building import architecture_name
-from orchestrator.models.loading import load_export as load_strictly  # noqa: F401
+from orchestrator.models.own import OWN_MODELS
 from orchestrator.store.folder import StoredFile, checksum
 from orchestrator.store.inputs import open_input
 from orchestrator.store.tensors import FLOAT_BYTES, read_header, view_tensors
@@ -41,6 +41,8 @@ def check_ids(tokenizer: Any, samples: list[dict[str, Any]]) -> None:
 def for_examples(folder: str) -> Any:
     """The export as a model that fills masks or continues text, or None where it does neither."""
     config = transformers.AutoConfig.from_pretrained(folder)
+    if config.architectures[0] in OWN_MODELS:
+        return None
     name = architecture_name(config.to_dict(), "model")
     architecture = ARCHITECTURES[name]
     headed = (architecture.model_class, architecture.sentence_head and architecture.sentence_head.model_class)

@@ -43,7 +43,7 @@ def transformers_config(
     """`published` is the config.json of `model.pretrained`, and `model_class` stands in for the architecture's."""
     name = architecture_name(published, "model.pretrained") if published else settings.architecture
     architecture = ARCHITECTURES[name]
-    config_class = class_named(architecture.model_class).config_class
+    config_class = class_named(model_class or architecture.model_class).config_class
     aliases = config_class.attribute_map
     known = [field.name for field in dataclasses.fields(config_class)]
     known += [*_SHAPE_KEYS, *aliases, *_UNDECLARED_KEYS.get(name, ()), "attn_implementation"]

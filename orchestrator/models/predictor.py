@@ -36,6 +36,7 @@ class Predictor(nn.Module):
         attention_mask: Tensor | None = None,
         documents: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        **others: Tensor,
     ) -> tuple[Tensor, Any]:
         """The last hidden states at `positions`, and the backbone's whole output.
 
@@ -47,7 +48,7 @@ class Predictor(nn.Module):
         if token_type_ids is not None and has_segments(self.model.config):
             inputs["token_type_ids"] = token_type_ids
         self._positions = positions  # Still needed in the backward pass, when activations are computed again.
-        output = self.model.base_model(input_ids=input_ids, **inputs)
+        output = self.model.base_model(input_ids=input_ids, **inputs, **others)
         hidden = output.last_hidden_state.flatten(0, 1)
         return hidden if positions is None or self.architecture.pointwise_from else hidden[positions], output
 

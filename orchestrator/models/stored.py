@@ -20,6 +20,7 @@ from orchestrator.store.inputs import open_input
 _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The first BERTs came from TensorFlow, and their files keep its names.
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_OPTIONAL = (".pooler.", ".aggregators.")
 
 
 @dataclass(frozen=True)
@@ -90,9 +91,9 @@ class ContinuedWeights:
         return self._stored.tensor(self._names[id(weight)], weight.shape)
 
     def missing(self) -> list[str]:
-        """The weights that the stored model lacks. Only those of heads may be among them."""
+        """The weights that the stored model lacks. Only heads and what we add may be among them."""
         missing = [names[0] for names in self._names.values() if not any(map(self._stored.has, names))]
         for name in missing:
-            if name.startswith(self._prefix) and ".pooler." not in name:
+            if name.startswith(self._prefix) and not any(part in name for part in _OPTIONAL):
                 raise InputError(f"has no {name}, which the model in its config.json needs", self._stored.key)
         return missing

@@ -122,10 +122,18 @@ class Objective(ABC):
         """The exported model's arguments for one short text."""
         return {"input_ids": input_ids}
 
+    def model_files(self) -> dict[str, bytes]:
+        """What the export needs beside its weights, its config and its tokenizer."""
+        return {}
+
     @property
     def frozen_parameters(self) -> int:
         """Those of a model that every rank holds whole, beside the learner."""
         return (count_parameters(self.models["teacher"].config) or 0) if "teacher" in self.models else 0
+
+    @property
+    def reads_pairs(self) -> bool:
+        return self.settings.has_pairs
 
     @property
     def kind(self) -> str:
@@ -175,5 +183,5 @@ class Objective(ABC):
             return lambda name: None
         weights = ContinuedWeights(start, model)
         if missing := weights.missing():
-            note(f"{start.key} lacks these weights of the heads, which start at random: {', '.join(missing)}")
+            note(f"{start.key} lacks {len(missing)} weights, which start at random: {', '.join(missing):.300}")
         return weights

@@ -26,6 +26,10 @@ class SentenceLoss(Predictor):
             model.base_model.pooler.register_forward_pre_hook(self._restore_rows)
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
+        return self.losses(batch)[0]
+
+    def losses(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
+        """The terms, and the backbone's output."""
         inputs = dict(batch)
         labels, sentence_labels = inputs.pop("labels", None), inputs.pop("sentence_labels", None)
         self._rows, width = batch["input_ids"].shape
@@ -34,7 +38,7 @@ class SentenceLoss(Predictor):
         hidden, output = self.encode(**inputs)
         logits = self.logits(hidden[self._rows :])
         if labels is None:
-            return {"logits": logits}
+            return {"logits": logits}, output
         terms = {"tokens": summed_cross_entropy(logits, labels)}
         if sentence_labels is not None:
             own = self.architecture.sentence_head
@@ -46,7 +50,7 @@ class SentenceLoss(Predictor):
             terms["sentences"] = nn.functional.cross_entropy(
                 choice.float(), sentence_labels, ignore_index=NO_LABEL, reduction="sum"
             )
-        return terms
+        return terms, output
 
     def _restore_rows(self, module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
         """The last layer has left one row of predicted positions, which each sequence's [CLS] opens."""

@@ -9,9 +9,11 @@ from orchestrator.objectives.base import Models, Needs, Objective, architecture_
 from orchestrator.objectives.both_ways import BothWays
 from orchestrator.objectives.causal import NextToken
 from orchestrator.objectives.distillation import Distillation
+from orchestrator.objectives.entities import Entities
 from orchestrator.objectives.layers import LayerDistillation
 from orchestrator.objectives.masked import MaskedTokens
 from orchestrator.objectives.permutation import Permutation
+from orchestrator.objectives.reasoning import Reasoning
 from orchestrator.objectives.replaced import ReplacedTokens
 from orchestrator.objectives.spans import SpanCorruption
 from orchestrator.tokenization.special import Vocabulary
@@ -25,6 +27,8 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "span_corruption": SpanCorruption,
     "permutation": Permutation,
     "both_ways": BothWays,
+    "entities": Entities,
+    "reasoning": Reasoning,
 }
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from orchestrator.config.compatibility import missing_files
 from orchestrator.config.filters import skipped_filters
 from orchestrator.config.schema import Config
-from orchestrator.corpus.steps import NO_SOURCES
 from orchestrator.pipeline.planning import Plan, blaming, make_plan
 
 
@@ -17,18 +17,16 @@ def forecast(config: Config, until: str | None = None) -> dict[str, Any]:
         for stage, planned in plan.stages.items()
     }
     result: dict[str, Any] = {"run": config.run_url, "parameters": None, "stages": stages, "warnings": []}
-    is_bare_recipe = config.corpus and not config.corpus.sources and not config.corpus.from_
+    lacking = [f"{key} {message}" for key, message, _ in missing_files(config)]
     with blaming(config):
-        for planned in plan.missing:
-            if not (is_bare_recipe and planned.step.name == "corpus"):
-                planned.step.check()
+        for planned in () if lacking else plan.missing:
+            planned.step.check()
         if config.train or "model" in config.model_fields_set:
             from orchestrator.training.sizing import size_up
 
             finished = {name: planned.result for name, planned in plan.steps.items()}
             result |= size_up(config, finished)
-    if is_bare_recipe:
-        result["warnings"].append(f"corpus.sources {NO_SOURCES}")
+    result["warnings"] += lacking
     if config.corpus and not config.corpus.from_:
         result["warnings"] += skipped_filters(config.corpus.filters)
     if warning := plan.abandoned_work():

@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from orchestrator.config.schema import Config
 from orchestrator.corpus.steps import corpus_step
+from orchestrator.evaluation.questions import questions_step
 from orchestrator.evaluation.steps import evaluate_step
 from orchestrator.export.steps import export_step
+from orchestrator.knowledge.steps import knowledge_step
 from orchestrator.pretrained.steps import pretrained_step
 from orchestrator.report.steps import report_step
 from orchestrator.steps.step import Step
@@ -36,24 +38,30 @@ def _goals(config: Config, until: str | None) -> Iterator[Step]:
     def bring_in(name: str, source: str, key: str, stage: str, weights: bool = True) -> Step:
         return pretrained_step(name, source, key, stage, weights, store=config.store)
 
-    stage = "tokenizer" if config.corpus else "evaluate"
+    stage = "tokenizer" if config.corpus or config.train else "evaluate"
     models = {name: bring_in(name, source, key, stage) for name, (source, key) in models_named(config).items()}
-    subject = models.get("pretrained")
+    subject, vocabulary = models.get("pretrained"), next(iter(models.values()), None)
+    if config.tokenizer and config.tokenizer.pretrained:
+        vocabulary = bring_in("vocabulary", config.tokenizer.pretrained, "tokenizer.pretrained", "tokenizer", False)
 
-    if config.corpus:
-        corpus = corpus_step(config)
-        vocabulary = next(iter(models.values()), None)
-        if config.tokenizer and config.tokenizer.pretrained:
-            vocabulary = bring_in("vocabulary", config.tokenizer.pretrained, "tokenizer.pretrained", stage, False)
-        tokenizer = tokenizer_step(config, corpus, vocabulary)
-        tokens = tokens_step(config, corpus, tokenizer)
+    corpus = corpus_step(config) if config.corpus else None
+    if corpus:
         yield corpus
+    if corpus or config.tokenizer or config.train:
+        tokenizer = tokenizer_step(config, corpus, vocabulary)
+        knowledge = [knowledge_step(config, tokenizer)] if config.knowledge else []
         if config.tokenizer or until == "tokenizer":
             yield tokenizer
-        if config.tokens or until == "tokens":
+        if config.train and config.objective.kind == "reasoning":
+            tokens: Step | None = questions_step(config, tokenizer, *knowledge)
+        else:
+            tokens = tokens_step(config, corpus, tokenizer) if corpus else None
+        if tokens and (config.tokens or until == "tokens"):
             yield tokens
-        if config.train:
-            yield (subject := export_step(train_step(config, tokenizer, tokens, list(models.values())), tokens))
+        if tokens and config.train:
+            yield (
+                subject := export_step(train_step(config, tokenizer, tokens, [*models.values(), *knowledge]), tokens)
+            )
 
     if config.evaluate and subject:
         name = config.evaluate.baseline

@@ -47,7 +47,7 @@ class Feed:
     def validation_passes(self, length: int, most: int) -> Iterator[Batch]:
         """The same sequences under the same masks every time, whatever the run's seed."""
         weights, cut = np.ones(len(self._held_out)), self._objective.cut(length)
-        if most and self._objective.predicted_share and count_sequences(self._held_out, cut).any():
+        if most and count_sequences(self._held_out, cut).any():
             sequences = PackedSequences(self._held_out, weights, cut, seed=0, cache=self._cache)
             for rows in self._share(sequences, 0, min(most, sequences.epoch_size)):
                 yield self._objective.batch(rows, validation=True)
@@ -65,8 +65,8 @@ class Feed:
         own = np.array_split(np.arange(len(examples.parts)), self._ranks)[self._rank]
         rows = sequences.rows(Examples(*(values[own] for values in examples)))
         for chosen in np.array_split(np.arange(len(own)), passes):
-            empty_row = Rows(*(np.zeros((1, *values.shape[1:]), values.dtype) for values in rows))
-            yield Rows(*(values[chosen] for values in rows)) if len(chosen) else empty_row
+            empty_row = type(rows)(*(np.zeros((1, *values.shape[1:]), values.dtype) for values in rows))
+            yield type(rows)(*(values[chosen] for values in rows)) if len(chosen) else empty_row
 
 
 def prefetched(items: Iterable[Item]) -> Iterator[Item]:

@@ -6,6 +6,7 @@ import faulthandler
 import gc
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +100,9 @@ class Rank:
         self.group.gather(None)
         self.cache.clear()
 
-    def _validation(self, feed: Feed) -> Validation:
+    def _validation(self, feed: Feed) -> Callable[[int], dict[str, float]]:
+        if not self.objective.predicted_share:
+            return lambda length: {}
         statistics = self.assignment.tokens.files[STATISTICS]
         most = self.train.validation_sequences
         return Validation(self.engine, self.group, feed, statistics, most, self.objective.predicts_pieces)
@@ -157,9 +160,10 @@ class Rank:
         files = {name: file.read() for name, file in self.assignment.tokenizer.files.items()}
         architecture = self.objective.architecture
         longest = architecture.longest_input(self.model_config) or self.train.longest_sequence
-        segments = self.config.objective.has_pairs and has_segments(self.model_config)
+        segments = self.objective.reads_pairs and has_segments(self.model_config)
         files = files_for_model(files, architecture.causal, longest, segments)
         self.model_config.dtype = "float32"
+        files |= self.objective.model_files()
         for name, content in (files | {"config.json": self.model_config.to_json_string().encode()}).items():
             self.assignment.output.write(f"{MODEL_FILES}/{name}", content)
 

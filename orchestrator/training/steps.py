@@ -40,7 +40,7 @@ def models_named(config: Config) -> dict[str, tuple[str, str]]:
     return {name: (source, key) for name, (source, key) in sources.items() if source}
 
 
-def train_step(config: Config, tokenizer: Step, tokens: Step, models: Sequence[Step] = ()) -> Step:
+def train_step(config: Config, tokenizer: Step, tokens: Step, others: Sequence[Step] = ()) -> Step:
     train = settings_of(config)
     return Step(
         name="train",
@@ -56,7 +56,7 @@ def train_step(config: Config, tokenizer: Step, tokens: Step, models: Sequence[S
             "seed": config.seed,
         },
         build="orchestrator.training.supervisor:build",
-        needs=(tokenizer, tokens, *models),
+        needs=(tokenizer, tokens, *others),
         find_inputs=partial(_find_parent, config),
         config_key="train",
         check=partial(_check, config),

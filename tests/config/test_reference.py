@@ -1,3 +1,11 @@
+import json
+
+import jsonschema
+import pytest
+import yaml
+
+from orchestrator.config.json_schema import json_schema
+from orchestrator.config.loading import shipped_configs
 from orchestrator.config.reference import _keys_of_sections, _sections, reference
 from tests.support.ranks import ROOT
 
@@ -14,3 +22,21 @@ def test_every_setting_is_documented():
     ]
     assert len(fields) > 100
     assert [(key, name) for key, name, field in fields if not field.description and not _sections(field)] == []
+
+
+def test_the_json_schema_is_current():
+    assert json.loads((ROOT / "docs" / "config.schema.json").read_text()) == json_schema(), "run `make reference`"
+
+
+@pytest.mark.parametrize("name", [name for name, path in shipped_configs().items() if path.parent.name != "studies"])
+def test_an_editor_accepts_every_shipped_config(name):
+    jsonschema.validate(yaml.safe_load(shipped_configs()[name].read_text()), json_schema())
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["trian: {}", "train: {stpes: 1}", "train: {steps: many}", "model: {size: huge}", "corpus: {filters: [finewbe]}"],
+)
+def test_an_editor_marks_a_mistake(text):
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(yaml.safe_load(text), json_schema())

@@ -1,8 +1,10 @@
-"""The recipes with an objective of their own resume on two ranks, and go on to an export and a score."""
+"""The small example of each recipe with an objective of its own resumes on two ranks, to an export and a score."""
 
 import gzip
+import itertools
 
 import pytest
+import transformers
 
 import orchestrator
 from orchestrator.checkpoints.catalog import checkpoint_folder
@@ -14,42 +16,59 @@ from tests.support.training import execute
 
 QUICK = (*SHRUNK, "train={steps: 6, micro_batch_size: 3, workers: 2, precision: fp32, log_every: 1, max_restarts: 0}")
 PARTITIONED = "train={zero_stage: 3, deepspeed: {zero_optimization: {stage3_param_persistence_threshold: 0}}}"
+SENTIMENT = "evaluate.tasks.sentiment={train_limit: 32, limit: 64, epochs: 1}"
 HOW = {
-    "electra": [PARTITIONED],
-    "distilbert": [PARTITIONED],
-    "tinybert": [PARTITIONED],
-    "t5": [PARTITIONED, "train={optimizer: adamw, learning_rate: 1e-3}"],
-    "xlnet": [PARTITIONED],
-    "reformer": [],
-    "elmo": [PARTITIONED, "evaluate.tasks.sst.frozen=true"],
+    "electra": [PARTITIONED, SENTIMENT],
+    "distilbert": [PARTITIONED, SENTIMENT],
+    "tinybert": [PARTITIONED, SENTIMENT],
+    "t5": [PARTITIONED, SENTIMENT, "train={optimizer: adamw, learning_rate: 1e-3}"],
+    "xlnet": [PARTITIONED, SENTIMENT],
+    "reformer": ["evaluate.tasks.lambada.limit=4"],
+    "elmo": [PARTITIONED, SENTIMENT],
+    "ernie": [PARTITIONED, "knowledge.epochs=1", "evaluate.tasks.relations={train_limit: 32, limit: 64, epochs: 1}"],
+    "kagnet": [PARTITIONED, "knowledge.epochs=1", "evaluate.tasks.commonsense.limit=40"],
 }
+BESIDE_THE_MODEL = {"electra": "generator", "tinybert": "projection", "elmo": "softmax", "ernie": "entity_head"}
 
 
 @pytest.fixture(scope="module")
-def common(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("beyond")
-    with gzip.open(shared_data("tasks/sst2/dev.tsv.gz")) as stream:
-        (folder / "sst.tsv").write_bytes(b"".join(stream.readlines()[:65]))
-    task = f"{{kind: classification, train: {folder}/sst.tsv, test: {folder}/sst.tsv, text: sentence, epochs: 1}}"
-    return [*QUICK, sources(folder, "en-news-abc"), f"store={folder}/store"], f"evaluate.tasks.sst={task}"
+def small(tmp_path_factory):
+    folder, outcomes = tmp_path_factory.mktemp("beyond"), {}
+    common = [*QUICK, sources(folder, "en-news-abc"), f"store={folder}/store"]
+    with gzip.open(shared_data("tasks/commonsenseqa/train_rand_split.jsonl.gz")) as stream:
+        (folder / "questions.jsonl").write_bytes(b"".join(itertools.islice(stream, 30)))
 
+    def run(name):
+        own = [f"objective.questions={folder}/questions.jsonl"] if name == "kagnet" else []
+        if name in ("distilbert", "tinybert"):
+            teacher = execute(orchestrator.load("bert", [*common, "train.workers=1"]), until="export")
+            own = [f"objective.teacher={teacher.config.run_url}"]
+        if name not in outcomes:
+            outcomes[name] = resumes_as_unbroken(orchestrator.load(f"small-{name}", [*common, *HOW[name], *own]))
+        return outcomes[name]
 
-@pytest.fixture(scope="module")
-def teacher(common):
-    return execute(orchestrator.load("bert", [*common[0], "train.workers=1"]), until="export").config.run_url
+    return run
 
 
 @pytest.mark.parametrize("name", HOW)
-def test_a_recipe_resumes_and_is_scored(name, common, request):
-    taught = [f"objective.teacher={request.getfixturevalue('teacher')}"] if name in ("distilbert", "tinybert") else []
-    resumed = resumes_as_unbroken(orchestrator.load(name, [*common[0], common[1], *HOW[name], *taught]), "evaluate")
-    export = resumed.result("export").summary
-    assert export["logit_difference"] < 1e-5
-    assert 0 < resumed.result("evaluate").summary["model"]["tasks"]["sst"]["score"] <= 1
-
+def test_a_recipe_resumes_and_is_scored(small, name):
+    resumed = small(name)
+    assert resumed.result("export").summary["logit_difference"] < 1e-5
+    (task,) = resumed.result("evaluate").summary["model"]["tasks"].values()
+    assert all(0 <= metric["mean"] < 1e6 for metric in task["metrics"].values())
     assert orchestrator.load_model(resumed.stages["export"]["url"]).config.hidden_size == 128
+
     stored = Checkpoint(checkpoint_folder(resumed.training, 6)).shapes(WEIGHTS)
-    beside_the_model = {key.partition(".")[0] for key in stored} - {"model"}
-    assert beside_the_model == {"electra": {"generator"}, "tinybert": {"projection"}, "elmo": {"softmax"}}.get(
-        name, set()
-    )
+    assert {key.partition(".")[0] for key in stored} == {"model", BESIDE_THE_MODEL.get(name, "model")}
+
+
+def test_kagnet_shows_the_paths_behind_an_answer(small):
+    outcome = small("kagnet")
+    assert outcome.result("tokens").summary["statements_with_a_path"] > 0.3
+    folder = outcome.stages["export"]["url"]
+    model, tokenizer = orchestrator.load_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    table, nonsense = model.explain(tokenizer, "Where would you put books?", ["table", "xqzt"], paths=50)
+    assert "book -AtLocation-> table" in table["paths"]
+    assert sum(table["paths"].values()) <= 1 + 1e-6
+    assert nonsense["paths"] == {}
+    assert table["probability"] + nonsense["probability"] == pytest.approx(1)

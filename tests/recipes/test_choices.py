@@ -43,6 +43,7 @@ MILLIONS = {
     "t5": 220,
     "xlnet": 117,
     "elmo": 93.6,
+    "ernie": 114,
 }
 
 
