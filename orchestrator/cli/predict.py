@@ -58,6 +58,8 @@ def predict(
 
 def _in_words(result: dict[str, Any]) -> list[str]:
     answer = result["prediction"]
+    if "written" in result:
+        return [result["written"]]
     match result["kind"]:
         case "continuation":
             return f"{result['text']}{answer}".split("\n")

@@ -11,6 +11,7 @@ from orchestrator.cli.words import printable
 from orchestrator.pipeline.planning import Plan
 
 _TITLES = {"export": "Model", "evaluate": "Scores and predictions", "report": "Report"}
+_PAGES = {"report": "/report.html"}
 
 
 def summarise(plan: Plan) -> str:
@@ -24,7 +25,9 @@ def summarise(plan: Plan) -> str:
     if "evaluate" in results:
         lines += describe_scores(results["evaluate"].summary, plan.config.store)
     shown = [stage for stage in results if stage in _TITLES] or list(results)[-1:]
-    places = [f"{_TITLES.get(stage, stage.capitalize())}: {results[stage].url}" for stage in shown]
+    places = [
+        f"{_TITLES.get(stage, stage.capitalize())}: {results[stage].url}{_PAGES.get(stage, '')}" for stage in shown
+    ]
     return "\n".join([*lines, "", *places])
 
 

@@ -33,9 +33,10 @@ class Lines(Progress):
 
     def update(self, done: int, detail: str = "") -> None:
         rate = (done - self._first) / max(time.monotonic() - self._started, 1e-6)
-        parts = [f"{size(done) if self._unit == 'bytes' else format(done, ',')} of {amount(self._total, self._unit)}"]
+        counted = f"{size(done) if self._unit == 'bytes' else format(done, ',')} of {amount(self._total, self._unit)}"
+        parts = [f"{done}%"] if self._unit == "%" else [counted, *[f"{amount(rate, self._unit)}/s"] * bool(rate)]
         if rate:
-            parts += [f"{amount(rate, self._unit)}/s", f"{duration((self._total - done) / rate)} left"]
+            parts.append(f"{duration((self._total - done) / rate)} left")
         self._show_progress(done, ", ".join([*parts, detail] if detail else parts))
 
     def note(self, message: str) -> None:

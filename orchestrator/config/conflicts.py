@@ -47,11 +47,12 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
 
 
 def _needs_corpus(config: Config) -> bool:
-    if config.train or config.tokens:
+    learns_from_questions = getattr(config.objective, "questions", None) and config.model.pretrained
+    if (config.train and not learns_from_questions) or config.tokens:
         return True
     if config.tokenizer:
         return not config.tokenizer.pretrained
-    return config.evaluate is None
+    return not (config.evaluate or config.train)
 
 
 def _evaluation_conflicts(config: Config, evaluate: EvaluateConfig) -> Iterator[Conflict]:

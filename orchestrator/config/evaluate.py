@@ -34,6 +34,21 @@ METRICS = {
 TRAINED_KINDS = ("classification", "regression", "multiple_choice", "question_answering", "tagging", "relation")
 
 
+class Distillation(Section):
+    teacher: Pretrained
+    """The model to learn the task from, as TinyBERT does. It is named as `model.pretrained` is."""
+    teacher_epochs: Annotated[int, Field(ge=0)] = 3
+    """The teacher is first fine-tuned on the task for so many epochs. 0 is for one that has been already."""
+    layer_epochs: Annotated[int, Field(ge=0)] = 10
+    """Epochs of learning the teacher's embeddings, states and attention, before `epochs` of its predictions."""
+    layer_learning_rate: Annotated[float, Field(gt=0)] = 5e-5
+    """The constant rate of those epochs."""
+    augment: Annotated[int, Field(ge=0, le=100)] = 0
+    """Copies of each example in which a masked model replaces 40% of the words. TinyBERT made 10 to 30."""
+    augment_with: Annotated[Pretrained | None, How] = None
+    """That masked model. By default, the teacher before its fine-tuning."""
+
+
 class FineTuning(Section):
     epochs: Count = 3
     """Passes over `train`. The one that scores best on the development split is kept."""
@@ -99,6 +114,10 @@ class TaskConfig(Prompting, FineTuning, TaskFiles):
     """The label that `f1` is about. By default, `1` or `true` of two labels. Otherwise `f1` is the mean over labels."""
     negative: str | None = None
     """A label that means "none of these". `f1` is then pooled over all the others, as for TACRED."""
+    prefix: str = ""
+    """For an encoder-decoder, the words before each input, such as `sst2`."""
+    distillation: Distillation | None = None
+    """`classification`, `regression`: learns from a teacher. The baseline is fine-tuned without it."""
     micro_batch_size: Annotated[Count, How] = 32
     """The most examples in one pass, in training and in scoring. Lower it when memory runs out."""
 
@@ -109,6 +128,11 @@ class TaskConfig(Prompting, FineTuning, TaskFiles):
     @property
     def is_random(self) -> bool:
         return self.trains or self.shots > 0 or self.top_k > 1
+
+    def places(self, prefix: str = "") -> dict[str, str]:
+        return super().places(prefix) | (
+            self.distillation.places(f"{prefix}.distillation") if self.distillation else {}
+        )
 
     def conflicts(self) -> Iterator[tuple[str, str]]:
         for key, kinds in _ONLY_FOR.items():
@@ -123,6 +147,8 @@ class TaskConfig(Prompting, FineTuning, TaskFiles):
             yield "choices", "cannot be set together with `options`"
         if self.positive and self.negative:
             yield "negative", "cannot be set together with `positive`"
+        if self.distillation and (self.frozen or not self.train):
+            yield "distillation", "needs `train`, and a model that is not `frozen`"
         if self.frozen and not self.train:
             yield "frozen", "needs `train`, for the network on top to learn from"
 
@@ -136,7 +162,8 @@ _ONLY_FOR: dict[str, tuple[str, ...]] = {
     "mentions": ("relation",),
     "stride": ("question_answering", "perplexity"),
     "max_answer_length": ("question_answering",),
-    "symmetric": ("classification", "regression"),
+    **dict.fromkeys(["symmetric", "distillation"], ("classification", "regression")),
+    "prefix": ("classification", "regression", "multiple_choice", "question_answering"),
 }
 
 

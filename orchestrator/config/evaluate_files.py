@@ -69,7 +69,8 @@ def check_name(name: str) -> str:
 
 def _check_encoding(name: str | None) -> str | None:
     try:
-        return name and b"".decode(name) + codecs.lookup(name).name
+        "a".encode(name or "utf-8")
+        return name and codecs.lookup(name).name
     except LookupError:
         raise ValueError(f"{name!r:.60} is no known encoding, such as utf-8 or iso-8859-1") from None
 

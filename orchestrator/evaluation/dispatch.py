@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.config.evaluate import TaskConfig
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.evaluation.steps import Trial, files_by_key, settings_of
+from orchestrator.evaluation.steps import TRIAL_KIND, Trial, files_by_key
 from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.result import Result
 from orchestrator.store.filesystem import is_local
@@ -29,7 +29,8 @@ class Order:
     trial: Trial
     task: TaskConfig
     files: dict[str, list[InputFile]]
-    model: Result
+    models: dict[str, tuple[Result, str]]
+    """The `model`, and any `teacher` and `augmenter`: a result, and the folder in it."""
     output: Folder
 
     def __call__(self) -> tuple[dict[str, Any], dict[str, StoredFile]]:
@@ -65,8 +66,10 @@ class StatusFile:
 
 def build(job: Job) -> dict[str, Any]:
     trial: Trial = job.step.argument
-    (model,), status = job.needs.values(), StatusFile(job.output)
-    order = Order(trial, settings_of(job.config).tasks[trial.task], files_by_key(job.inputs), model, job.output)
+    needs = [job.needs[need.name] for need in job.step.needs]
+    places = [(need, f"{MODEL}/" if need.manifest.get("kind") == TRIAL_KIND else "") for need in needs]
+    models, status = dict(zip(("model", "teacher", "augmenter"), places, strict=False)), StatusFile(job.output)
+    order = Order(trial, trial.task_in(job.config), files_by_key(job.inputs), models, job.output)
 
     def poll() -> None:
         share, detail = status.read()
@@ -76,8 +79,7 @@ def build(job: Job) -> dict[str, Any]:
     try:
         summary, files = job.compute.call(order, job.side_by_side, poll)
     except InputError as error:
-        raise InputError(
-            f"{'with the baseline, ' * (trial.subject == 'baseline')}{error}", error.key or trial.key
-        ) from None
+        whose = "" if trial.subject == "model" else f"with the {trial.subject}, "
+        raise InputError(f"{whose}{error}", error.key or trial.key) from None
     job.output.written.update(files)
     return summary

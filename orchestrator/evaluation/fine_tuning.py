@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from orchestrator.config.training import CheckpointConfig, TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.evaluation.data.dataset import Dataset
+from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.embeddings import learning_only
-from orchestrator.evaluation.kinds.supervised import Supervised
+from orchestrator.evaluation.kinds.supervised import Lesson, Supervised
 from orchestrator.evaluation.lessons import Course, Learner
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.rates import layer_shares, peak_rate
@@ -31,39 +34,55 @@ Report = Callable[[float, str], None]
 
 
 def fine_tune(
-    kind: Supervised, data: Dataset, seed: int, score_of: Callable[[Metrics], float], report: Report
+    kind: Supervised,
+    data: Dataset,
+    seed: int,
+    score_of: Callable[[Metrics], float],
+    report: Report,
+    lessons: Sequence[Lesson] = (),
 ) -> dict[str, Any]:
     """Leaves `kind` with the weights and the threshold of the best epoch, and returns the training's record."""
-    task, device = kind.task, kind.device
-    learner, lessons = Learner(kind).train(), kind.lessons(data.train)
-    with_language = learner.output_matrix is not None
-    course = Course(kind, lessons, seed, with_language)
+    learner = Learner(kind)
+    course = Course(kind, lessons or kind.lessons(data.train), seed, with_language=learner.output_matrix is not None)
+    rates = {"learning_rate": peak_rate(kind.task, kind.config), "warmup_share": kind.task.warmup_share}
+    return run_loop(kind, learner, course, kind.task.epochs, rates, data.dev, score_of, report)
+
+
+def run_loop(
+    kind: Supervised,
+    learner: nn.Module,
+    course: Course,
+    epoch_count: int,
+    rates: Mapping[str, Any],
+    dev: Sequence[Example],
+    score_of: Callable[[Metrics], float],
+    report: Report,
+) -> dict[str, Any]:
+    """`rates` has the keys of `train` that set the schedule."""
+    task, device, model = kind.task, kind.device, kind.network.model
     train = TrainConfig(
-        steps=task.epochs * course.steps_per_epoch,
         batch_size=task.batch_size,
-        learning_rate=peak_rate(task, kind.config),
-        warmup_share=task.warmup_share,
         weight_decay=task.weight_decay,
         betas=(0.9, 0.999),
         epsilon=1e-8,
         validate_every=course.steps_per_epoch,
+        **rates,
     )
     precision = task.precision if task.precision != "auto" else "bf16" if devices.has_fast_bf16(device) else "fp32"
     if device.type == "cpu" and not kind.config.is_encoder_decoder:
-        speed_up_dropout(kind.network.model)
-    timeline = Timeline(train, task.epochs * course.steps_per_epoch)
-    epochs = _Epochs(kind, data, score_of, timeline.steps, report)
-    model, seen = kind.network.model, {piece for lesson in lessons for row in lesson.rows for piece in row.ids}
+        speed_up_dropout(model)
+    timeline = Timeline(train, epoch_count * course.steps_per_epoch)
+    epochs, layout = _Epochs(kind, dev, score_of, timeline.steps, report), Layout(device, 0, precision)
     # The language-model loss reaches every row of a table that is also the output layer.
-    with nullcontext() if with_language else learning_only(model, seen):
+    with nullcontext() if course.with_language else learning_only(model, course.tokens):
         Loop(
             train=train,
             checkpoint=CheckpointConfig(),
-            seed=seed,
+            seed=course.seed,
             timeline=timeline,
             objective=course,
             feed=course,
-            engine=SoloEngine(learner, train, Layout(device, 0, precision), layer_shares(model, task.layer_decay)),
+            engine=SoloEngine(learner.train(), train, layout, layer_shares(model, task.layer_decay)),
             group=Alone(),
             saver=NoCheckpoints(),
             journal=epochs,
@@ -82,9 +101,9 @@ class _Epochs:
     request = Request.NONE
 
     def __init__(
-        self, kind: Supervised, data: Dataset, score_of: Callable[[Metrics], float], steps: int, report: Report
+        self, kind: Supervised, dev: Sequence[Example], score_of: Callable[[Metrics], float], steps: int, report: Report
     ) -> None:
-        self._kind, self._dev, self._score_of, self._steps, self._report = kind, data.dev, score_of, steps, report
+        self._kind, self._dev, self._score_of, self._steps, self._report = kind, dev, score_of, steps, report
         self.lines: list[dict[str, Any]] = []
         self._losses: list[float] = []
         self._best_score, self._best_epoch = -math.inf, kind.task.epochs

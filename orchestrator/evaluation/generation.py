@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 import torch
@@ -65,14 +66,17 @@ class Writer:
             return torch.tensor([any(mark in text.lstrip() for mark in self.stop) for text in texts], device=device)
 
         # In place of the model's own, which may ask for beams or penalties.
-        model.generation_config = GenerationConfig(
+        plain = GenerationConfig(
             max_new_tokens=self.max_new_tokens,
             do_sample=False,
             pad_token_id=pad,
             eos_token_id=self.language.tokenizer.eos_token_id,
             decoder_start_token_id=getattr(model.config, "decoder_start_token_id", None),
         )
-        written = model.generate(ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[has_stopped])
+        with mock.patch.object(model, "generation_config", plain):
+            written = model.generate(
+                ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[has_stopped]
+            )
         return [self._until_stop(text) for text in self._decode(written[:, first:])]
 
     def _decode(self, ids: Tensor) -> list[str]:

@@ -37,15 +37,10 @@ class Likelihood(NamedTuple):
 
 
 class LanguageModel:
-    def __init__(self, folder: str, max_length: int | None, most_rows: int, device: torch.device) -> None:
-        config = load_config(folder)
-        self.style, self.most_rows, self.device = style_of(config), most_rows, device
-        if self.style not in _AUTO_CLASSES:
-            raise InputError(f"{config.model_type} is neither a causal nor a masked language model")
-        self.tokenizer = load_tokenizer(folder, config)
-        self.model = load_model(getattr(transformers, _AUTO_CLASSES[self.style]), folder, config).to(device).eval()
-        longest = longest_input(self.model, self.tokenizer)
-        self.framer = Framer(self.tokenizer, min(max_length or longest, longest))
+    def __init__(self, model: Any, tokenizer: Any, max_length: int | None, most_rows: int) -> None:
+        self.model, self.tokenizer, self.most_rows = model, tokenizer, most_rows
+        self.style, self.device, longest = style_of(model.config), model.device, longest_input(model, tokenizer)
+        self.framer = Framer(tokenizer, min(max_length or longest, longest))
 
     def opening(self, context: list[int]) -> list[int]:
         """A decoder's input: `context` after any start token. Where both are empty, what parts documents."""
@@ -126,3 +121,14 @@ class LanguageModel:
             "attention_mask": padded([[1] * len(row) for row in rows], 0),
         }
         return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
+
+
+def load_language_model(folder: str, max_length: int | None, most_rows: int, device: torch.device) -> LanguageModel:
+    config = load_config(folder)
+    if (style := style_of(config)) not in _AUTO_CLASSES:
+        raise InputError(f"{config.model_type} is neither a causal nor a masked language model")
+    tokenizer, model = (
+        load_tokenizer(folder, config),
+        load_model(getattr(transformers, _AUTO_CLASSES[style]), folder, config),
+    )
+    return LanguageModel(model.to(device).eval(), tokenizer, max_length, most_rows)

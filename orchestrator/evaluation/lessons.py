@@ -53,10 +53,11 @@ class Course:
     """The loop's feed and objective. A step's batch is a function of the seed and the step."""
 
     def __init__(self, kind: Supervised, lessons: Sequence[Lesson], seed: int, with_language: bool) -> None:
-        self._task, self._lessons, self._seed, self._pad = kind.task, lessons, seed, kind.config.pad_token_id
+        self._task, self._lessons, self.seed, self._pad = kind.task, lessons, seed, kind.config.pad_token_id
         self._lengths = np.array([max(len(row.ids) for row in lesson.rows) for lesson in lessons])
         self._added = [at for at, token in kind.tokenizer.added_tokens_decoder.items() if token.special]
-        self._with_language, self._epoch = with_language, lru_cache(1)(self._plan_epoch)
+        self.with_language, self._epoch = with_language, lru_cache(1)(self._plan_epoch)
+        self.tokens = {piece for lesson in lessons for row in lesson.rows for piece in row.ids}
         self.steps_per_epoch = -(-len(lessons) // kind.task.batch_size)
         # Means, not a batch's own counts: or else a word would weigh more in a batch of short sentences.
         self._per_lesson = {"task": fmean(lesson.weight for lesson in lessons)}
@@ -74,16 +75,16 @@ class Course:
         return [self._batch(part) for part in np.array_split(chosen, -(-len(chosen) // self._task.micro_batch_size))]
 
     def _plan_epoch(self, epoch: int) -> list[np.ndarray]:
-        order, size = permutation(len(self._lessons), self._seed, epoch), self._task.batch_size
+        order, size = permutation(len(self._lessons), self.seed, epoch), self._task.batch_size
         pool = size * (_BATCHES_IN_A_POOL if self._task.group_by_length else 1)
         order = order[np.lexsort((self._lengths[order], np.arange(len(order)) // pool))]
-        return [order[size * at : size * (at + 1)] for at in permutation(self.steps_per_epoch, self._seed, epoch, 1)]
+        return [order[size * at : size * (at + 1)] for at in permutation(self.steps_per_epoch, self.seed, epoch, 1)]
 
     def _batch(self, indices: np.ndarray) -> Batch:
         lessons = [self._lessons[index] for index in indices]
         batch = batch_of([row for lesson in lessons for row in lesson.rows], self._pad)
         batch["targets"] = padded([lesson.target for lesson in lessons], IGNORED, np.float32)
         batch["rows"] = np.array([len(lesson.rows) for lesson in lessons])
-        if self._with_language:
+        if self.with_language:
             batch["has_next"] = (batch["attention_mask"][:, 1:] == 1) & ~np.isin(batch["input_ids"][:, 1:], self._added)
         return batch

@@ -14,6 +14,7 @@ import transformers
 from tokenizers import processors
 from transformers.models.auto import modeling_auto
 
+import orchestrator.models.own  # noqa: F401  (It registers the models that transformers lacks.)
 from orchestrator.errors import InputError
 from orchestrator.steps.result import Result
 from orchestrator.store.filesystem import connect, is_local

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-import safetensors.torch
 import torch
 import transformers
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from orchestrator.errors import InputError
@@ -17,7 +17,9 @@ from orchestrator.evaluation.loading import load_model, style_of
 
 Head = Literal["SequenceClassification", "MultipleChoice", "TokenClassification", "QuestionAnswering"]
 
-_OWN_HEAD = "head.safetensors"
+_PER_TOKEN = ("TokenClassification", "QuestionAnswering")
+_OWN_HEAD = "task_head."
+"""Starts the names of a head's weights where transformers has no class for it, and so passes over them."""
 
 
 class Network(nn.Module):
@@ -36,15 +38,17 @@ class Network(nn.Module):
         self.model.train(mode and not self.frozen)
         return self
 
+    def inputs_of(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: batch[name] for name in ["input_ids", "attention_mask", *["token_type_ids"] * self.uses_types]}
+
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
-        names = ["input_ids", "attention_mask", *["token_type_ids"] * self.uses_types]
-        inputs, mask = {name: batch[name] for name in names}, batch["attention_mask"]
+        inputs, mask = self.inputs_of(batch), batch["attention_mask"]
         if self.frozen and self.own_head:
             return self.own_head(self.model(**inputs, **self._options, output_hidden_states=True).hidden_states, mask)
         if self.own_head:
             return self.own_head(self.model(**inputs, **self._options).last_hidden_state)
-        if self.head in ("SequenceClassification", "MultipleChoice") and self.model.config.model_type == "xlnet":
-            order = mask.argsort(dim=1, stable=True)  # Its head reads the last column, so the padding goes first.
+        if self.head not in _PER_TOKEN and getattr(self.model.config, "summary_type", None) == "last":
+            order = mask.argsort(dim=1, stable=True)  # XLNet's head reads the last column, so the padding goes first.
             inputs = {name: values.gather(1, order) for name, values in inputs.items()}
         if self.head == "MultipleChoice":  # Each option is a row, since questions may differ in how many they have.
             inputs = {name: values[:, None] for name, values in inputs.items()}
@@ -54,14 +58,15 @@ class Network(nn.Module):
         return output.logits
 
     def save(self, folder: str) -> None:
-        self.model.save_pretrained(folder)
-        if self.own_head:
-            tensors = {name: weight.clone() for name, weight in self.own_head.state_dict().items()}
-            safetensors.torch.save_file(tensors, Path(folder, _OWN_HEAD))
+        own = self.own_head.state_dict(prefix=_OWN_HEAD) if self.own_head else {}
+        weights = self.model.state_dict() | {name: weight.clone() for name, weight in own.items()}
+        self.model.save_pretrained(folder, state_dict=weights)
 
 
 def new_network(folder: str, config: Any, head: Head, outputs: list[str], frozen: bool) -> Network:
     """For fine-tuning. A head that the model has already is kept only if it has these very outputs."""
+    if config.model_type == "reformer" and not frozen:
+        raise InputError("a Reformer trains only on sequences of its one full length: set `frozen: true`")
     head = _available(head, config)
     keeps_head = _has_head(config, head) and (head == "QuestionAnswering" or outputs == outputs_of(config))
     config.id2label, config.label2id = dict(enumerate(outputs)), {name: at for at, name in enumerate(outputs)}
@@ -79,8 +84,7 @@ def new_network(folder: str, config: Any, head: Head, outputs: list[str], frozen
 
 def trained_network(folder: str, config: Any, head: Head) -> Network:
     head = _available(head, config)
-    if (path := Path(folder, _OWN_HEAD)).exists():
-        weights = safetensors.torch.load_file(path)
+    if weights := _own_head_in(folder):
         network = _with_own_head(folder, config, head, frozen="mix" in weights)
         assert network.own_head
         network.own_head.load_state_dict(weights)
@@ -95,8 +99,17 @@ def outputs_of(config: Any) -> list[str]:
     return [str(config.id2label[index]) for index in sorted(config.id2label)]
 
 
+def _own_head_in(folder: str) -> dict[str, Tensor]:
+    weights = {}
+    for path in Path(folder).glob("*.safetensors"):
+        with safe_open(path, "pt") as stored:
+            names = [name for name in stored.keys() if name.startswith(_OWN_HEAD)]  # noqa: SIM118
+            weights |= {name.removeprefix(_OWN_HEAD): stored.get_tensor(name) for name in names}
+    return weights
+
+
 def _with_own_head(folder: str, config: Any, head: Head, frozen: bool) -> Network:
-    per_token, width = head in ("TokenClassification", "QuestionAnswering"), config.hidden_size
+    per_token, width = head in _PER_TOKEN, config.hidden_size
     if not frozen and not per_token:
         raise InputError(f"transformers has no {head} head for {config.model_type}: set `frozen: true`")
     has_decoder = config.is_encoder_decoder or any(name.endswith("EncoderModel") for name in config.architectures or ())

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.config.evaluate import EvaluateConfig, TaskConfig
 from orchestrator.config.schema import Config
+from orchestrator.pretrained.steps import pretrained_step
 from orchestrator.steps.step import Step
 from orchestrator.store.inputs import InputFile, find_files
 
@@ -24,7 +25,7 @@ class Trial(NamedTuple):
     """One model on one task, with one seed."""
 
     subject: str
-    """`model` or `baseline`."""
+    """`model`, `baseline` or `teacher`."""
     task: str
     seed: int | None
     """None where nothing is left to chance."""
@@ -36,11 +37,19 @@ class Trial(NamedTuple):
     @property
     def title(self) -> str:
         seed = "" if self.seed is None else f" seed {self.seed}"
-        return f"{self.task}{seed}{' (baseline)' * (self.subject == 'baseline')}"
+        return f"{self.task}{seed}{f' ({self.subject})' * (self.subject != 'model')}"
 
     @property
     def step_name(self) -> str:
         return f"evaluate.{self.subject}.{self.task}.{self.seed or 0}"
+
+    def task_in(self, config: Config) -> TaskConfig:
+        """Only the model is a student. Its teacher learns at the usual rate, and the baseline as the task says."""
+        task = settings_of(config).tasks[self.task]
+        if self.subject == "model" or not task.distillation:
+            return task
+        own = {"epochs": task.distillation.teacher_epochs, "learning_rate": None, "export": True}
+        return task.model_copy(update={"distillation": None} | (own if self.subject == "teacher" else {}))
 
 
 def settings_of(config: Config) -> EvaluateConfig:
@@ -69,23 +78,36 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
     task = evaluate.tasks[name]
     seeds = range(config.seed, config.seed + (task.seeds or evaluate.seeds)) if task.is_random else [None]
     find_inputs, check = cache(partial(find_task_files, task, key)), cache(partial(_check, task, key))
+
+    def step(trial: Trial, *needs: Step) -> Step:
+        return Step(
+            name=trial.step_name,
+            stage="evaluate",
+            kind=TRIAL_KIND,
+            version=1,
+            settings=trial.task_in(config).identity(_ANY_TASK) | {"seed": trial.seed},
+            build="orchestrator.evaluation.dispatch:build",
+            needs=needs,
+            find_inputs=find_inputs,
+            argument=trial,
+            config_key=key,
+            check=check,
+            side_by_side=True,
+        )
+
+    def bring_in(setting: str, source: str) -> Step:
+        return pretrained_step(
+            f"evaluate.{setting}.{name}", source, f"{key}.distillation.{setting}", "evaluate", store=config.store
+        )
+
+    helpers = []
+    if settings := task.distillation:
+        teacher = bring_in("teacher", settings.teacher)
+        helpers.append(step(Trial("teacher", name, config.seed), teacher) if settings.teacher_epochs else teacher)
+        if settings.augment:
+            helpers.append(bring_in("augment_with", settings.augment_with) if settings.augment_with else teacher)
     for subject, model in subjects.items():
-        for seed in seeds:
-            trial = Trial(subject, name, seed)
-            yield Step(
-                name=trial.step_name,
-                stage="evaluate",
-                kind=TRIAL_KIND,
-                version=1,
-                settings=task.identity(_ANY_TASK) | {"seed": seed},
-                build="orchestrator.evaluation.dispatch:build",
-                needs=(model,),
-                find_inputs=find_inputs,
-                argument=trial,
-                config_key=key,
-                check=check,
-                side_by_side=True,
-            )
+        yield from (step(Trial(subject, name, seed), model, *helpers * (subject == "model")) for seed in seeds)
 
 
 def find_task_files(task: TaskConfig, key: str) -> list[InputFile]:

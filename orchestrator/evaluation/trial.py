@@ -6,6 +6,7 @@ import json
 import shutil
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -17,10 +18,11 @@ import torch
 from orchestrator.errors import InputError
 from orchestrator.evaluation.data.dataset import Dataset, read_dataset
 from orchestrator.evaluation.dispatch import MODEL, Order, StatusFile
+from orchestrator.evaluation.distillation import distil
 from orchestrator.evaluation.fine_tuning import fine_tune
 from orchestrator.evaluation.kinds.base import Kind
 from orchestrator.evaluation.kinds.supervised import Supervised
-from orchestrator.evaluation.kinds.table import KINDS
+from orchestrator.evaluation.kinds.table import KINDS, kind_for
 from orchestrator.evaluation.loading import local_folder
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.objectives.randomness import mix
@@ -37,13 +39,18 @@ def run_trial(order: Order) -> dict[str, Any]:
     devices.tune_allocator(device, zero_stage=0)
     torch.manual_seed(int(mix(seed)[0]))
     summary: dict[str, Any] = {"kind": task.kind, "seed": order.trial.seed, "training": None, "tests": {}}
-    with local_folder(order.model) as folder:
-        kind = KINDS[task.kind].open(folder, task, data, seed, device)
+    with ExitStack() as stack:
+        folders = {role: stack.enter_context(local_folder(*place)) for role, place in order.models.items()}
+        chosen = KINDS[task.kind] if task.frozen else kind_for(task.kind, folders["model"])
+        kind = chosen.open(folders["model"], task, data, seed, device)
         if isinstance(kind, Supervised):
             if task.trains:
-                score_of = partial(_score_of, kind, data)
-                summary["training"] = fine_tune(
-                    kind, data, seed, score_of, lambda share, detail: status.write(share * _TRAINING_SHARE, detail)
+                teach = partial(distil, kind, folders) if task.distillation else partial(fine_tune, kind)
+                summary["training"] = teach(
+                    data,
+                    seed,
+                    partial(_score_of, kind, data),
+                    lambda share, text: status.write(share * _TRAINING_SHARE, text),
                 )
             elif data.dev and kind.setup.threshold is not None:
                 kind.develop(data.dev)

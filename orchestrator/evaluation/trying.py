@@ -12,8 +12,8 @@ from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.dispatch import MODEL
 from orchestrator.evaluation.generation import Writer
 from orchestrator.evaluation.kinds.supervised import Setup, Supervised
-from orchestrator.evaluation.kinds.table import KINDS
-from orchestrator.evaluation.language_model import LanguageModel, Query
+from orchestrator.evaluation.kinds.table import kind_for
+from orchestrator.evaluation.language_model import Query, load_language_model
 from orchestrator.evaluation.loading import local_folder
 from orchestrator.steps.result import Result
 from orchestrator.training.devices import likely_device
@@ -28,15 +28,16 @@ def try_task(trial: Result, pretrained: Result | None, texts: list[str]) -> dict
     """With the trial's fine-tuned model, or with `pretrained` where it scored that as it is."""
     name, setup = trial.summary["kind"], dict(trial.summary["setup"])
     settings = {key: setup.pop(key) for key in ("stride", "max_answer_length")}
-    example, kind = _example(name, texts), KINDS[name]
+    example = _example(name, texts)
     model, prefix = (trial, f"{MODEL}/") if trial.summary["training"] else (pretrained, "")
     if model is None:
         raise InputError("the model that this run scored is no longer in the store")
-    assert issubclass(kind, Supervised)
     with local_folder(model, prefix) as folder:
+        kind = kind_for(name, folder)
+        assert issubclass(kind, Supervised)
         task = TaskConfig.model_construct(kind=name, test={}, **settings)
         (prediction,) = kind.restore(folder, task, Setup(**setup), likely_device()).predict([example])
-    if name == "multiple_choice":
+    if name == "multiple_choice" and prediction["prediction"] is not None:
         prediction["option"] = example.options[prediction["prediction"]]
     if name == "tagging" and metrics.are_entity_tags(setup["labels"]):
         found = metrics.entities(prediction["prediction"])
@@ -69,7 +70,7 @@ def _example(kind: str, texts: list[str]) -> Example:
 def try_language_model(model: Result, text: str, new_tokens: int) -> dict[str, Any]:
     """Fills each mask, or continues the text."""
     with local_folder(model) as folder:
-        language = LanguageModel(folder, None, 1, likely_device())
+        language = load_language_model(folder, None, 1, likely_device())
         if language.style != "masked":
             (written,) = Writer(language, new_tokens).write(language.framer.pieces([text.rstrip(" ")]))
             return {"kind": "continuation", "text": text.rstrip(" "), "prediction": written}

@@ -15,6 +15,7 @@ FILES = {
     "sentence-transformers/all-MiniLM-L6-v2": _MODEL,
     "google-bert/bert-base-cased": _TOKENIZER,
     "FacebookAI/roberta-base": _TOKENIZER,
+    "google-bert/bert-base-uncased": _TOKENIZER,
     "google-bert/bert-base-chinese": _TOKENIZER,
     "FacebookAI/xlm-roberta-base": _TOKENIZER,
     "google-t5/t5-small": _TOKENIZER,

@@ -13,7 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation.data.dataset import Dataset
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.kinds.base import Kind, Prediction
-from orchestrator.evaluation.language_model import LanguageModel
+from orchestrator.evaluation.language_model import LanguageModel, load_language_model
 from orchestrator.evaluation.metrics import Metrics
 
 _LARGEST_EXPONENT = 700
@@ -26,7 +26,7 @@ class Unsupervised(Kind):
 
     @classmethod
     def open(cls, folder: str, task: TaskConfig, data: Dataset, seed: int, device: torch.device) -> Self:
-        return cls(task, LanguageModel(folder, task.max_length, task.micro_batch_size, device), data, seed)
+        return cls(task, load_language_model(folder, task.max_length, task.micro_batch_size, device), data, seed)
 
     def pieces(self, texts: Sequence[str]) -> list[list[int]]:
         """Never empty, since no tokens would be likelier than any."""

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from orchestrator.evaluation import metrics
 from orchestrator.evaluation.data.examples import Example
+from orchestrator.evaluation.data.labels import names_in
 from orchestrator.evaluation.framing import Row
 from orchestrator.evaluation.kinds.base import Prediction, sides
 from orchestrator.evaluation.kinds.supervised import Lesson, Supervised, probabilities
@@ -22,7 +23,7 @@ def _by_lesson(scores: Tensor, batch: Mapping[str, Tensor], filler: float) -> Te
     return nn.utils.rnn.pad_sequence(list(scores.split(batch["rows"].tolist())), True, filler)
 
 
-class _Whole(Supervised):
+class Whole(Supervised):
     def rows(self, examples: Sequence[Example]) -> list[list[Row]]:
         """A symmetric pair has a row for each order. The head is linear, so adding scores is adding states."""
         pieces, groups = iter(self.framer.pieces([text for example in examples for text in example.texts])), []
@@ -49,17 +50,15 @@ class _Whole(Supervised):
         raise NotImplementedError
 
 
-class Classification(_Whole):
+class Classification(Whole):
     def target(self, example: Example) -> Sequence[float]:
-        if self.setup.many_labels:
-            return [label in example.label for label in self.setup.labels]
-        return [self.config.label2id[example.label]]
+        names = names_in(example)
+        return [label in names for label in self.setup.labels]
 
     def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
         logits, targets = _by_lesson(scores, batch, 0).sum(1), batch["targets"]
-        if self.setup.many_labels:
-            return functional.binary_cross_entropy_with_logits(logits, targets, reduction="sum")
-        return functional.cross_entropy(logits, targets[:, 0].long(), reduction="sum")
+        compare = functional.binary_cross_entropy_with_logits if self.setup.many_labels else functional.cross_entropy
+        return compare(logits, targets, reduction="sum")
 
     def decide(self, scores: np.ndarray) -> Prediction:
         logits, labels = scores.sum(0), self.setup.labels
@@ -73,7 +72,7 @@ class Classification(_Whole):
         return metrics.of_labels(*sides(examples, predictions), self.setup.positive, self.task.negative)
 
 
-class Regression(_Whole):
+class Regression(Whole):
     outputs = ("score",)
     usual_metrics = ("pearson", "spearman")
 
@@ -95,7 +94,7 @@ class Regression(_Whole):
         return metrics.of_numbers(*sides(examples, predictions))
 
 
-class MultipleChoice(_Whole):
+class MultipleChoice(Whole):
     head: Head = "MultipleChoice"
     outputs = ("score",)
 

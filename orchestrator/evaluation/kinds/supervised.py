@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,7 +24,8 @@ from orchestrator.steps.result import check_format
 
 IGNORED = -100
 
-_SETUP, _SETUP_FORMAT = "task.json", 1
+_SETUP, _SETUP_FORMAT = "orchestrator_task", 1
+"""The key of an exported config.json that holds the `Setup`."""
 
 
 class Lesson(NamedTuple):
@@ -49,6 +48,9 @@ class Setup:
     symmetric: bool = False
     threshold: float | None = None
     """No answer is given when that scores more than this above the best one. None where there always is one."""
+    prefix: str = ""
+    columns: list[str] = field(default_factory=list)
+    """With `prefix`, the words that an encoder-decoder is given beside the texts."""
 
 
 class Supervised(Kind):
@@ -91,7 +93,7 @@ class Supervised(Kind):
                 tokenizer = loading.with_gpt1_tokens(network.model, tokenizer)
         else:
             network = trained_network(folder, config, cls.head)
-            cls._adopt_model(folder, task, data, setup, network)
+            cls._adopt_model(task, data, setup, network)
         kind = cls(task, setup, network, tokenizer, device)
         kind.folder = folder
         return kind
@@ -103,10 +105,9 @@ class Supervised(Kind):
         return cls(task, setup, trained_network(folder, config, cls.head), tokenizer, device)
 
     def save(self, folder: str) -> None:
+        setattr(self.config, _SETUP, {"format": _SETUP_FORMAT, "kind": self.task.kind, **asdict(self.setup)})
         self.network.save(folder)
         self.tokenizer.save_pretrained(folder)
-        described = {"format": _SETUP_FORMAT, "kind": self.task.kind, **asdict(self.setup)}
-        Path(folder, _SETUP).write_text(json.dumps(described, indent=1))
 
     @abstractmethod
     def lessons(self, examples: Sequence[Example]) -> list[Lesson]: ...
@@ -135,14 +136,15 @@ class Supervised(Kind):
         return "multi_label_classification" if setup.many_labels else None
 
     @classmethod
-    def _adopt_model(cls, folder: str, task: TaskConfig, data: Dataset, setup: Setup, network: Network) -> None:
+    def _adopt_model(cls, task: TaskConfig, data: Dataset, setup: Setup, network: Network) -> None:
         """For a model that is scored as it is. The examples get its names for their labels."""
         outputs = outputs_of(network.model.config)
         if cls.outputs and network.head == "SequenceClassification" and len(outputs) != len(cls.outputs):
             raise InputError(f"the model has {len(outputs)} outputs, and {task.kind} needs one: give the task `train`")
-        if (path := Path(folder, _SETUP)).exists():  # It was fine-tuned here.
-            stored = json.loads(path.read_text())
-            check_format(str(path), stored.get("format"), _SETUP_FORMAT)
+        if stored := getattr(network.model.config, _SETUP, None):  # It was fine-tuned here.
+            check_format(f"the model's {_SETUP}", stored.get("format"), _SETUP_FORMAT)
+            if stored["kind"] != task.kind:
+                raise InputError(f"the model was fine-tuned for {stored['kind']}: give the task a `train` file")
             setup.max_length = task.max_length or stored["max_length"]
             setup.symmetric = stored["symmetric"] if task.symmetric is None else task.symmetric
             if setup.threshold is not None:

@@ -9,6 +9,8 @@ from orchestrator.evaluation.kinds.prompt import Prompt
 from orchestrator.evaluation.kinds.relation import Relation
 from orchestrator.evaluation.kinds.sequences import Classification, MultipleChoice, Regression
 from orchestrator.evaluation.kinds.tagging import Tagging
+from orchestrator.evaluation.kinds.text_to_text import USUAL_METRICS, TextToText
+from orchestrator.evaluation.loading import load_config
 
 KINDS: dict[str, type[Kind]] = {
     "classification": Classification,
@@ -21,3 +23,10 @@ KINDS: dict[str, type[Kind]] = {
     "last_word": LastWord,
     "prompt": Prompt,
 }
+
+
+def kind_for(name: str, folder: str) -> type[Kind]:
+    """An encoder-decoder that can write its answer does so. One with a head, or frozen, is used like an encoder."""
+    config = load_config(folder)
+    writes = config.is_encoder_decoder and any("ConditionalGeneration" in one for one in config.architectures or ())
+    return TextToText if writes and name in USUAL_METRICS else KINDS[name]
