@@ -47,7 +47,7 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
 
 
 def _needs_corpus(config: Config) -> bool:
-    learns_from_questions = getattr(config.objective, "questions", None) and config.model.pretrained
+    learns_from_questions = config.objective.kind == "reasoning" and config.model.pretrained
     if (config.train and not learns_from_questions) or config.tokens:
         return True
     if config.tokenizer:

@@ -1,0 +1,240 @@
+"""Files as people save them give the clean file's examples, and a wrong one a message with its file and line."""
+
+import csv
+import gzip
+import io
+import json
+import tempfile
+from pathlib import Path
+from typing import get_args
+
+import pyarrow
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import parquet
+
+from orchestrator.config.evaluate_files import FormatName
+from orchestrator.errors import InputError
+from orchestrator.evaluation.data import files
+from orchestrator.evaluation.data.formats import FORMATS
+from orchestrator.evaluation.data.labels import match_with_model
+from tests.evaluation.helpers import dataset
+
+ROWS = [('"Très bien, she said', "pos"), ("NA", "None"), ('a 5" disk\u2028of "jazz"', "neg")]
+TSV = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(content, name="file.tsv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+def pairs(path, kind="classification", **keys):
+    return [(*one.texts, one.label) for one in dataset(kind, test=path, **keys).tests[""]]
+
+
+def as_csv(rows, **options):
+    stream = io.StringIO()
+    csv.writer(stream, **options).writerows([("text", "label"), *rows])
+    return stream.getvalue()
+
+
+def squad(**question):
+    entry = {"id": "q7", "question": "Who?", "answers": [{"text": "Ada", "answer_start": 7}]} | question
+    return json.dumps({"data": [{"paragraphs": [{"context": "It was Ada.", "qas": [entry]}]}]}, indent=1)
+
+
+def test_the_config_names_every_format():
+    assert set(get_args(FormatName)) == set(FORMATS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TSV.encode("utf-8-sig"),
+        TSV.encode("utf-16"),
+        TSV.replace("\n", "\r\n"),
+        TSV.replace("\n", "\r"),
+        TSV.replace("\n", "\t\n") + "\n\t\n\n",
+        TSV.rstrip(),
+        gzip.compress(TSV.encode()),
+        as_csv(ROWS),
+        as_csv(ROWS, delimiter=";"),
+        as_csv(ROWS, delimiter="\t"),
+        as_csv(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL),
+        "".join(json.dumps({"text": text, "label": label}, ensure_ascii=False) + "\n" for text, label in ROWS),
+        json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=1),
+    ],
+    ids=lambda _: "",
+)
+def test_a_table_reads_the_same_however_it_is_saved(write, content):
+    assert pairs(write(content, "examples")) == ROWS
+
+
+def test_parquet_reads_too(tmp_path):
+    parquet.write_table(pyarrow.table({"sentence": ["good"], "label": [1]}), tmp_path / "part")
+    assert pairs(tmp_path / "part") == [("good", "1")]
+
+
+@given(st.lists(st.text('ab ",;\n\t', min_size=1).filter(str.strip), min_size=1, max_size=5))
+def test_whatever_a_csv_writer_wrote_comes_back(texts):
+    rows = [(text, "x") for text in texts]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "file.csv").write_text(as_csv(rows, lineterminator="\n"))
+        assert pairs(Path(folder, "file.csv"), quotes=True) == rows
+
+
+@given(st.lists(st.text('ab ",', min_size=1).map(lambda text: f'{text}"a'), min_size=1, max_size=5))
+def test_quotes_in_a_tsv_never_join_rows(texts):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "file.tsv").write_text("".join(f"x\t{text}\n" for text in texts))
+        assert pairs(Path(folder, "file.tsv"), columns=["label", "text"]) == [(text, "x") for text in texts]
+
+
+def test_another_encoding_is_asked_for_and_then_read(write):
+    path = write("Dat O\nBelgië B-LOC\n".encode("latin-1"), "ned.train")
+    with pytest.raises(InputError, match=r"ned.train, line 2: .*`encoding`"):
+        pairs(path, "tagging")
+    assert pairs(path, "tagging", encoding="iso-8859-1") == [("Dat", "België", ["O", "B-LOC"])]
+
+
+def test_hashtags_are_words_and_docstart_is_none(write):
+    path = write("-DOCSTART- -X- O\n\n#fun X O\n# X O\n \nEU X B-ORG")
+    assert pairs(path, "tagging") == [("#fun", "#", ["O", "O"]), ("EU", ["B-ORG"])]
+
+
+@pytest.mark.parametrize(
+    ("kind", "entry", "keys", "expected"),
+    [
+        (
+            "multiple_choice",
+            {"article": "Tea.", "questions": ["What?"], "options": [["milk", "tea"]], "answers": ["B"]},
+            {},
+            ("Tea.", "What?", 1),
+        ),
+        (
+            "multiple_choice",
+            {"q": {"stem": "Hot?"}, "list": [{"word": "ice"}, {"word": "tea"}], "right": "tea"},
+            {"text": "q.stem", "options": "list.word", "label": "right"},
+            ("Hot?", 1),
+        ),
+        ("classification", {"question": "Who?", "sentence": "Ada.", "label": True}, {}, ("Who?", "Ada.", "true")),
+        ("classification", {"question1": "a", "question2": "b", "is_duplicate": 0}, {}, ("a", "b", "0")),
+        ("regression", {"text": "a", "score": "2,5"}, {}, ("a", 2.5)),
+        ("tagging", {"tokens": ["EU"], "ner_tags": [3]}, {}, ("EU", ["3"])),
+        ("relation", {"sent": "Ada ran", "start": 0, "end": 3, "labels": ["person"]}, {}, ("Ada ran", ["person"])),
+        (
+            "relation",
+            {"token": ["A", "b"], "subj_start": 0, "subj_end": 0, "obj_start": 1, "obj_end": 1, "relation": "r"},
+            {},
+            ("A b", "r"),
+        ),
+        (
+            "question_answering",
+            {"question": "Who?", "context": "Ada.", "answers": {"text": ["Ada"], "answer_start": [0]}},
+            {},
+            ("Who?", "Ada.", ["Ada"]),
+        ),
+        ("prompt", {"a": "{b}", "label": "x"}, {"template": "{{{a}}} ="}, ("{{b}} =", ["x"])),
+    ],
+)
+def test_other_layouts(write, kind, entry, keys, expected):
+    assert pairs(write(json.dumps(entry), "file.jsonl"), kind, **keys) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("kind", "content", "keys", "message"),
+    [
+        ("classification", TSV, {"text": "txet"}, "line 1: there is no column 'txet'; did you mean 'text'"),
+        ("classification", TSV, {"label": "class"}, "line 2: there is no column 'class'"),
+        ("classification", "gj04\t1\t\tA cat.\ngj04\t0\t*\tCat a.\n", {}, "no header, give its `format`"),
+        ("classification", TSV + "one\ttab\ttoo many\n", {}, "line 5: the row has 3 cells"),
+        ("classification", TSV + "short\n", {}, "line 5: the row has 1 cells"),
+        ("classification", TSV + "unlabelled\t\n", {}, "line 5: the label is empty"),
+        ("classification", 'label,text\n1,fine\n0,"open\n1,more\n', {}, "line 3: a quote opens a cell"),
+        ("classification", 'label,text\n0,"open\n1,more\n1,shut"\n', {}, "line 2: a quote joins this line to line 4"),
+        ("classification", 'text,label\n"open,0\nshut",1\n', {}, "line 2: a quote joins this line to line 3"),
+        ("classification", '{"text": "a", "label": 1}\n\n{"text": "b"}\n', {}, "line 3: there is no column 'label'"),
+        ("classification", '{"text": "a", "label": 1}\n{"text": \n', {}, "line 2: it is not valid JSON"),
+        ("classification", '{"text": "\\ud83d", "label": 1}', {}, "line 1: 'text' holds half of a character"),
+        ("classification", "text\tlabel\n", {}, "has no examples"),
+        ("classification", gzip.compress(TSV.encode())[:-12], {}, "is damaged"),
+        ("regression", "text\tlabel\na\t1,234\n", {}, "line 2: the label '1,234' is no number"),
+        ("regression", "text\tlabel\na\tnan\n", {}, "line 2: the label 'nan' is no number"),
+        ("multiple_choice", '{"text": "a", "options": ["x", "y"], "label": 2}', {}, "line 1: the label '2' is no"),
+        ("tagging", "a N O\nb O\n", {}, "line 2: the line has 2 columns"),
+        ("tagging", "1\ta" + "\t_" * 8 + "\n3\tb" + "\t_" * 8, {}, "line 2: word 2 should come here"),
+        ("relation", '{"text": "a b a", "head": "a", "tail": "b", "label": 1}', {}, "'a' is in the text 2 times"),
+        (
+            "question_answering",
+            squad(answers=[{"text": "Ada", "answer_start": 6}]),
+            {},
+            r"line 8 \(question q7\): the answer 'Ada' is not at offset 6, where the passage has ' Ad'",
+        ),
+        ("question_answering", squad(is_impossible=True), {}, "marked as impossible"),
+        ("question_answering", squad().replace("qas", "qa"), {}, "looks like SQuAD, but lacks 'qas'"),
+        ("prompt", TSV, {"template": "{texts}:"}, "line 2: there is no column 'texts'"),
+        ("prompt", TSV, {"choices": {"pos": "good", "neg": "bad"}}, "line 3: the label 'None' is not among"),
+    ],
+    ids=lambda _: "",
+)
+def test_a_fault_names_its_file_and_line(write, kind, content, keys, message):
+    with pytest.raises(InputError, match=rf"my-file.*{message}") as caught:
+        pairs(write(content, "my-file"), kind, **keys)
+    assert caught.value.key == "task.test"
+
+
+def test_a_label_only_in_the_test_file_is_refused_even_beyond_the_limit(write):
+    train, test = write("a O\nb B-PER\n", "train"), write("a O\n\nb O\nc B-LOC\n", "test")
+    with pytest.raises(InputError, match="test, line 4: the label 'B-LOC' is not among those of the training file"):
+        dataset("tagging", train=train, test=test, limit=1)
+
+
+def test_a_header_does_not_become_a_class(write):
+    train = write("review\tstars\n" + "good\t1\nbad\t0\n" * 10)
+    with pytest.raises(InputError, match="line 1: only this first row has the label 'stars'"):
+        dataset("classification", train=train, test=train, columns=["text", "label"])
+
+
+def test_nothing_is_chosen_on_the_test_file(write):
+    with pytest.raises(InputError, match="has the same examples as `test`"):
+        dataset("classification", train=write(TSV), dev=write(TSV, "copy.tsv"), test=write(TSV))
+
+
+def test_aligned_files_must_be_of_one_length_and_keep_their_blank_lines(write):
+    split = {"path": write("een\n\ndrie\n", "nl"), "references": write("one\ntwo\nthree\n", "en")}
+    assert pairs(split, "prompt", template="{text} =")[2] == ("drie =", ["three"])
+    with pytest.raises(InputError, match="nl, line 3: it has no partner"):
+        pairs(split | {"references": write("one\ntwo\n", "en")}, "prompt")
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused(write, monkeypatch):
+    monkeypatch.setattr(files, "MOST_BYTES", 10_000)
+    with pytest.raises(InputError, match="holds more than"):
+        pairs(write(gzip.compress(TSV.encode() * 1000)))
+
+
+@pytest.mark.parametrize(
+    ("own", "outputs", "expected"),
+    [
+        (["neutral", "ENTAILMENT"], ["entailment", "neutral"], {"ENTAILMENT": "entailment", "neutral": "neutral"}),
+        (["0", "1"], ["NEGATIVE", "POSITIVE"], {"0": "NEGATIVE", "1": "POSITIVE"}),
+        (["1", "2"], ["2", "1", "0"], {"1": "1", "2": "2"}),
+        (["1", "-1"], ["NEGATIVE", "POSITIVE"], "line 2: the label '1' is not among those of the model"),
+        (["0", "2"], ["NEGATIVE", "POSITIVE"], "line 3: the label '2' is not among those of the model"),
+        (["Yes", "yes"], ["yes", "no"], "line 3: .* would all be the model's 'yes'"),
+    ],
+)
+def test_labels_match_a_model_by_name_or_else_by_index(write, own, outputs, expected):
+    path = write("text\tlabel\n" + "".join(f"a\t{label}\n" for label in own))
+    examples = dataset("classification", test=path).tests[""]
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            match_with_model(examples, outputs)
+    else:
+        assert match_with_model(examples, outputs) == expected
