@@ -80,7 +80,7 @@ def distil(
         examples = augmented(examples, language, settings.augment, seed)
     lessons: Sequence[Lesson] = student.lessons(examples)
     if names:  # A regression keeps its own labels, as in the authors' code.
-        scores = np.stack([sum(own) for own in teacher.score_groups(teacher.rows(examples))])  # type: ignore[misc]
+        scores = np.stack([sum(own) for own in teacher.score_groups(teacher.rows(examples))])
         absent = np.full(len(scores), -np.inf)
         ordered = np.stack([scores[:, outputs.index(names[one])] if one in names else absent for one in data.labels], 1)
         lessons = [lesson._replace(target=probabilities(own)) for lesson, own in zip(lessons, ordered, strict=True)]

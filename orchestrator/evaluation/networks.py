@@ -100,7 +100,7 @@ def outputs_of(config: Any) -> list[str]:
 
 
 def _own_head_in(folder: str) -> dict[str, Tensor]:
-    weights = {}
+    weights: dict[str, Tensor] = {}
     for path in Path(folder).glob("*.safetensors"):
         with safe_open(path, "pt") as stored:
             names = [name for name in stored.keys() if name.startswith(_OWN_HEAD)]  # noqa: SIM118

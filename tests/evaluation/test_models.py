@@ -221,6 +221,15 @@ def test_augmented_copies_differ_only_in_words_that_the_masked_model_offers(mode
     assert len(changes) / 400 == pytest.approx(0.4, abs=0.08)
 
 
+@pytest.mark.parametrize(("family", "frozen"), [("bert", False), ("gpt2", False), ("bert", True)])
+def test_bf16_trains_as_fp32_does(models, family, frozen):
+    def losses(precision):
+        model, data = opened(models(family), "question_answering", epochs=2, precision=precision, frozen=frozen)
+        return [line["loss"] for line in fine_tuning.fine_tune(model, data, 0, None, lambda *_: None)["epochs"]]
+
+    assert losses("fp32") != losses("bf16") == pytest.approx(losses("fp32"), rel=0.02)
+
+
 def test_entity_types_are_sets(models):
     examples = [Example(["Ada ran"], ["person", "runner"], spans=[(0, 3)]), Example(["to Rome"], [], spans=[(3, 7)])]
     model, _ = tuned(models("llama"), "relation", examples, epochs=30, learning_rate=1e-2)

@@ -64,6 +64,8 @@ def test_the_config_names_every_format():
         TSV.rstrip(),
         gzip.compress(TSV.encode()),
         as_csv(ROWS),
+        "sep=|\r\n" + as_csv(ROWS, delimiter="|"),
+        TSV.replace("text\tlabel", "Text\tLABEL"),
         as_csv(ROWS, delimiter=";"),
         as_csv(ROWS, delimiter="\t"),
         as_csv(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL),
@@ -136,7 +138,7 @@ def test_hashtags_are_words_and_docstart_is_none(write):
         ),
         (
             "question_answering",
-            {"question": "Who?", "context": "Ada.", "answers": {"text": ["Ada"], "answer_start": [0]}},
+            {"question": "Who?", "context": "Ada.", "answers": {"text": ["Ada"], "answer_start": [0.0]}},
             {},
             ("Who?", "Ada.", ["Ada"]),
         ),

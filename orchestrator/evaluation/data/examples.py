@@ -111,12 +111,18 @@ def _answers(record: Record, layout: Format) -> list[tuple[str, Any]]:
     return [(_text(text, record, "answers"), start) for text, start in pairs if text != ""]
 
 
+def _offset(given: Any) -> int:
+    """-1 for what is none. A spreadsheet or pandas may have made 7 into 7.0."""
+    whole = re.fullmatch(r"(\d{1,12})(\.0*)?", str(given))
+    return int(whole[1]) if whole else -1
+
+
 def _question(record: Record, layout: Format, task: TaskConfig) -> Example:
     (question, passage), answers, spans = _texts(record, layout, 2), _answers(record, layout), []
     if answers and record.fields.get("is_impossible") is True:
         raise record.spot.fault("the question is marked as impossible, and has an answer too")
     for text, given in answers:
-        start = passage.find(text) if given is None else int(given) if str(given).isdecimal() else -1
+        start = passage.find(text) if given is None else _offset(given)
         if start < 0 or passage[start : start + len(text)] != text:
             there = f"is not at offset {given}, where the passage has {passage[max(start, 0) :][: len(text)]!r:.60}"
             raise record.spot.fault(f"the answer {text!r:.60} {'is not in the passage' if given is None else there}")

@@ -42,9 +42,11 @@ class Record:
     """For a sentence with one word on a line, the line of each."""
 
     def find(self, column: str) -> Any:
-        """None when it is missing. `a.b` reaches into a mapping, or into each mapping of a list."""
+        """In any case, or None. `a.b` reaches into a mapping, or into each mapping of a list."""
         if column in self.fields:
             return self.fields[column]
+        if len(alike := [name for name in self.fields if name.lower() == column.lower()]) == 1:
+            return self.fields[alike[0]]
         value: Any = self.fields
         for name in column.split("."):
             if isinstance(value, list) and all(isinstance(entry, dict) and name in entry for entry in value):

@@ -125,12 +125,14 @@ def _container_of(file: File, task: TaskConfig) -> str:
 
 
 def _recognise(record: Record, task: TaskConfig) -> Format:
+    present = {name.lower() for name in record.fields}
+
     def fits(layout: Format) -> bool:
         needed = (*layout.text, *layout.options, *layout.mentions)
         labels = [task.label] if task.label else layout.labels
-        labelled = task.kind in ("perplexity", "last_word") or any(label in record.fields for label in labels)
+        labelled = task.kind in ("perplexity", "last_word") or any(label.lower() in present for label in labels)
         same_text = not task.text or tuple(task.text) == layout.text
-        return bool(needed) and all(name in record.fields for name in needed) and labelled and same_text
+        return bool(needed) and all(name.lower() in present for name in needed) and labelled and same_text
 
     # Line-aligned files may as well be translations as summaries.
     candidates = [layout for layout in (*FORMATS.values(), *_UNNAMED) if layout.container != "story"]

@@ -17,7 +17,7 @@ def read_conll(file: File, columns: Sequence[str]) -> Iterator[Record]:
     """Without `columns`, the first is called `word` and the last `tag`."""
     width = len(columns)
     for block in _blocks(file):
-        rows = []
+        rows: list[tuple[int, list[str]]] = []
         for number, line in block:
             if not rows and _COMMENT.match(line):
                 continue

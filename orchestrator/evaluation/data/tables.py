@@ -25,12 +25,18 @@ def read_table(
     file: File, columns: Sequence[str], wanted: Sequence[str], quotes: bool | None, delimiter: str | None = None
 ) -> Iterator[Record]:
     """`columns` names the cells, unless the first row is a header: one with those names, or all that are `wanted`."""
+    if stated := re.match(r"sep=(.)\n", file.text):  # Excel's way to name the delimiter. The line stays, but blank.
+        file, delimiter = File(file.name, file.text[5:].encode()), stated[1]
     delimiter = delimiter or _delimiter_of(file, columns)
     rows = [(line, cells) for line, cells in _rows(file, delimiter, quotes) if any(map(str.strip, cells))]
     if not rows:
         return
     names, first = list(columns), [cell.strip() for cell in rows[0][1]]
-    if not names or names == first or (wanted and set(wanted) <= set(first)):
+    if (
+        not names
+        or names == first
+        or (wanted and {name.lower() for name in wanted} <= {name.lower() for name in first})
+    ):
         names, header = first, Spot(file.name, rows.pop(0)[0])
         if twice := [name for name in wanted if names.count(name) > 1]:
             raise header.fault(f"two columns are called '{twice[0]}'")
