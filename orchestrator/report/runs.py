@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import cache
 from typing import Any
 
 from orchestrator.config.recipes import recipes
@@ -57,6 +58,7 @@ def _rejects(corpus: Result, reason: str) -> list[dict[str, Any]]:
     return [reject | {"text": reject["text"][:_EXAMPLE_CHARACTERS]} for reject in rejects]
 
 
+@cache
 def _published() -> list[dict[str, Any]]:
     return [
         {

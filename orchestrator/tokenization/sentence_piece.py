@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import sys
 from typing import Any
 
 import sentencepiece
@@ -20,6 +19,8 @@ _ROLES = {"pad": "pad", "unk": "unk", "bos": "cls", "eos": "sep"}
 # The result depends on how sums are split over threads, so this must not follow the machine.
 _TRAINER_THREADS = 8
 _SCORE_GRID = 64
+# The rest of Unicode is surrogates, plain ideographs, private or unassigned.
+_MAY_CHANGE = (range(0x20, 0xD800), range(0xE000, 0x20000), range(0x2F800, 0x30000), range(0xE0000, 0xE1000))
 
 
 def train_sentencepiece(text: str, settings: TokenizerConfig) -> bytes:
@@ -79,7 +80,7 @@ def run_trainer(lines: list[str], **options: Any) -> ModelProto:
 
 def _character_map(settings: TokenizerConfig) -> bytes:
     """Puts the casing into `tokenizer.model` itself, so that it too gives the ids of training."""
-    characters = [chr(point) for point in range(ord(" "), sys.maxunicode + 1) if not 0xD800 <= point < 0xE000]
+    characters = [chr(point) for points in _MAY_CHANGE for point in points]
     normal = normalize("\n".join(characters), settings).split("\n")
     rules = [(before, after) for before, after in zip(characters, normal, strict=True) if before != after]
     compiled = sentencepiece.SentencePieceNormalizer(norm_map=rules).serialized_model_proto()

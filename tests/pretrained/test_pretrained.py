@@ -55,7 +55,7 @@ def test_a_folder_is_identified_by_content_and_only_safe_files_are_taken(folder,
     for name in ("pytorch_model.bin", "modeling.py", "README.md"):
         (moved / name).write_text("other")
     assert fingerprint(moved) == fingerprint(folder)
-    assert set(fetch(moved, tmp_path / "all").files) == {path.name for path in folder.iterdir()}
+    assert set(fetch(moved, tmp_path / "all").files) == {path.name for path in folder.glob("*.*")}
     assert "model.safetensors" not in fetch(moved, tmp_path / "few", weights=False).files
     (moved / "config.json").write_text("\ufeff" + (moved / "config.json").read_text())
     assert fingerprint(moved) != fingerprint(folder)

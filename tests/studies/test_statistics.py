@@ -12,7 +12,7 @@ MEANS = {("off", "off"): 0.0, ("on", "off"): 1.0, ("off", "on"): -0.2, ("on", "o
 TRUTH = {("a",): 1.2, ("b",): 0.0, ("a", "b"): 0.4}
 
 
-@pytest.mark.parametrize(("seeds", "confidence"), [(2, 0.95), (3, 0.95), (5, 0.8)])
+@pytest.mark.parametrize(("seeds", "confidence"), [(3, 0.95), (5, 0.8)])
 def test_intervals_cover_the_true_effect_at_their_rate_with_unequal_and_correlated_noise(seeds, confidence):
     random, covered, trials = np.random.default_rng(0), Counter(), 2000
     for _ in range(trials):

@@ -21,7 +21,15 @@ class Counting(InProcess):
     def __init__(self, ranks=2, stop_after=None):
         super().__init__(ranks)
         self.started = self.running = self.most = 0
-        self.stop_after, self.guard = stop_after, threading.Lock()
+        self.stop_after, self.guard, self.worker = stop_after, threading.Lock(), threading.Lock()
+
+    def map(self, *arguments):
+        with self.worker:  # On a cluster these are processes apart. `from_pretrained` is not safe in threads.
+            return list(super().map(*arguments))
+
+    def call(self, *arguments):
+        with self.worker:
+            return super().call(*arguments)
 
     def run_ranks(self, *arguments):
         with self.guard:

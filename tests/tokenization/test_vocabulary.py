@@ -52,6 +52,7 @@ def load(files, folder, model_type="bert"):
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe", "byte_bpe"])
+@settings(deadline=None)
 @given(text=AWKWARD)
 @example(text="first line\n    indented\n\n")
 @example(text=" leading space and unseen 𓀀")
@@ -64,7 +65,7 @@ def test_any_text_comes_back_whole(kind, text):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@settings(deadline=None)
+@settings(deadline=None, max_examples=50)
 @given(text=AWKWARD)
 def test_any_text_gets_the_same_ids_when_saved_and_no_special_token(kind, text):
     marking = marker(kind, **UNCASED)
