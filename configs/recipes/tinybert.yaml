@@ -1,3 +1,5 @@
+# This is the general phase. For the task phase, give a task of `evaluate`
+#   distillation: {teacher: google-bert/bert-base-uncased, augment: 20}
 published:
   title: TinyBERT with 4 layers
   citation: "Jiao et al. 2020, TinyBERT: Distilling BERT for Natural Language Understanding; huawei-noah/Pretrained-Language-Model"

@@ -8,10 +8,12 @@ from __future__ import annotations
 import json
 from typing import Any
 
+from pydantic import TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from orchestrator.config.choice import Choice
 from orchestrator.config.schema import Config
+from orchestrator.config.sources import SOURCE_CONFIGS, SourceConfig
 
 # Editors read YAML's core schema, in which `1_000` is text.
 _SPELT_NUMBER = {"type": "string", "pattern": r"^[-+]?[0-9][0-9_.]*([eE][-+]?[0-9]+)?$"}
@@ -31,9 +33,6 @@ class _ForEditors(GenerateJsonSchema):
     def str_schema(self, schema: Any) -> dict[str, Any]:
         return {"type": ["string", "number"]}
 
-    def tagged_union_schema(self, schema: Any) -> dict[str, Any]:
-        return {"anyOf": [self.generate_inner(choice) for choice in schema["choices"].values()]}
-
     def function_before_schema(self, schema: Any) -> dict[str, Any]:
         """These validators spell out short forms, such as one path for a list of them."""
         inner = super().function_before_schema(schema)
@@ -41,6 +40,9 @@ class _ForEditors(GenerateJsonSchema):
         return inner if is_for_every_field or "properties" in inner else {"anyOf": [inner, _SCALAR]}
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
+        if schema["cls"] is SourceConfig:  # A validator chooses among its subclasses.
+            kinds = (TypeAdapter(kind).core_schema for kind in SOURCE_CONFIGS.values())
+            return {"anyOf": [self.generate_inner(kind) for kind in kinds]}
         section, found = schema["cls"], super().model_schema(schema)
         found.pop("required", None)
         for name, field in found["properties"].items():

@@ -59,8 +59,8 @@ def test_an_s3_store_that_cannot_be_used(tmp_path, s3_server, fault):
         "no credentials": {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": "", "HOME": str(tmp_path)},
     }[fault]
     result = orchestrator("run", "quickstart", "store=s3://absent/store", cwd=tmp_path, env=environment)
-    assert result.returncode == 2
-    assert "store: s3://absent/store cannot be" in result.stderr
+    assert result.returncode == (75 if fault == "no server" else 2)  # A launcher tries again after 75.
+    assert "s3://absent/store cannot be" in result.stderr
     assert "Traceback" not in result.stderr
 
 

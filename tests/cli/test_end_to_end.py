@@ -36,7 +36,7 @@ train: {{steps: 10, batch_size: 8, sequence_length: 64, workers: 2, zero_stage: 
     first = orchestrator("run", "web.yaml", "--json", cwd=tmp_path)
     stages = first.json["stages"]
     assert first.json["run"] == f"{bucket}/models/runs/web"
-    assert list(stages) == ["corpus", "tokenizer", "tokens", "train", "export"]
+    assert list(stages) == ["corpus", "tokenizer", "tokens", "train", "export", "report"]
     assert first.left_behind == []
     assert all(line.split(":")[0] in [*stages, "starting Ray"] for line in first.stderr.splitlines()), first.stderr
 
@@ -58,7 +58,7 @@ train: {{steps: 10, batch_size: 8, sequence_length: 64, workers: 2, zero_stage: 
     second = orchestrator(
         "run", "web.yaml", cwd=tmp_path, command=(sys.executable, "-X", "importtime", "-m", "orchestrator")
     )
-    assert second.stderr.count("already in the store") == 5
+    assert second.stderr.count("already in the store") == 6
     assert "ray" not in {line.rpartition("|")[2].strip() for line in second.stderr.splitlines()}
     for expected in ("documents read", "unigram loss", "[MASK]", f"Model: {stages['export']['url']}"):
         assert expected in second.stdout

@@ -9,6 +9,8 @@ from orchestrator.config.loading import shipped_configs
 from orchestrator.config.reference import _keys_of_sections, _sections, reference
 from tests.support.ranks import ROOT
 
+EDITOR = jsonschema.Draft202012Validator(json_schema())
+
 
 def test_the_reference_page_is_current():
     assert (ROOT / "docs" / "config-keys.md").read_text() == reference(), "run `make reference`"
@@ -25,12 +27,12 @@ def test_every_setting_is_documented():
 
 
 def test_the_json_schema_is_current():
-    assert json.loads((ROOT / "docs" / "config.schema.json").read_text()) == json_schema(), "run `make reference`"
+    assert json.loads((ROOT / "docs" / "config.schema.json").read_text()) == EDITOR.schema, "run `make reference`"
 
 
 @pytest.mark.parametrize("name", [name for name, path in shipped_configs().items() if path.parent.name != "studies"])
 def test_an_editor_accepts_every_shipped_config(name):
-    jsonschema.validate(yaml.safe_load(shipped_configs()[name].read_text()), json_schema())
+    EDITOR.validate(yaml.safe_load(shipped_configs()[name].read_text()))
 
 
 @pytest.mark.parametrize(
@@ -39,4 +41,4 @@ def test_an_editor_accepts_every_shipped_config(name):
 )
 def test_an_editor_marks_a_mistake(text):
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(yaml.safe_load(text), json_schema())
+        EDITOR.validate(yaml.safe_load(text))

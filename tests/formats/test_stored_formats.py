@@ -21,6 +21,6 @@ def test_an_old_store_opens_whole_and_its_run_resumes(tmp_path, version):
     assert all(len(file.read()) == file.size for result in results for file in result.files.values())
 
     outcome = execute(orchestrator.load(project / "config.yaml"))
-    assert [name for name, stage in outcome.stages.items() if not stage["cached"]] == ["train", "export"]
+    assert [name for name, stage in outcome.stages.items() if not stage["cached"]] == ["train", "export", "report"]
     assert outcome.stages["train"]["resumed_from"] == 2
     assert outcome.column("loss") == pytest.approx(LOSSES[version], rel=1e-4)

@@ -32,6 +32,7 @@ train: {steps: 4, batch_size: 2, sequence_length: 16, precision: fp32, max_resta
 checkpoint: {every_steps: 2}
 """
 ALL = ["extract-0", "corpus", "tokenizer", "tokens", "train", "export"]
+AFTER_TOKENS = ["train", "export", "report"]
 WORDS = "the quick brown fox jumps over lazy dogs while seven wizards box and vex a jolly knight".split()  # noqa: SIM905
 
 
@@ -62,7 +63,9 @@ def snapshot(folder):
 
 def test_golden_fingerprints(project):
     """If this fails, stored work would be built again. Mark a new key `AddedLater`, or raise the step's version."""
-    assert fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]") == {
+    found = fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]")
+    del found["report"]  # It is made in a moment.
+    assert found == {
         "extract-0": "d1bdeffa4ba993f988a4",
         "corpus": "48f228f99fc548ba07e2",
         "tokenizer": "4cc6d67a7019d205b6b7",
@@ -88,7 +91,11 @@ def test_golden_fingerprints(project):
         ("train.batch_size=3", "train"),
         ("model.dropout=0.2", "train"),
         ("objective.unit=word", "train"),
+        ("objective.input_format=full_sentences", "train"),
+        ("objective.masked_share=0.7", "train"),
+        ("train.phases=[{share: 1, length_share: 0.5}]", "train"),
         ("objective.kind=mlm", None),
+        ("reasons={seed: No reason.}", None),
         ("train.learning_rate=0.0001", None),
         ("name=other", None),
         ("store=elsewhere", None),
@@ -123,7 +130,7 @@ def test_content_identifies_a_file_and_neither_place_nor_time_does(project, tmp_
 
 def test_a_second_run_does_nothing_even_in_a_moved_store(project, tmp_path):
     first = execute(load(project))
-    assert [stage["cached"] for stage in first.stages.values()] == [False] * 5
+    assert [stage["cached"] for stage in first.stages.values()] == [False] * 6
     files = snapshot(project / "store")
     assert all(stage["cached"] for stage in execute(load(project), compute="no cluster").stages.values())
     assert snapshot(project / "store") == files
@@ -132,8 +139,8 @@ def test_a_second_run_does_nothing_even_in_a_moved_store(project, tmp_path):
     shutil.rmtree(moved / "store" / "extract")  # Raw text may be thrown away once the corpus is built.
     changed = load(moved, "train.learning_rate=1e-3")
     reasons = {stage: entry["reason"] for stage, entry in forecast(changed)["stages"].items() if not entry["cached"]}
-    assert reasons == dict.fromkeys(["train", "export"], "train.learning_rate changed from 0.0001 to 0.001")
-    assert [name for name, stage in execute(changed).stages.items() if not stage["cached"]] == ["train", "export"]
+    assert reasons == dict.fromkeys(AFTER_TOKENS, "train.learning_rate changed from 0.0001 to 0.001")
+    assert [name for name, stage in execute(changed).stages.items() if not stage["cached"]] == AFTER_TOKENS
 
 
 def test_a_new_filter_reads_no_source_again_and_a_new_file_is_named(project):
@@ -164,7 +171,7 @@ def test_an_unfinished_run_resumes_whatever_happened_to_its_sources(cut_off, cha
 def test_an_unfinished_run_needs_neither_its_sources_nor_their_raw_text(cut_off):
     for folder in ("data", "store/extract"):
         shutil.rmtree(cut_off / folder)
-    assert [planned.step.name for planned in make_plan(load(cut_off)).missing] == ["train", "export"]
+    assert [planned.step.name for planned in make_plan(load(cut_off)).missing] == AFTER_TOKENS
     with pytest.raises(InputError, match="no file matches"):
         make_plan(load(cut_off, "corpus.dedup=[]"))
 

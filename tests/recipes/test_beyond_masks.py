@@ -42,7 +42,8 @@ def small(tmp_path_factory):
         own = [f"objective.questions={folder}/questions.jsonl"] if name == "kagnet" else []
         if name in ("distilbert", "tinybert"):
             teacher = execute(orchestrator.load("bert", [*common, "train.workers=1"]), until="export")
-            own = [f"objective.teacher={teacher.config.run_url}"]
+            keys = ["objective", *["evaluate.tasks.sentiment.distillation"] * (name == "tinybert")]
+            own = [f"{key}.teacher={teacher.config.run_url}" for key in keys]
         if name not in outcomes:
             outcomes[name] = resumes_as_unbroken(orchestrator.load(f"small-{name}", [*common, *HOW[name], *own]))
         return outcomes[name]

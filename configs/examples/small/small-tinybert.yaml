@@ -9,4 +9,5 @@ evaluate:
       kind: classification
       train: ../../../../shared/data/tasks/sst2/train.tsv.gz
       test: ../../../../shared/data/tasks/sst2/dev.tsv.gz
-      train_limit: 2000
+      train_limit: 500
+      distillation: {teacher: google-bert/bert-base-uncased, teacher_epochs: 1, layer_epochs: 1, augment: 1}
