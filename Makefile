@@ -2,9 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 SERVICES ?= .services
 BIN := $(VENV)/bin
-export WEED := $(abspath $(SERVICES))/bin/weed
+export SERVICES_BIN := $(abspath $(SERVICES))/bin
+CONDA_PACKAGES := seaweedfs=4.18 etcd=3.4 kubernetes-server=1.34 kubernetes-client=1.34
+DEBIAN_PACKAGES := slurm-wlm munge iproute2 chromium
 
-.PHONY: install demo test models test-cluster check services bench bench-training bench-corpus reference
+.PHONY: install demo test models test-cluster check services debian-packages bench bench-training bench-corpus reference
 
 install: $(VENV)/.installed
 
@@ -31,11 +33,19 @@ check: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-services: $(WEED)
+# Installs only. Each test starts what it needs, in a network of its own.
+services: $(SERVICES_BIN)/kube-apiserver debian-packages
 
-$(WEED):
-	@command -v micromamba >/dev/null || { echo "SeaweedFS is installed with micromamba, which is not on PATH"; exit 1; }
-	micromamba create --yes --quiet --prefix $(abspath $(SERVICES)) --channel conda-forge seaweedfs=4.18
+$(SERVICES_BIN)/kube-apiserver:
+	@command -v micromamba >/dev/null || { echo "The services are installed with micromamba, which is not on PATH"; exit 1; }
+	micromamba $(if $(wildcard $(SERVICES)/conda-meta),install,create) --yes --quiet --prefix $(abspath $(SERVICES)) \
+		--override-channels --channel conda-forge $(CONDA_PACKAGES)
+
+debian-packages:
+	@if ! dpkg --status $(DEBIAN_PACKAGES) >/dev/null 2>&1; then \
+		[ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null || { echo "Without root and apt-get, the tests that need $(DEBIAN_PACKAGES) may be skipped"; exit 0; }; \
+		apt-get update --quiet=2 && DEBIAN_FRONTEND=noninteractive apt-get install --yes --quiet=2 --no-install-recommends $(DEBIAN_PACKAGES); \
+	fi
 
 bench: bench-training bench-corpus
 
@@ -45,7 +55,8 @@ bench-training: install
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.batches
 	$(BIN)/python -m benchmarks.fine_tuning
-	$(MAKE) services
+	$(BIN)/python -m benchmarks.effects
+	$(MAKE) $(SERVICES_BIN)/kube-apiserver
 	$(BIN)/python -m benchmarks.checkpoints
 
 bench-corpus: install
@@ -58,3 +69,4 @@ bench-corpus: install
 
 reference: install
 	$(BIN)/python -m orchestrator.config.reference > docs/config-keys.md
+	$(BIN)/python -m orchestrator.config.json_schema > docs/config.schema.json

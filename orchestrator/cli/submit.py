@@ -31,16 +31,15 @@ def submit(
 ) -> None:
     """Run a config or a study on a cluster, through Ray Jobs, SLURM or Kubernetes."""
     from orchestrator.config.cluster_loading import load_profile
+    from orchestrator.launch.work import load_work
 
-    profile = load_profile(cluster)
+    profile, work = load_profile(cluster), load_work(config, overrides, until, restart)
 
     from orchestrator.cli.terminal import watching
     from orchestrator.launch import submitting
     from orchestrator.launch.following import LogReader
-    from orchestrator.launch.work import load_work
     from orchestrator.store.folder import Folder
 
-    work = load_work(config, overrides, until, restart)
     address = work.address
     if dry_run:
         text = submitting.dry_run(work, profile)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.launch.order import Order
-from orchestrator.pipeline.running import Run
-from orchestrator.steps.step import Step
 from orchestrator.studies.study import Study
-from orchestrator.studies.sweeping import Sweep
+
+if TYPE_CHECKING:  # A mistake in the config should not wait for these to load.
+    from orchestrator.pipeline.running import Run
+    from orchestrator.steps.step import Step
+    from orchestrator.studies.sweeping import Sweep
 
 Resolve = Callable[[Config], dict[str, Any]]
 
@@ -37,6 +39,8 @@ class OneRun:
         return Order("run", resolve(self.config), self.address, launcher, until=self.until, restart=self.restart)
 
     def invocation(self) -> Run:
+        from orchestrator.pipeline.running import Run
+
         return Run(self.config, self.until, self.restart)
 
     def checked_steps(self) -> list[Step] | None:
@@ -68,6 +72,8 @@ class OneStudy:
         return Order("sweep", self.study.to_dict(resolve), self.address, launcher, restart=self.restart)
 
     def invocation(self) -> Sweep:
+        from orchestrator.studies.sweeping import Sweep
+
         return Sweep(self.study, self.restart, data_only=self.until is not None)
 
     def checked_steps(self) -> list[Step] | None:
@@ -82,12 +88,13 @@ Work = OneRun | OneStudy
 def load_work(name: str, overrides: Iterable[str] | None, until: str | None, restart: bool) -> Work:
     from orchestrator.config.loading import load
     from orchestrator.config.study import is_study
-    from orchestrator.studies.loading import load_study
 
     if not is_study(name):
         return OneRun(load(name, overrides), until, restart)
     if until:
         raise InputError("--until is for a config: a study runs to its end")
+    from orchestrator.studies.loading import load_study
+
     return OneStudy(load_study(name, overrides), None, restart)
 
 

@@ -67,7 +67,7 @@ class Started:
     def wait(self, timeout=600):
         return self.process.wait(timeout)
 
-    def wait_until(self, condition, timeout=300):
+    def wait_until(self, condition, timeout=600):
         """Returns the first true value of `condition()`."""
         deadline = time.monotonic() + timeout
         while not (value := condition()):

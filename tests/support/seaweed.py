@@ -1,4 +1,4 @@
-"""A real S3 server on loopback."""
+"""A real S3 server on this machine."""
 
 import json
 import os
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tests.support.ranks import ROOT, free_port
 
-WEED = Path(os.environ.get("WEED", ROOT / ".services" / "bin" / "weed"))
+SERVICES = Path(os.environ.get("SERVICES_BIN", ROOT / ".services" / "bin"))
+WEED = SERVICES / "weed"
 CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "test-key-id",
     "AWS_SECRET_ACCESS_KEY": "test-secret-key",
@@ -19,7 +20,7 @@ BUCKET = "s3://models"
 
 
 @contextmanager
-def seaweedfs(folder):
+def seaweedfs(folder, ip="127.0.0.1"):
     """Yields the environment with which a client reaches `BUCKET`."""
     import boto3
     from botocore.config import Config
@@ -34,8 +35,8 @@ def seaweedfs(folder):
     }
     options = {
         "dir": folder,
-        "ip": "127.0.0.1",
-        "ip.bind": "127.0.0.1",
+        "ip": ip,
+        "ip.bind": ip,
         "s3.config": f"{folder}/identities.json",
         **ports,
     }
@@ -43,7 +44,7 @@ def seaweedfs(folder):
     with open(Path(folder, "weed.log"), "w") as log:
         command = [WEED, "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
         server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
-    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    endpoint = f"http://{ip}:{ports['s3.port']}"
     once = Config(retries={"total_max_attempts": 1}, request_checksum_calculation="when_required")
     client = boto3.client(
         "s3", region, endpoint_url=endpoint, aws_access_key_id=key, aws_secret_access_key=secret, config=once

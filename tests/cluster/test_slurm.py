@@ -1,0 +1,119 @@
+"""Real SLURM on two machines that share one folder."""
+
+import json
+import subprocess
+
+import pytest
+
+from orchestrator.launch.observing import status_of
+from orchestrator.steps.lock import find_training
+from orchestrator.store.folder import Folder
+from orchestrator.training.metrics import read_metrics
+from tests.cluster.conftest import need
+from tests.cluster.machines import machines, until
+from tests.cluster.services import QUICK_TO_PLAN, start_slurm
+from tests.support.command import Started, orchestrator
+from tests.support.training import SMALL
+
+pytestmark = [pytest.mark.cluster, pytest.mark.ray]
+
+AWKWARD = 'it\'s $(touch hacked) `id` "a" #b %j \\ é'
+STEPS = 300
+
+
+@pytest.fixture(scope="module")
+def slurm(network, tmp_path_factory):
+    """The shared folder, and the two machines."""
+    need("slurmctld", "slurmd", "sbatch", "munged")
+    shared = tmp_path_factory.mktemp("shared")
+    network.setenv("SLURM_CONF", str(shared / "slurm.conf"))
+    with machines(tmp_path_factory.mktemp("machines"), [shared]) as add_machine:
+        nodes = [add_machine(), add_machine()]
+        start_slurm(shared, *nodes)
+        yield shared, nodes
+
+
+def tool(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def profile(folder, **keys):
+    usual = {"kind": "slurm", "interface": "eth0", "save_seconds": 30, "env": {"TMPDIR": "/tmp", "HOME": "/tmp/home"}}
+    path = folder / f"profile-{len(list(folder.glob('profile-*')))}.yaml"
+    path.write_text(json.dumps(usual | keys))
+    return "--cluster", path
+
+
+def test_what_slurm_would_refuse_is_refused_before_any_job_is_queued(slurm):
+    shared, _ = slurm
+    cluster = profile(shared, cpu={}, gpu={"partition": "missing", "gpus": 0})
+    refused = orchestrator("submit", *QUICK_TO_PLAN, *cluster, cwd=shared)
+    assert (refused.returncode, "invalid partition" in refused.stderr) == (2, True), refused.stderr
+    assert tool("squeue", "--noheader") == ""
+
+
+def test_cancel_takes_both_queued_jobs_away(slurm):
+    shared, _ = slurm
+    cluster = profile(shared, cpu={}, gpu={"gpus": 0}, options=["--hold", f"--comment={AWKWARD}"])
+    submitted = orchestrator("submit", *QUICK_TO_PLAN, *cluster, "--json", cwd=shared).json
+    assert tool("squeue", "--noheader", "--format=%k").splitlines() == [AWKWARD] * 2
+    assert status_of(Folder(submitted["run"]))["state"] == "queued"
+    assert orchestrator("cancel", submitted["run"], cwd=shared).returncode == 0
+    assert tool("squeue", "--noheader") == ""
+    assert status_of(Folder(submitted["run"]))["state"] == "cancelled"
+
+
+def test_a_job_saves_and_is_requeued_at_its_time_limit_and_on_preemption(slurm, workshop):
+    shared, nodes = slurm
+    (shared / "small.yaml").write_text(SMALL)
+    settings = (f"train={{steps: {STEPS}, workers: 2, zero_stage: 2}}", "model.dropout=0.1")
+    one_cpu = {"cpus": 1, "memory": "3G", "time": "20:00"}
+    cluster = profile(shared, cpu=one_cpu, gpu=one_cpu | {"nodes": 2, "gpus": 0})
+    run = Folder(f"{shared}/store/runs/{AWKWARD}")
+    arguments = ("submit", "small.yaml", *settings, f"name={json.dumps(AWKWARD)}", *cluster, "--wait", "--json")
+
+    def output():
+        return "".join(path.read_text() for path in sorted(shared.glob("it-s-*.out")))
+
+    def training_after(starts):
+        until(lambda: waiting.process.poll() is not None or output().count("\ntrain\n") == starts, 600, output)
+        assert waiting.process.poll() is None, waiting.stderr + output()
+
+    def requeued(times):
+        until(lambda: f"Restarts={times}" in tool("scontrol", "show", "job", job), 300, output)
+        until(lambda: tool("squeue", "-h", "-j", job, "-o", "%T") != "COMPLETING\n")
+        status = status_of(run)
+        assert status["state"] in ("queued", "starting"), output()
+        assert 0 < status["step"] == status["last_checkpoint"] < STEPS, output()
+        return status["step"]
+
+    with Started(*arguments, cwd=shared) as waiting:
+        waiting.wait_until(lambda: "Ray is up on 2 × 1 CPUs" in output())
+        job = status_of(run)["job"]["ids"][-1]
+
+        # A second job on the same two machines starts and ends while the first is under way.
+        beside = profile(shared, cpu=one_cpu | {"nodes": 2})
+        other = ("submit", "small.yaml", "name=other", "store=other", "--until", "corpus", *beside, "--json")
+        other_run = Folder(orchestrator(*other, cwd=shared).json["run"])
+        until(lambda: all(len(node.processes("raylet/raylet")) == 2 for node in nodes), 300, output)
+        until(lambda: status_of(other_run)["state"] == "finished", 300, lambda: status_of(other_run))
+
+        training_after(1)
+        assert all(len(node.processes("RayTrainWorker")) == 1 for node in nodes)
+        tool("scancel", "--batch", "--signal=USR1", job)  # What `--signal` sends before the time limit.
+        first = requeued(1)
+
+        training_after(2)
+        tool("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+        second = requeued(2)
+        assert waiting.wait() == 0, waiting.stderr + output()
+
+    assert [f"resuming from step {step}\n" in waiting.stderr for step in (first, second)] == [True, True]
+    assert "a worker failed" not in output()
+    assert len(waiting.json["job_ids"]) == 2
+    until(lambda: tool("squeue", "--noheader") == "")
+    assert "JobState=COMPLETED" in tool("scontrol", "show", "job", job)
+    assert [(node.processes("ray"), list(node.disk.glob("ray-*"))) for node in nodes] == [([], [])] * 2
+    assert not (shared / "hacked").exists()
+    losses = [line["loss"] for line in read_metrics(find_training(run.url))]
+    assert losses == workshop.train(*settings).column("loss")
