@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from orchestrator.corpus.inputs import Input
 from orchestrator.errors import InputError
@@ -23,6 +25,8 @@ from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.tensors import view_tensors
 from orchestrator.tokenization.cutting import open_cutter
 from orchestrator.tokenization.special import Vocabulary
+
+_NAMES_AT_ONCE = 10_000
 
 
 def build(job: Job) -> dict[str, Any]:
@@ -42,9 +46,19 @@ def _join(
 ) -> dict[str, int]:
     names, vocabulary = json.loads(learnt.files[graph.NAMES].read()), Vocabulary(**tokenizer.summary["vocabulary"])
     cut, entity_of = open_cutter(tokenizer.files, vocabulary), dict[int, int]()
-    for name, entity in _spellings(_entities_by_name(names["entities"], tables, anchors), inflected):
-        for pieces in {tuple(cut(text).ids.tolist()) for text in (name, f" {name}")}:
-            if 0 < len(pieces) <= LONGEST_NAME and vocabulary.unk not in pieces:
+    encoder, special = Tokenizer.from_buffer(tokenizer.files["tokenizer.json"].read()), set(vocabulary.special)
+    encoder.no_padding()
+    # Spellings that this tokenizer cannot tell apart would only take time.
+    is_cased, sees_spaces = (cut("a").ids.tolist() != cut(other).ids.tolist() for other in ("A", " a"))
+    spellings = (
+        (space + name, entity)
+        for name, entity in _spellings(_entities_by_name(names["entities"], tables, anchors), is_cased, inflected)
+        for space in ("", " ")[: 1 + sees_spaces]
+    )
+    while batch := list(itertools.islice(spellings, _NAMES_AT_ONCE)):
+        encoded = encoder.encode_batch_fast([name for name, _ in batch], add_special_tokens=False)
+        for (_, entity), pieces in zip(batch, (name.ids for name in encoded), strict=True):
+            if 0 < len(pieces) <= LONGEST_NAME and special.isdisjoint(pieces):
                 entity_of.setdefault(hash_of(pieces), entity)
     if not entity_of:
         raise InputError("names none of the entities in knowledge.triples", "knowledge.aliases")
@@ -77,14 +91,14 @@ def _entities_by_name(entities: list[str], tables: list[Input], anchors: list[St
     return named
 
 
-def _spellings(named: Mapping[str, int], inflected: bool) -> Iterator[tuple[str, int]]:
+def _spellings(named: Mapping[str, int], cased: bool, inflected: bool) -> Iterator[tuple[str, int]]:
     """The names as they are come first, so that they win over a form of another name."""
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
     kept = {name: entity for name, entity in named.items() if len(name) > 1 and name.lower() not in ENGLISH_STOP_WORDS}
     yield from kept.items()
     for name, entity in kept.items():
-        forms = {name.title(), name[0].upper() + name[1:]}
+        forms = {name.title(), name[0].upper() + name[1:]} if cased else set()
         if inflected:  # English endings, in place of a lemmatiser. A form that is no word never matches.
             first, space, rest = name.partition(" ")
             stem = first.removesuffix("e")

@@ -18,6 +18,8 @@ from orchestrator.knowledge.paths import MOST_PATHS, PathFinder
 from orchestrator.knowledge.reading import read_aliases, read_triples
 from orchestrator.steps.result import Result
 from orchestrator.store.inputs import find_files
+from orchestrator.tokenization.cutting import open_cutter
+from orchestrator.tokenization.special import Vocabulary
 from tests.support.shared import shared_data
 
 TRIPLES = "Zoë\tknows\tQ2\nQ2\tlives in\tSt. Gallen\n"
@@ -123,9 +125,6 @@ def test_paths_are_the_best_of_all_simple_paths_of_up_to_three_hops(seed):
 
 
 def test_names_come_from_a_table_and_from_wikipedias_links(workshop, tmp_path):
-    from orchestrator.tokenization.cutting import open_cutter
-    from orchestrator.tokenization.special import Vocabulary
-
     (tmp_path / "triples").write_text("Q90\tcapital of\tQ142\nQ64\tcapital of\tQ183\n")
     (tmp_path / "names").write_text("Paris\tQ90\nFrance\tQ142\nthe\tQ64\nAtlantis\tQ0\n")
     links = "[[France|the Republic]] [[France#Name|the Republic]] [[Paris|the Republic]] [[paris|Lutetia]] [[File:x|y]]"

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import orchestrator
 from orchestrator.models.own.elmo import ElmoConfig, ElmoModel
 from orchestrator.models.own.spelling import PADDING, WORD_END, WORD_START, Speller
 from orchestrator.objectives.both_ways import BothWaysLoss
@@ -27,8 +28,6 @@ def learner():
 
 
 def batch_of(*texts):
-    import orchestrator
-
     objective = objective_of(orchestrator.load("elmo", SHRUNK), Vocabulary(13))
     vars(objective)["_speller"] = Speller(PIECES, SPECIAL, 12)
     tokens = np.array([[*text, *[0] * (8 - len(text))] for text in texts])

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import orchestrator
 from orchestrator.errors import InputError
+from orchestrator.objectives.masking import choose
 from orchestrator.objectives.table import objective_of
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import Folder
@@ -99,8 +100,6 @@ def test_words_go_whole_and_specials_never_in_every_combination(text, seed, unit
 
 
 def test_ngrams_have_alberts_lengths(text):
-    from orchestrator.objectives.masking import choose
-
     # Rows so long that runs seldom touch, and that the budget seldom cuts one short.
     everywhere = np.ones((20, 100_000), bool)
     chosen = choose(everywhere, everywhere, np.arange(20, dtype=np.uint64), 0.004, longest=3)

@@ -12,7 +12,7 @@ SHRUNK = (
 )
 
 
-def sample_of(name, folder, size=400_000):
+def sample_of(name, folder, size=300_000):
     """The first documents of one of the shared corpora, as a file of its own."""
     path, written = folder / f"{name}.jsonl", itertools.count()
     with gzip.open(shared_data(f"corpus/{name}.jsonl.gz")) as lines, path.open("wb") as sample:

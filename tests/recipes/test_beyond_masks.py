@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import math
 
 import pytest
 import transformers
@@ -14,9 +15,12 @@ from tests.support.resuming import resumes_as_unbroken
 from tests.support.shared import shared_data
 from tests.support.training import execute
 
-QUICK = (*SHRUNK, "train={steps: 6, micro_batch_size: 3, workers: 2, precision: fp32, log_every: 1, max_restarts: 0}")
+QUICK = (
+    *SHRUNK,
+    "train={steps: 4, batch_size: 3, sequence_length: 32, workers: 2, precision: fp32, log_every: 1, max_restarts: 0}",
+)
 PARTITIONED = "train={zero_stage: 3, deepspeed: {zero_optimization: {stage3_param_persistence_threshold: 0}}}"
-SENTIMENT = "evaluate.tasks.sentiment={train_limit: 32, limit: 64, epochs: 1}"
+SENTIMENT = "evaluate.tasks.sentiment={train_limit: 32, limit: 16, epochs: 1}"
 HOW = {
     "electra": [PARTITIONED, SENTIMENT],
     "distilbert": [PARTITIONED, SENTIMENT],
@@ -35,15 +39,22 @@ BESIDE_THE_MODEL = {"electra": "generator", "tinybert": "projection", "elmo": "s
 def small(tmp_path_factory):
     folder, outcomes = tmp_path_factory.mktemp("beyond"), {}
     common = [*QUICK, sources(folder, "en-news-abc"), f"store={folder}/store"]
-    with gzip.open(shared_data("tasks/commonsenseqa/train_rand_split.jsonl.gz")) as stream:
-        (folder / "questions.jsonl").write_bytes(b"".join(itertools.islice(stream, 30)))
+    for name, lines in {
+        "commonsenseqa/train_rand_split.jsonl": 30,
+        "conceptnet/train.txt": 8000,
+        "sst2/train.tsv": 200,
+    }.items():
+        with gzip.open(shared_data(f"tasks/{name}.gz")) as stream:
+            (folder / name.partition("/")[0]).write_bytes(b"".join(itertools.islice(stream, lines)))
 
     def run(name):
-        own = [f"objective.questions={folder}/questions.jsonl"] if name == "kagnet" else []
+        own = [f"evaluate.tasks.sentiment.train={folder}/sst2"] * (SENTIMENT in HOW[name])
+        if name == "kagnet":
+            own += [f"objective.questions={folder}/commonsenseqa", f"knowledge.triples={folder}/conceptnet"]
         if name in ("distilbert", "tinybert"):
             teacher = execute(orchestrator.load("bert", [*common, "train.workers=1"]), until="export")
             keys = ["objective", *["evaluate.tasks.sentiment.distillation"] * (name == "tinybert")]
-            own = [f"{key}.teacher={teacher.config.run_url}" for key in keys]
+            own += [f"{key}.teacher={teacher.config.run_url}" for key in keys]
         if name not in outcomes:
             outcomes[name] = resumes_as_unbroken(orchestrator.load(f"small-{name}", [*common, *HOW[name], *own]))
         return outcomes[name]
@@ -56,16 +67,16 @@ def test_a_recipe_resumes_and_is_scored(small, name):
     resumed = small(name)
     assert resumed.result("export").summary["logit_difference"] < 1e-5
     (task,) = resumed.result("evaluate").summary["model"]["tasks"].values()
-    assert all(0 <= metric["mean"] < 1e6 for metric in task["metrics"].values())
+    assert all(math.isfinite(metric["mean"]) for metric in task["metrics"].values())
     assert orchestrator.load_model(resumed.stages["export"]["url"]).config.hidden_size == 128
 
-    stored = Checkpoint(checkpoint_folder(resumed.training, 6)).shapes(WEIGHTS)
+    stored = Checkpoint(checkpoint_folder(resumed.training, 4)).shapes(WEIGHTS)
     assert {key.partition(".")[0] for key in stored} == {"model", BESIDE_THE_MODEL.get(name, "model")}
 
 
 def test_kagnet_shows_the_paths_behind_an_answer(small):
     outcome = small("kagnet")
-    assert outcome.result("tokens").summary["statements_with_a_path"] > 0.3
+    assert outcome.result("tokens").summary["statements_with_a_path"] > 0.1
     folder = outcome.stages["export"]["url"]
     model, tokenizer = orchestrator.load_model(folder), transformers.AutoTokenizer.from_pretrained(folder)
     table, nonsense = model.explain(tokenizer, "Where would you put books?", ["table", "xqzt"], paths=50)

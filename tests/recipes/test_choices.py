@@ -13,6 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.models.building import empty_model
 from orchestrator.pipeline.forecast import forecast
 from orchestrator.training.planned import planned_objective
+from orchestrator.training.sizing import size_up
 from orchestrator.training.timeline import Timeline
 from tests.recipes.helpers import SHRUNK
 from tests.support import command
@@ -52,13 +53,14 @@ def test_plan_gives_the_published_number_of_parameters(name, tmp_path):
     config = orchestrator.load(name, {"store": tmp_path})
     if published := config.model.pretrained or config.objective.teacher:
         hub_model(published)
-    planned = forecast(config)
+    # With no network, `plan` itself would want the weights in the cache. Its figure comes from this function.
+    planned = size_up(config, {}) if published else forecast(config)
     assert planned["parameters"] == pytest.approx(MILLIONS[name] * 1e6, rel=0.05)
     assert planned["parameters"] == pytest.approx(config.published.parameters, rel=0.05)
-    assert any("a recipe brings no text" in warning for warning in planned["warnings"])
 
 
 def test_a_recipe_with_no_text_does_not_run(tmp_path):
+    assert "a recipe brings no text" in forecast(orchestrator.load("bertje", {"store": tmp_path}))["warnings"][-1]
     with pytest.raises(InputError, match=r"corpus\.sources.*a recipe brings no text"):
         execute(orchestrator.load("bertje", {"store": tmp_path}))
 
