@@ -16,6 +16,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every combination of layouts, not a covering few")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("exhaustive"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
+        items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
 def pytest_sessionstart():
     if os.environ.get("CI") and not ISOLATED:
         pytest.exit("CI must run the tests in a network namespace of their own", returncode=1)

@@ -57,7 +57,7 @@ def transformers_config(
         else:
             shape = {**SIZES, **architecture.sizes}[settings.size]
             ours = _from_scratch(architecture, shape, vocabulary, sequence_length)
-            final = [given.get(aliases.get(key, key), ours[key]) for key in _SHAPE_KEYS]
+            final: list[Any] = [given.get(aliases.get(key, key), ours[key]) for key in _SHAPE_KEYS]
             ours |= architecture.dependent(Shape(*final), sequence_length)
         ours["architectures"] = [model_class or architecture.model_class]
         if settings.dropout is not None:

@@ -28,7 +28,7 @@ def recompute_activations(model: Any) -> None:
         model.gradient_checkpointing_enable({"use_reentrant": False})
         return
     for layer in layers_of(model):
-        layer.forward = partial(_recomputed, layer.forward)  # type: ignore[method-assign]
+        layer.forward = partial(_recomputed, layer.forward)
 
 
 def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

@@ -42,7 +42,7 @@ class Entities(KnowingObjective, MaskedTokens):
         return batch | {"entity_ids": shown * (entities > 0), "entity_labels": entities}
 
     def label_counts(self, batch: Batch) -> dict[str, int]:
-        return super().label_counts(batch) | {"entities": np.count_nonzero(batch["entity_labels"])}
+        return super().label_counts(batch) | {"entities": int(np.count_nonzero(batch["entity_labels"]))}
 
 
 class EntityLoss(SentenceLoss):

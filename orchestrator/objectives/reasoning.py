@@ -75,7 +75,7 @@ class Reasoning(KnowingObjective):
         return batch | {"input_ids": batch["input_ids"][..., : used.max(initial=0) + 1].copy()}
 
     def label_counts(self, batch: Batch) -> dict[str, int]:
-        return {"answers": np.count_nonzero(batch["options"])}
+        return {"answers": int(np.count_nonzero(batch["options"]))}
 
 
 class ChoiceLoss(nn.Module):

@@ -135,7 +135,7 @@ class Rank:
             if self.train.compile:
                 # Layer by layer: they share one compilation, and ZeRO's hooks stay outside it.
                 for layer in layers_of(model):
-                    layer.forward = torch.compile(layer.forward)  # type: ignore[method-assign]
+                    layer.forward = torch.compile(layer.forward)
             elif self.layout.device.type == "cpu":
                 speed_up_dropout(model)
         return learner

@@ -1,6 +1,7 @@
 """However a step is split over ranks, passes and ZeRO stages, it is the step that plain PyTorch takes."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from orchestrator.tokenization.special import Vocabulary
 from orchestrator.training.feed import Feed
 from orchestrator.training.optimizers import Lamb
 from orchestrator.training.timeline import Timeline
+from tests.support.sampling import usually
 
 # Whole words give the ranks unequal numbers of labels, and 7 rows do not divide by 2.
 UNEVEN = ("objective.unit=word", "train.batch_size=7")
@@ -71,7 +73,10 @@ def check(workshop, what, how, tolerance=1e-4):
 
 @pytest.mark.parametrize(
     ("workers", "stage", "micro_batch"),
-    [(1, 0, 32), (1, 0, 2), (1, 3, 3), *((2, stage, size) for stage in range(4) for size in (1, 3, 32)), (3, 2, 2)],
+    usually(
+        [(1, 0, 32), (1, 0, 2), (2, 0, 3), (2, 1, 1), (2, 2, 3), (2, 3, 3), (3, 2, 2)],
+        [(1, 0, 32), (1, 0, 2), (1, 3, 3), *product([2], range(4), (1, 3, 32)), (3, 2, 2)],
+    ),
 )
 def test_every_layout_takes_the_steps_of_plain_pytorch(workshop, workers, stage, micro_batch):
     how = (f"train.workers={workers}", f"train.zero_stage={stage}", f"train.micro_batch_size={micro_batch}")
@@ -85,10 +90,11 @@ def test_the_reference_learns_and_is_clipped(workshop):
     assert max(norms) > 1
 
 
-@pytest.mark.parametrize("architecture", ["modernbert", "gpt2"])
-@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize(
+    ("architecture", "stage"), usually([("modernbert", 1), ("gpt2", 3)], product(["modernbert", "gpt2"], [1, 3]))
+)
 def test_other_architectures(workshop, architecture, stage):
-    how = ("train.workers=2", f"train.zero_stage={stage}", "train.micro_batch_size=1")
+    how = ("train.workers=2", f"train.zero_stage={stage}", "train.micro_batch_size=3")
     check(workshop, (*UNEVEN, f"model.architecture={architecture}"), how)
 
 
@@ -100,8 +106,8 @@ def test_a_rank_with_no_row_at_all(workshop):
     "how",
     [
         ("train.zero_stage=0", "train.activation_checkpointing=true"),
-        ("train.zero_stage=3", "train.activation_checkpointing=true"),
-        ("train.zero_stage=1", "train.offload=optimizer"),
+        pytest.param(("train.zero_stage=3", "train.activation_checkpointing=true"), marks=pytest.mark.exhaustive),
+        pytest.param(("train.zero_stage=1", "train.offload=optimizer"), marks=pytest.mark.exhaustive),
         ("train.zero_stage=2", "train.offload=optimizer"),
         ("train.zero_stage=3", "train.offload=all"),
         ("train.zero_stage=3", "train.deepspeed=null"),
@@ -127,8 +133,10 @@ def test_phases_and_a_ramp_change_the_number_of_passes_on_the_way(workshop):
     check(workshop, what, ("train.workers=2", "train.zero_stage=2", "train.micro_batch_size=2"))
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("stage", range(4))
+@pytest.mark.parametrize(
+    ("precision", "stage"),
+    usually([("fp16", 0), ("bf16", 1), ("bf16", 2), ("fp16", 3)], product(["bf16", "fp16"], range(4))),
+)
 def test_half_precision_stays_near_fp32(workshop, precision, stage):
     # From a scale at which nothing overflows, so that no step is skipped.
     how = ("train.workers=2", "train.micro_batch_size=3", "train.deepspeed.fp16.initial_scale_power=8")

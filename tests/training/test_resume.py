@@ -1,6 +1,7 @@
 """A run that is killed goes on, on any layout, as if it had never stopped."""
 
 from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support import faults
 from tests.support.jobs import InProcess
+from tests.support.sampling import usually
 
 SAVING = ("checkpoint.every_steps=4", "train.micro_batch_size=3")
 
@@ -44,8 +46,9 @@ def weights(outcome, step=20):
     return {name: checkpoint.read(WEIGHTS, name).tobytes() for name in checkpoint.shapes(WEIGHTS)}
 
 
-@pytest.mark.parametrize("after", range(4))
-@pytest.mark.parametrize("before", range(4))
+@pytest.mark.parametrize(
+    ("before", "after"), usually([(0, 3), (1, 0), (2, 1), (3, 1), (2, 2)], product(range(4), range(4)))
+)
 def test_every_pair_of_stages_resumes_on_another_number_of_workers(workshop, before, after):
     store = workshop.new_store(like=killed(workshop, *layout(2, before)))
     earlier = read_metrics(training_of(store))
@@ -64,7 +67,7 @@ def test_every_pair_of_stages_resumes_on_another_number_of_workers(workshop, bef
 @pytest.mark.parametrize(
     "how",
     [
-        *(layout(2, stage) for stage in range(4)),
+        *(pytest.param(layout(2, stage), marks=() if stage == 2 else pytest.mark.exhaustive) for stage in range(4)),
         (*layout(1, 0), "train.precision=bf16"),
         (*layout(1, 2), "train.precision=fp16", "train.deepspeed.fp16.initial_scale_power=20"),
         (*layout(2, 3), "train.precision=bf16", "train.offload=all", "train.activation_checkpointing=true"),
