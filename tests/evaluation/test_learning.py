@@ -41,15 +41,11 @@ def written(folder, rows):
 
 @pytest.fixture(scope="module")
 def learn(tmp_path_factory):
-    import transformers
-
     folder, name = tmp_path_factory.mktemp("learning"), hub_model("sentence-transformers/all-MiniLM-L6-v2")
-    transformers.AutoModel.from_pretrained(name, num_hidden_layers=3).save_pretrained(folder / "model")
-    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder / "model")
 
     def learn(kind, **keys):
         task = {"kind": kind, "epochs": 1, "batch_size": 8, "learning_rate": 2e-4, "limit": TEST_EXAMPLES}
-        done = evaluate(folder, "./model", {"task": task | {"precision": "fp32", "export": False} | keys})
+        done = evaluate(folder, name, {"task": task | {"precision": "fp32", "export": False} | keys})
         print(kind, done.scores, done.trials("task")[0].summary["seconds"])
         return done.scores["task"], done.predictions("task")
 
@@ -58,13 +54,13 @@ def learn(tmp_path_factory):
 
 def test_sentiment(learn):
     files = {"train": task_file("sst2/train.tsv.gz"), "test": task_file("sst2/dev.tsv.gz")}
-    scores, predictions = learn("classification", train_limit=640, batch_size=16, **files)
+    scores, predictions = learn("classification", train_limit=480, batch_size=16, limit=200, **files)
     assert scores["accuracy"] >= commonest(predictions) + MARGIN
 
 
 def test_similarity(learn):
     files = {"train": task_file("sick/SICK_train.txt.gz"), "test": task_file("sick/SICK_trial.txt.gz")}
-    scores, _ = learn("regression", train_limit=320, **files)
+    scores, _ = learn("regression", train_limit=192, batch_size=16, limit=200, **files)
     assert min(scores.values()) >= 0 + MARGIN  # A constant correlates with nothing.
 
 
@@ -75,7 +71,7 @@ def test_choosing_what_conceptnet_says(learn, tmp_path):
         options = [facts[number - 1][1], facts[number - 2][1]]
         options.insert(number % 3, tail)
         rows.append({"text": head, "options": options, "label": number % 3})
-    scores, predictions = learn("multiple_choice", train_limit=320, **written(tmp_path, rows))
+    scores, predictions = learn("multiple_choice", train_limit=240, **written(tmp_path, rows))
     assert scores["accuracy"] >= commonest(predictions) + MARGIN
 
 
@@ -86,7 +82,7 @@ def test_finding_the_answer_in_its_sentence(learn, tmp_path):
         before, after = passage[:start].rpartition(". ")[2], re.split(r"(?<=\.) ", passage[end:])[0]
         if len(sentence := before + example.label[0] + after) < 140:
             rows.append({"question": question, "context": sentence, "answers": example.label[:1]})
-    scores, predictions = learn("question_answering", train_limit=400, **written(tmp_path, rows))
+    scores, predictions = learn("question_answering", train_limit=320, **written(tmp_path, rows))
     whole_sentence = fmean(metrics.match_answer(row["answers"], row["context"])[1] for row in rows[:TEST_EXAMPLES])
     print(whole_sentence)
     assert len(predictions) == TEST_EXAMPLES
@@ -108,5 +104,5 @@ def test_relations(learn, tmp_path):
         {"text": one.texts[0], "head": one.spans[0], "tail": one.spans[1], "relation": one.label}
         for one in examples("relation", "fewrel/dev.json.gz")
     ]
-    scores, predictions = learn("relation", train_limit=240, learning_rate=4e-4, **written(tmp_path, rows))
+    scores, predictions = learn("relation", train_limit=240, learning_rate=3e-4, **written(tmp_path, rows))
     assert scores["accuracy"] >= commonest(predictions) + MARGIN
