@@ -46,6 +46,7 @@ def network():
         unavailable("needs root, to make machines out of namespaces")
     with bridge(), pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", os.pathsep.join([str(BIN), os.environ["PATH"]]))
+        patch.setenv("RAY_worker_niceness", "0")  # Or else all the services of all the machines come first.
         yield patch
 
 

@@ -82,7 +82,11 @@ def test_a_checkout_runs_with_plain_ray_job_submit_but_not_on_the_heads_own_disk
     assert {job["driver_exit_code"] for job in cluster.get("/api/jobs/") if job["submission_id"]} == {2}
 
     Folder(BUCKET).write("a.jsonl", b'{"text": "A text in the bucket."}\n')
-    overrides = (f"store={STORE}", f"corpus.sources=[{BUCKET}/a.jsonl]", "corpus.dedup=[]")
+    overrides = (
+        f"store={STORE}",
+        f"corpus.sources=[{BUCKET}/a.jsonl]",
+        "corpus={filters: [], dedup: [], languages: []}",
+    )
     status, output = from_the_checkout(cluster, "jobs/corpus.py", *QUICK_TO_PLAN, *overrides, cwd=laptop)
     assert status == 0, output
     assert status_of(Folder(f"{STORE}/runs/quickstart"))["state"] == "finished"

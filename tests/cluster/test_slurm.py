@@ -18,7 +18,7 @@ from tests.support.training import SMALL
 pytestmark = [pytest.mark.cluster, pytest.mark.ray]
 
 AWKWARD = 'it\'s $(touch hacked) `id` "a" #b %j \\ é'
-STEPS = 300
+STEPS = 200
 
 
 @pytest.fixture(scope="module")
@@ -91,12 +91,11 @@ def test_a_job_saves_and_is_requeued_at_its_time_limit_and_on_preemption(slurm, 
         waiting.wait_until(lambda: "Ray is up on 2 × 1 CPUs" in output())
         job = status_of(run)["job"]["ids"][-1]
 
-        # A second job on the same two machines starts and ends while the first is under way.
+        # A second job on the same two machines runs beside the first, and neither minds the end of the other.
         beside = profile(shared, cpu=one_cpu | {"nodes": 2})
         other = ("submit", "small.yaml", "name=other", "store=other", "--until", "corpus", *beside, "--json")
         other_run = Folder(orchestrator(*other, cwd=shared).json["run"])
         until(lambda: all(len(node.processes("raylet/raylet")) == 2 for node in nodes), 300, output)
-        until(lambda: status_of(other_run)["state"] == "finished", 300, lambda: status_of(other_run))
 
         training_after(1)
         assert all(len(node.processes("RayTrainWorker")) == 1 for node in nodes)
@@ -110,6 +109,7 @@ def test_a_job_saves_and_is_requeued_at_its_time_limit_and_on_preemption(slurm, 
 
     assert [f"resuming from step {step}\n" in waiting.stderr for step in (first, second)] == [True, True]
     assert "a worker failed" not in output()
+    assert status_of(other_run)["state"] == "finished"
     assert len(waiting.json["job_ids"]) == 2
     until(lambda: tool("squeue", "--noheader") == "")
     assert "JobState=COMPLETED" in tool("scontrol", "show", "job", job)

@@ -13,6 +13,10 @@ import psutil
 COMMAND = (sys.executable, "-m", "orchestrator")
 
 
+def _machine(pid="self"):
+    return os.readlink(f"/proc/{pid}/ns/pid") if sys.platform == "linux" else None
+
+
 class Started:
     """A running command. As a context manager it ends whatever the command leaves behind."""
 
@@ -59,8 +63,10 @@ class Started:
         """The live processes that this command started, orphans included, with `title` in their command line."""
         found = []
         for process in psutil.process_iter():
-            with suppress(psutil.Error):
-                if process.environ().get("STARTED_BY_TEST") == self._mark and title in " ".join(process.cmdline()):
+            with suppress(psutil.Error, OSError):
+                # A batch job inherits the mark, but runs on another machine.
+                ours = process.environ().get("STARTED_BY_TEST") == self._mark and _machine(process.pid) == _machine()
+                if ours and title in " ".join(process.cmdline()):
                     found.append(process)
         return found
 
