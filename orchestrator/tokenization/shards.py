@@ -52,6 +52,7 @@ class Shard:
         self._arrays = view_tensors(content)
         self.tokens = self._arrays["tokens"]
         self.document_starts = self._arrays["document_starts"]
+        self.packed_word_starts = self._arrays["word_starts"]
 
     def word_starts(self, start: int, stop: int) -> np.ndarray:
         return self._bits("word_starts", start, stop)
