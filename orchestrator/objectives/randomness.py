@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import numba
 import numpy as np
-
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def mix(*keys: int | np.ndarray) -> np.ndarray:
-    """64 random bits for each combination of keys, which broadcast. It chains SplitMix64's finaliser."""
+    """64 random bits for each combination of keys, which broadcast."""
     state = np.zeros(1, np.uint64)
     for key in keys:
-        state = (state ^ np.asarray(key).astype(np.uint64)) + _GOLDEN
+        state = state ^ np.asarray(key).astype(np.uint64, copy=False)
+        state = _scramble(state.ravel()).reshape(state.shape)
+    return state
+
+
+@numba.njit(cache=True, nogil=True)
+def _scramble(states: np.ndarray) -> np.ndarray:
+    """SplitMix64's step, in place."""
+    for place in range(len(states)):
+        state = states[place] + np.uint64(0x9E3779B97F4A7C15)
         state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
         state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        state ^= state >> np.uint64(31)
-    return state
+        states[place] = state ^ (state >> np.uint64(31))
+    return states
 
 
 def permutation(size: int, *keys: int) -> np.ndarray:

@@ -7,9 +7,11 @@ the next one, and what an epoch does not reach opens the following one.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
+import numba
 import numpy as np
 
 from orchestrator.config.objective import ObjectiveConfig
@@ -58,15 +60,16 @@ class SentenceSequences(PackedSequences):
 
     def rows(self, examples: Examples) -> Rows:
         rows = self._blank_rows(examples)
+        copies: defaultdict[Shard, list[tuple[int, int, int, int]]] = defaultdict(list)
         for row, spans in enumerate(self._spans(examples, rows.keys)):
             length = -1
             for shard, start, stop in spans:
-                if length >= 0:
-                    rows.tokens[row, length] = self._separator
-                first, length = length + 1, length + 1 + stop - start
-                rows.tokens[row, first:length] = shard.tokens[start:stop]
-                rows.word_starts[row, first:length] = shard.word_starts(start, stop)
+                copies[shard].append((row, length + 1, start, stop))
+                length += 1 + stop - start
             rows.lengths[row] = length
+        rows.tokens.fill(self._separator)  # It stays in the gap between two spans.
+        for shard, wanted in copies.items():
+            _copy(shard.tokens, shard.packed_word_starts, np.array(wanted), rows.tokens, rows.word_starts)
         # Rows of a like length share a pass, which is then only as wide as they need.
         order = np.argsort(rows.lengths, kind="stable")
         return Rows(*(values[order] for values in rows))
@@ -99,3 +102,11 @@ class SentenceSequences(PackedSequences):
 def text_end(chunks: Chunks, stop: int) -> int:
     """The token at which the sentences before `stop` end, without the [SEP] that closes a document."""
     return chunks.edges.item(stop) - (chunks.document_ends.item(stop - 1) == stop)
+
+
+@numba.njit(cache=True, nogil=True)
+def _copy(tokens: np.ndarray, bits: np.ndarray, spans: np.ndarray, rows: np.ndarray, word_starts: np.ndarray) -> None:
+    for row, first, start, stop in spans:
+        for place in range(start, stop):
+            rows[row, first + place - start] = tokens[place]
+            word_starts[row, first + place - start] = bits[place >> 3] >> (7 - (place & 7)) & 1

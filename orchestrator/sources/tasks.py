@@ -68,7 +68,8 @@ class Worker:
 
     def _selected(self, piece: Piece, tally: Tally) -> Iterator[Record]:
         """The records that are worth converting. The others are counted."""
-        share, seed = self.kind.source.sample, self.kind.config.data_seed
+        # The validation split hashes the same text. Under the same seed, a small sample would be held out whole.
+        share, seed = self.kind.source.sample, xxhash.xxh3_64_intdigest(b"sample", self.kind.config.data_seed)
         for record in self.kind.records(piece.file, piece.span):
             if isinstance(record, Drop):
                 tally.drop(record, _where(piece, record.place))

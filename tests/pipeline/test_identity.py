@@ -260,3 +260,11 @@ def test_a_lock_from_a_later_release_is_refused(project):
     Folder(load(project).run_url).write_json("lock.json", {"format": 2})
     with pytest.raises(InputError, match="upgrade orchestrator"):
         Lock.read(load(project).run_url)
+
+
+def test_a_sample_of_a_source_is_not_what_gets_held_out(project):
+    lines = (json.dumps({"text": f"{' '.join(WORDS[: row % 17])} number {row}"}) + "\n" for row in range(2000))
+    (project / "data" / "a.jsonl").write_text("".join(lines))
+    config = load(project, "corpus.sources.0.sample=0.2", "tokens.validation_share=0.2")
+    documents = execute(config, until="tokens").result("tokens").summary["documents"]
+    assert documents["validation"] / sum(documents.values()) == pytest.approx(0.2, abs=0.07)
