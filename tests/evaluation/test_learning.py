@@ -46,7 +46,6 @@ def learn(tmp_path_factory):
     def learn(kind, **keys):
         task = {"kind": kind, "epochs": 1, "batch_size": 8, "learning_rate": 2e-4, "limit": TEST_EXAMPLES}
         done = evaluate(folder, name, {"task": task | {"precision": "fp32", "export": False} | keys})
-        print(kind, done.scores, done.trials("task")[0].summary["seconds"])
         return done.scores["task"], done.predictions("task")
 
     return learn
@@ -82,9 +81,8 @@ def test_finding_the_answer_in_its_sentence(learn, tmp_path):
         before, after = passage[:start].rpartition(". ")[2], re.split(r"(?<=\.) ", passage[end:])[0]
         if len(sentence := before + example.label[0] + after) < 140:
             rows.append({"question": question, "context": sentence, "answers": example.label[:1]})
-    scores, predictions = learn("question_answering", train_limit=320, **written(tmp_path, rows))
+    scores, predictions = learn("question_answering", train_limit=640, **written(tmp_path, rows))
     whole_sentence = fmean(metrics.match_answer(row["answers"], row["context"])[1] for row in rows[:TEST_EXAMPLES])
-    print(whole_sentence)
     assert len(predictions) == TEST_EXAMPLES
     assert scores["f1"] >= whole_sentence + MARGIN
 
