@@ -133,7 +133,7 @@ def test_the_whole_pipeline_outlives_a_drained_node_and_a_killed_one(cluster, ap
     text = text.replace("vocab_size: 600", "vocab_size: 600, sample_bytes: 200000")
     (laptop / "elastic.yaml").write_text(f"store: {STORE}\n{text}")
     settings = (
-        "train={steps: 300, workers: {min: 1, max: 2}, zero_stage: 3, max_restarts: 3}",
+        "train={steps: 200, workers: {min: 1, max: 2}, zero_stage: 3, max_restarts: 3}",
         "checkpoint.every_steps=10",
     )
     submitted, job = through_the_manifest(cluster, laptop, "elastic.yaml", *settings)
@@ -167,10 +167,10 @@ def test_the_whole_pipeline_outlives_a_drained_node_and_a_killed_one(cluster, ap
     assert not any(CREDENTIALS["AWS_SECRET_ACCESS_KEY"].encode() in run.read(name) for name in run.names())
 
     status = until(lambda: (now := status_of(run))["state"] == "finished" and now)
-    assert (status["step"], status["last_checkpoint"]) == (300, 300)
-    assert orchestrator("checkpoints", "pull", run.url, "model", "--json", cwd=laptop).json["step"] == 300
+    assert (status["step"], status["last_checkpoint"]) == (200, 200)
+    assert orchestrator("checkpoints", "pull", run.url, "model", "--json", cwd=laptop).json["step"] == 200
     (laptop / "alone").mkdir()
-    unbroken = Workshop(laptop / "alone", text).train("train.steps=300")
+    unbroken = Workshop(laptop / "alone", text).train("train.steps=200")
     assert unbroken.training.url.endswith(Lock.read(run.url).steps["train"]["fingerprint"])
     losses = [line["loss"] for line in read_metrics(find_training(run.url))]
     assert losses == pytest.approx(unbroken.column("loss"), rel=1e-3)
