@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.compute import nodes
-from orchestrator.compute.calls import call
+from orchestrator.compute.calls import call, in_flight
 from orchestrator.compute.everywhere import on_every_node
 from orchestrator.compute.pool import Pool
 from orchestrator.steps.job import Capacity
@@ -39,6 +39,10 @@ class RayCompute:
         ranks = capacity.ranks
         if not capacity.gpus and (actors := sum(len(view._pool) for view in self._whole._views)):
             ranks = min(ranks + actors, nodes.total_cpus())  # A pool gives up its CPUs whenever they are needed.
+        if (
+            self._shared and self._parts > 1 and in_flight
+        ):  # Another part's calls come out of its share, not of this one.
+            ranks = min(ranks + sum(in_flight), nodes.capacity(shared=False).ranks)
         return replace(capacity, ranks=self._share_of(ranks), promised=self._share_of(capacity.promised))
 
     def map(

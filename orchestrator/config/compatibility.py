@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from orchestrator.config.objective import LOSS_WEIGHTS
 from orchestrator.config.section import did_you_mean
+from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
@@ -67,6 +68,12 @@ def missing_files(config: Config) -> Iterator[Finding]:
         yield "knowledge.triples", f"is required for '{kind}'", ()
     if kind == "reasoning" and not config.objective.questions:
         yield "objective.questions", "is required for 'reasoning'", ()
+
+
+def require_files(config: Config) -> None:
+    """A bare recipe loads and plans, but cannot run."""
+    for key, message, _ in missing_files(config):
+        raise InputError(config.blame(key, message))
 
 
 def architecture_conflicts(config: Config, architecture: str) -> Iterator[Finding]:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from orchestrator.config.cluster_loading import Profile
+from orchestrator.config.compatibility import require_files
 from orchestrator.config.section import did_you_mean
 from orchestrator.errors import InputError
 from orchestrator.launch.launcher import Handle, launcher_of
@@ -33,6 +34,8 @@ def dry_run(work: Work, profile: Profile) -> str:
 
 def submit(work: Work, profile: Profile, progress: Progress) -> Handle | None:
     """Returns None when everything is in the store already."""
+    for config in work.configs:
+        require_files(config)
     dry_run(work, profile)
     with blaming(work.configs[0]):
         order = work.order(profile.kind, lambda config: stage(config, profile, progress))

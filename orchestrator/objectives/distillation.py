@@ -13,7 +13,7 @@ from orchestrator.models.architectures.base import Architecture
 from orchestrator.models.losses import summed_cross_entropy
 from orchestrator.objectives.base import Batch, TokenLoss, is_text, text_tokens
 from orchestrator.objectives.masked import MaskedTokens
-from orchestrator.objectives.teacher import Teacher
+from orchestrator.objectives.teacher import Teacher, inputs_for
 
 
 class Distillation(MaskedTokens):
@@ -50,11 +50,12 @@ class DistillationLoss(TokenLoss):
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
         if not self.training:
             return super().forward(batch)
-        ids, mask, text = batch["input_ids"], batch.get("attention_mask"), is_text(batch).flatten()
-        hidden = self.encode(ids, text.nonzero()[:, 0], attention_mask=mask)[0]
+        text = is_text(batch).flatten()
+        hidden = self.encode(positions=text.nonzero()[:, 0], **inputs_for(self.model, batch))[0]
         logits = self.logits(hidden).float()
         with torch.no_grad():
-            taught = self._teacher.beside(hidden)(input_ids=ids, attention_mask=mask, output_hidden_states=True)
+            frozen = self._teacher.beside(hidden)
+            taught = frozen(**inputs_for(frozen, batch), output_hidden_states=True)
             targets = (taught.logits.flatten(0, 1)[text, : logits.shape[1]].float() / self._temperature).log_softmax(-1)
         softened = (logits[:, : targets.shape[1]] / self._temperature).log_softmax(-1)
         divergence = nn.functional.kl_div(softened, targets, reduction="sum", log_target=True)

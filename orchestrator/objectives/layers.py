@@ -15,7 +15,7 @@ from orchestrator.models.building import matrix_weights
 from orchestrator.objectives.base import Batch, is_text, text_tokens
 from orchestrator.objectives.masked import MaskedTokens
 from orchestrator.objectives.packing import Rows
-from orchestrator.objectives.teacher import Teacher
+from orchestrator.objectives.teacher import Teacher, inputs_for
 
 _QUERIES, _KEYS = ("query", "q_lin"), ("key", "k_lin")
 
@@ -103,7 +103,8 @@ class LayerDistillation(MaskedTokens):
 
     def batch(self, rows: Rows, validation: bool = False) -> Batch:
         tokens, _, present = self._frame(rows)
-        return {"input_ids": tokens, "attention_mask": present}
+        segments = {"token_type_ids": self._segments(tokens, present)} if self.settings.has_pairs else {}
+        return {"input_ids": tokens, "attention_mask": present, **segments}
 
     def label_counts(self, batch: Batch) -> dict[str, int]:
         pairs = int(np.square(is_text(batch).sum(1)).sum())
@@ -117,11 +118,11 @@ class LayerLoss(nn.Module):
         self.projection = nn.Linear(model.config.hidden_size, teacher.config.hidden_size)
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        inputs = {"input_ids": batch["input_ids"], "attention_mask": batch.get("attention_mask")}
-        student, output = look_inside(self.model, **inputs)
+        student, output = look_inside(self.model, **inputs_for(self.model, batch))
         if not self.training:
             return {"logits": output.last_hidden_state.flatten(0, 1)}
         with torch.no_grad():
-            teacher, _ = look_inside(self._teacher.beside(output.last_hidden_state), **inputs)
+            frozen = self._teacher.beside(output.last_hidden_state)
+            teacher, _ = look_inside(frozen, **inputs_for(frozen, batch))
         terms = layer_losses(student, teacher, self.projection, self.model.config.num_attention_heads, is_text(batch))
         return {term: self._weights[term] * value for term, value in terms.items()}

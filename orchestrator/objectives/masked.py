@@ -75,16 +75,20 @@ class MaskedTokens(Objective):
         positions = np.flatnonzero(shown == self._mask if validation else chosen)
 
         batch = {"input_ids": shown, "positions": positions, "labels": tokens.ravel()[positions]}
-        ends = tokens == self.vocabulary.sep
         if self.isolate:
+            ends = tokens == self.vocabulary.sep
             batch["documents"] = np.cumsum(ends, axis=1) - ends
         elif not present.all():
             batch["attention_mask"] = present
         if settings.has_pairs and not validation:
-            batch["token_type_ids"] = ((np.cumsum(ends, axis=1) - ends > 0) & present).astype(np.int64)
+            batch["token_type_ids"] = self._segments(tokens, present)
         if self._has_task and not validation:
             batch["sentence_labels"] = np.where(rows.lengths > 0, is_negative(rows.keys), NO_LABEL)
         return batch
+
+    def _segments(self, tokens: np.ndarray, present: np.ndarray) -> np.ndarray:
+        ends = tokens == self.vocabulary.sep
+        return ((np.cumsum(ends, axis=1) - ends > 0) & present).astype(np.int64)
 
     def _choose(self, tokens: np.ndarray, word_starts: np.ndarray, keys: np.ndarray) -> np.ndarray:
         unit, longest = self.settings.unit, self.settings.longest_ngram if self.settings.unit == "ngram" else 1

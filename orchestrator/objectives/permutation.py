@@ -79,6 +79,8 @@ class TwoStreamLoss(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
+        # Its positions are computed in fp32 and pass through this, and with two streams nothing else casts them.
+        model.transformer.dropout.register_forward_hook(lambda layer, given, output: output.to(model.dtype))
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if "labels" not in batch:

@@ -27,7 +27,8 @@ class SpanCorruption(Objective):
         # Our tokenizers open a text with [CLS], so training does too. T5's own has no such token.
         self._opening = [vocabulary.cls] if vocabulary.cls != vocabulary.sep else []
         needed = self._noise(self.cut(config.train.longest_sequence).width)[1] if config.train else 0
-        if vocabulary.sentinels < needed and not models:  # Before a stored tokenizer is read, its count is unknown.
+        is_brought = models or (config.tokenizer and (config.tokenizer.from_ or config.tokenizer.pretrained))
+        if vocabulary.sentinels < needed and (needs.get("tokenizer") or not is_brought):  # Else it is not known yet.
             raise InputError(f"is {vocabulary.sentinels}, and a sequence has {needed} spans", "tokenizer.sentinels")
 
     @property

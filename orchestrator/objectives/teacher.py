@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from orchestrator.errors import InputError
+from orchestrator.models.predictor import has_segments
 from orchestrator.models.stored import StoredModel
 
 # DistilBERT's names for BERT's modules.
@@ -32,6 +33,12 @@ _HEAD_NAMES = {
     "vocab_projector": ("cls.predictions.decoder", "lm_head.decoder"),
 }
 _LAYER = re.compile(r"(?<=layer\.)\d+|(?<=layers\.)\d+")
+
+
+def inputs_for(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A teacher and its student need not both tell the segments of a pair apart."""
+    names = ["input_ids", "attention_mask", *["token_type_ids"] * has_segments(model.config)]
+    return {name: batch[name] for name in names if name in batch}
 
 
 class Teacher:

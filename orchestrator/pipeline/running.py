@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-from orchestrator.config.compatibility import missing_files
+from orchestrator.config.compatibility import require_files
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.pipeline.building import build_step
@@ -74,8 +74,7 @@ class Run:
         return self._report()
 
     def _check(self) -> None:
-        for key, message, _ in missing_files(self.config):  # A bare recipe loads and plans, but cannot run.
-            raise InputError(message, key)
+        require_files(self.config)
         if not self.restart and (warning := self.plan.abandoned_work()):
             raise InputError(warning)
         for planned in self.plan.missing:

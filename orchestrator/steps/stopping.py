@@ -53,6 +53,8 @@ def uninterruptible() -> Iterator[None]:
 def deferred_stop() -> Iterator[threading.Event]:
     """Within this block a signal only sets the event, and the block is trusted to stop soon."""
     _deferrals.append(event := threading.Event())
+    if any(other.is_set() for other in list(_deferrals)):  # The signal came before this block began.
+        event.set()
     try:
         yield event
     finally:

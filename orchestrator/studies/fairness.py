@@ -65,7 +65,7 @@ def _brings_tokenizer(config: Config) -> str | None:
 
 def _validation(config: Config) -> Any:
     train = settings_of(config)
-    lengths = [phase.sequence_length for phase in train.phases]
+    lengths = [phase.length_in(train) for phase in train.phases]
     return config.tokens, train.sequence_length, lengths, train.validation_sequences, train.isolate_documents
 
 

@@ -104,6 +104,10 @@ class Sweep:
             with self._sparing_others(arms, progress):
                 prepare(arms[0].config, "tokens")
         self.arms.refresh()
+        # On a cluster the arms may be trained by a later job, which does not restart and would meet their old locks.
+        for arm in self.arms if self.restart else ():
+            if arm.run.plan.abandoned_work():
+                arm.run.plan.lock(unfinished=True).write(Folder(arm.address))
         write_record(self.study, self.arms, self.failures)
 
     def _train(self, compute: Compute, progress: Progress) -> None:

@@ -54,9 +54,13 @@ def add_special_tokens(tokenizer: Tokenizer, sentinels: int) -> None:
             for text in (*SPELLINGS.values(), *sentinel_spellings(sentinels))
         ]
     )
-    tokenizer.post_processor = processors.TemplateProcessing(
+    tokenizer.post_processor = _frame()
+
+
+def _frame(segments: bool = False) -> Any:
+    return processors.TemplateProcessing(
         single="[CLS] $A [SEP]",
-        pair="[CLS] $A [SEP] $B [SEP]",
+        pair="[CLS] $A [SEP] $B:1 [SEP]:1" if segments else "[CLS] $A [SEP] $B [SEP]",
         special_tokens=[(SPELLINGS["cls"], Vocabulary.cls), (SPELLINGS["sep"], Vocabulary.sep)],
     )
 
@@ -81,19 +85,21 @@ def files_for_model(
 ) -> dict[str, bytes]:
     """The tokenizer's files as one model ships them. A decoder is given text as it is, with no [CLS] and [SEP].
 
-    With `segments`, the second text of a pair has token type 1. A pretrained tokenizer stays as it is.
+    With `segments`, the second text of a pair has token type 1. Another project's tokenizer stays as it is.
     """
-    if ORIGIN in files:
-        return {name: content for name, content in files.items() if name != ORIGIN}
+    is_borrowed, files = ORIGIN in files, {name: content for name, content in files.items() if name != ORIGIN}
     tokenizer, settings = json.loads(files["tokenizer.json"]), json.loads(files["tokenizer_config.json"])
-    settings["model_max_length"] = longest_sequence
-    if causal:
-        tokenizer["post_processor"] = None
-        settings |= {"bos_token": SPELLINGS["sep"], "padding_side": "left"}
-    elif segments:
-        for part in tokenizer["post_processor"]["pair"][-2:]:
-            next(iter(part.values()))["type_id"] = 1
-        settings["model_input_names"] = ["input_ids", "token_type_ids", "attention_mask"]
+    specials = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+    if is_borrowed and [specials.get(number) for number in range(len(SPELLINGS))] != list(SPELLINGS.values()):
+        return files
+    # One of ours that comes from another export still has that model's frame.
+    tokenizer["post_processor"] = None if causal else json.loads(_frame(segments).__getstate__())
+    settings |= {
+        "model_max_length": longest_sequence,
+        "bos_token": SPELLINGS["sep" if causal else "cls"],
+        "padding_side": "left" if causal else "right",
+        "model_input_names": ["input_ids", *["token_type_ids"] * (segments and not causal), "attention_mask"],
+    }
     rewritten = json.dumps(tokenizer, ensure_ascii=False).encode()
     return files | {"tokenizer.json": rewritten, "tokenizer_config.json": to_json(settings)}
 

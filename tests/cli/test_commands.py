@@ -12,7 +12,7 @@ import orchestrator as api
 from orchestrator.cli.words import printable
 from orchestrator.pipeline.forecast import forecast
 from tests.support.command import orchestrator
-from tests.support.ranks import free_port
+from tests.support.ranks import ROOT, free_port
 
 HEAVY = {"ray", "torch", "deepspeed", "transformers", "numba", "pyarrow"}
 TRACED = (sys.executable, "-X", "importtime", "-m", "orchestrator")
@@ -38,6 +38,8 @@ def test_help_and_config_errors_import_nothing_heavy(tmp_path, arguments, status
         (["run", "c.yaml", "corpus.sources=[a/*.warc, b]"], "corpus.sources.1.path: no file matches"),
         (["run", "c.yaml", "store=text.txt/store"], "text.txt/store cannot be written"),
         (["run", "c.yaml", "corpus.sources=['https://ann:hunter2@127.0.0.1:1/a']"], "https://***@127.0.0.1:1/a"),
+        (["run", "bert"], "a recipe brings no text"),
+        (["submit", "bert", "--cluster", str(ROOT / "cluster" / "slurm.yaml")], "a recipe brings no text"),
         (["checkpoints", "list", "nowhere"], "nowhere is no run"),
     ],
 )

@@ -248,3 +248,12 @@ def test_the_reformer_is_transformers_loss_and_repeats_under_one_seed(workshop):
 def test_what_cannot_work_is_refused_with_the_reason(workshop, overrides, message):
     with pytest.raises(InputError, match=message):
         Lesson(workshop, *overrides)
+
+
+@pytest.mark.parametrize("kind", ["distillation", "layer_distillation"])
+def test_a_student_learns_both_segments_of_a_pair(workshop, teacher, kind):
+    lesson = Lesson(
+        workshop, f"objective={{kind: {kind}, input_format: segment_pair}}", teacher[1], finished=teacher[2]
+    )
+    (gradient,) = torch.autograd.grad(lesson.loss(), lesson.model.base_model.embeddings.token_type_embeddings.weight)
+    assert gradient.any(1).all()

@@ -82,3 +82,17 @@ def test_the_yardstick_does_not_depend_on_how_a_run_masks(workshop):
 
     other = "objective={masking: static, unit: ngram, mask_rate: 0.4, masked_share: 0.5, sentence_task: nsp}"
     assert held_out() == held_out(other, "seed=3") == held_out("train.isolate_documents=true")
+
+
+@pytest.mark.parametrize("architecture", sorted(set(OBJECTIVES_OF) - {"elmo"}))
+def test_a_pass_in_bf16_with_the_buffers_left_in_fp32_as_deepspeed_leaves_them(workshop, architecture):
+    lesson = Lesson(
+        workshop, f"model.architecture={architecture}", "tokenizer.sentinels=20", "train.sequence_length=16"
+    )
+    torch.manual_seed(0)
+    full = lesson.loss().item()
+    for weight in lesson.learner.parameters():
+        weight.data = weight.data.bfloat16()
+    torch.manual_seed(0)
+    (half := lesson.loss()).backward()
+    assert half.item() == pytest.approx(full, rel=0.03)

@@ -98,3 +98,16 @@ def test_a_sentence_task_is_refused_on_shuffled_lines(shrunk):
 def test_an_objective_that_does_not_suit_the_pretrained_model_is_refused_before_any_work(shrunk):
     with pytest.raises(InputError, match="gpt2 trains with 'clm', not 'mlm'"):
         shrunk("biobert", f"model.pretrained={shrunk('gpt2').stages['export']['url']}", texts=["en-biomedical"])
+
+
+def test_a_tokenizer_that_is_not_the_pretrained_models_is_refused(shrunk):
+    start, other = shrunk("bert").stages["export"]["url"], shrunk("mbert").stages["tokenizer"]["url"]
+    with pytest.raises(InputError, match=r"model\.pretrained: has another vocabulary"):
+        shrunk("biobert", f"model.pretrained={start}", f"tokenizer.from={other}", texts=["en-biomedical"])
+
+
+def test_a_tokenizer_from_a_decoders_export_gets_an_encoders_frame(shrunk):
+    outcome = shrunk("bert", f"tokenizer.pretrained={shrunk('gpt2').stages['export']['url']}", "name=borrowing")
+    encoded = transformers.AutoTokenizer.from_pretrained(outcome.stages["export"]["url"])("a", "b")
+    assert [number for number in encoded["input_ids"] if number < 5] == [2, 3, 3]
+    assert encoded["token_type_ids"] == [0, 0, 0, 1, 1]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from orchestrator.models.architectures.base import Architecture, Keys, Shape
 from orchestrator.tokenization.special import Vocabulary
 
@@ -25,6 +27,12 @@ def _llama(shape: Shape, length: int) -> Keys:
     return {"intermediate_size": multiple * -(-shape.width * 8 // (3 * multiple))}
 
 
+def _mask_in_own_precision(model: Any) -> None:
+    """GPT-1's causal mask is a buffer of floats, which DeepSpeed leaves in fp32 when it casts the weights."""
+    for block in model.base_model.h:
+        block.attn.register_forward_pre_hook(lambda layer, given: setattr(layer, "bias", layer.bias.to(given[0].dtype)))
+
+
 DECODERS = {
     "gpt1": Architecture(
         model_class="OpenAIGPTLMHeadModel",
@@ -34,6 +42,7 @@ DECODERS = {
         positions=512,
         head=("lm_head",),
         causal=True,
+        adapt=_mask_in_own_precision,
     ),
     "gpt2": Architecture(
         model_class="GPT2LMHeadModel",
@@ -58,7 +67,12 @@ DECODERS = {
     "llama": Architecture(
         model_class="LlamaForCausalLM",
         model_type="llama",
-        settings=lambda shape, ids: {"rms_norm_eps": 1e-5, **_ends(shape, ids)},
+        # The padding token's embedding never learns, and a pretrained tokenizer may pad with its end of text.
+        settings=lambda shape, ids: {
+            "rms_norm_eps": 1e-5,
+            "pad_token_id": None if ids.pad == ids.sep else ids.pad,
+            **_ends(shape, ids),
+        },
         dependent=_llama,
         dropouts=("attention_dropout",),
         positions=4096,
