@@ -66,6 +66,8 @@ def run_loop(
         betas=(0.9, 0.999),
         epsilon=1e-8,
         validate_every=course.steps_per_epoch,
+        # A training of fewer steps must not end, and be scored, without having taken one.
+        max_non_finite_steps=min(TrainConfig().max_non_finite_steps, epoch_count * course.steps_per_epoch),
         **rates,
     )
     precision = task.precision if task.precision != "auto" else "bf16" if devices.has_fast_bf16(device) else "fp32"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,11 @@ from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.models.architectures.base import SIZES, Architecture, Keys, Shape
 from orchestrator.models.own import class_named
 from orchestrator.tokenization.special import Vocabulary
+
+BUILDING = threading.RLock()
+"""transformers swaps torch's initialisers for the whole process while it builds a model. Two threads that overlap, as
+a sweep's do, would put back each other's, and every later model would start from uninitialised memory.
+"""
 
 # Read by configs on their way in, without being fields.
 _UNDECLARED_KEYS = {"modernbert": ["global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"]}
@@ -87,7 +93,7 @@ def _check_room(config: Any, architecture: Architecture, ids: Vocabulary, sequen
 
 def empty_model(config: Any) -> Any:
     """A model whose weights are allocated but not yet filled."""
-    with no_init_weights():
+    with BUILDING, no_init_weights():
         model = class_named(config.architectures[0])(config)
     model.tie_weights()
     return model
@@ -106,7 +112,7 @@ def count_parameters(published: Mapping[str, Any]) -> int | None:
     config = transformers.CONFIG_MAPPING[published["model_type"]].from_dict(dict(published))
     if config.architectures and hasattr(transformers, config.architectures[0]):
         return skeleton(config).num_parameters()
-    with torch.device("meta"):
+    with BUILDING, torch.device("meta"):
         return transformers.AutoModel.from_config(config).num_parameters()
 
 

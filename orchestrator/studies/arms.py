@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from orchestrator.config.compatibility import require_files
 from orchestrator.config.schema import Config
 from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
 from orchestrator.errors import InputError
@@ -88,7 +87,6 @@ class Arms:
         """Raises what can be known to be wrong before a cluster starts."""
         checked = set()
         for arm in self:
-            require_files(arm.config)
             if not self.restart and (warning := arm.run.plan.abandoned_work()):
                 raise InputError(warning)
             if id(arm.variant) not in checked and arm.run.plan.missing:

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
+from orchestrator.config.compatibility import require_files
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.pipeline.running import Run, _ray_cluster
@@ -51,6 +52,8 @@ class Sweep:
         """Returns what `sweep --json` prints, also when arms have failed. With nothing to build, no cluster starts."""
         folder = Folder(self.study.address)
         if self.arms.missing or any(arm.lacks_score for arm in self.arms):
+            for arm in self.arms:
+                require_files(arm.config)
             self.arms.check()
             with self._alone(folder):
                 try:

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -151,3 +153,10 @@ def test_a_wrong_key_for_transformers_is_an_input_error(keys, message):
 
 def test_either_spelling_of_a_key_wins_over_the_size():
     assert config_for("gpt2", n_layer=5).num_hidden_layers == config_for("gpt2", num_hidden_layers=5).n_layer == 5
+
+
+def test_building_in_several_threads_leaves_torchs_initialisers_as_they_were():
+    before = torch.nn.init.normal_
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(skeleton, [config_for("bert", size) for size in ("tiny", "base") * 6]))
+    assert torch.nn.init.normal_ is before

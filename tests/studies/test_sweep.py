@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.errors import InputError, StoppedError
+from orchestrator.models.building import BUILDING
 from orchestrator.steps.progress import Progress
 from orchestrator.studies.analysis import analyse
 from orchestrator.studies.forecast import forecast_study
@@ -21,7 +22,7 @@ class Counting(InProcess):
     def __init__(self, ranks=2, stop_after=None):
         super().__init__(ranks)
         self.started = self.running = self.most = 0
-        self.stop_after, self.guard, self.worker = stop_after, threading.Lock(), threading.Lock()
+        self.stop_after, self.guard, self.worker = stop_after, threading.Lock(), BUILDING
 
     def map(self, *arguments):
         with self.worker:  # On a cluster these are processes apart. `from_pretrained` is not safe in threads.
