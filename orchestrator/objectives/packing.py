@@ -53,7 +53,10 @@ class PackedSequences:
         return self._order.at(positions)
 
     def rows(self, examples: Examples) -> Rows:
-        rows, stride = self._blank_rows(examples), self._cut.width - self._cut.overlap
+        shape, stride = (len(examples.parts), self._cut.width), self._cut.width - self._cut.overlap
+        rows = Rows(
+            np.zeros(shape, np.int64), np.zeros(shape, bool), np.zeros(shape[0], np.int64), self._keys(examples)
+        )
         for index in np.unique(examples.parts):
             part = self._parts[index]
             shard = Shard(self._cache.open(part.file))
@@ -65,12 +68,9 @@ class PackedSequences:
                 rows.lengths[row] = stop - start
         return rows
 
-    def _blank_rows(self, examples: Examples) -> Rows:
-        shape, copies = (len(examples.parts), self._cut.width), self._cut.copies
-        keys = mix(
-            self._seed, examples.parts, examples.numbers, examples.visits % copies if copies else examples.visits
-        )
-        return Rows(np.zeros(shape, np.int64), np.zeros(shape, bool), np.zeros(shape[0], np.int64), keys)
+    def _keys(self, examples: Examples) -> np.ndarray:
+        visits = examples.visits % self._cut.copies if self._cut.copies else examples.visits
+        return mix(self._seed, examples.parts, examples.numbers, visits)
 
     def fetch_ahead(self, position: int) -> None:
         """Starts to download the shards of the next window, where the cache has room for two."""

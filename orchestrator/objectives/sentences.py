@@ -59,20 +59,23 @@ class SentenceSequences(PackedSequences):
         return Examples(np.repeat(parts, counts), numbers, np.repeat(visits, counts))
 
     def rows(self, examples: Examples) -> Rows:
-        rows = self._blank_rows(examples)
+        keys = self._keys(examples)
+        texts = self._spans(examples, keys)
+        lengths = np.array([sum(stop - start + 1 for _, start, stop in spans) - 1 for spans in texts], np.int64)
+        # Rows of a like length share a pass, which is then only as wide as they need.
+        order = np.argsort(lengths, kind="stable")
         copies: defaultdict[Shard, list[tuple[int, int, int, int]]] = defaultdict(list)
-        for row, spans in enumerate(self._spans(examples, rows.keys)):
-            length = -1
-            for shard, start, stop in spans:
-                copies[shard].append((row, length + 1, start, stop))
-                length += 1 + stop - start
-            rows.lengths[row] = length
-        rows.tokens.fill(self._separator)  # It stays in the gap between two spans.
+        for row, index in enumerate(order.tolist()):
+            place = 0
+            for shard, start, stop in texts[index]:
+                copies[shard].append((row, place, start, stop))
+                place += stop - start + 1
+        shape = len(keys), self._cut.width
+        # The separator stays in the gap between two spans.
+        rows = Rows(np.full(shape, self._separator, np.int32), np.zeros(shape, bool), lengths[order], keys[order])
         for shard, wanted in copies.items():
             _copy(shard.tokens, shard.packed_word_starts, np.array(wanted), rows.tokens, rows.word_starts)
-        # Rows of a like length share a pass, which is then only as wide as they need.
-        order = np.argsort(rows.lengths, kind="stable")
-        return Rows(*(values[order] for values in rows))
+        return rows
 
     def _spans(self, examples: Examples, keys: np.ndarray) -> list[list[Span]]:
         """The runs of tokens that make up each row."""
