@@ -6,7 +6,7 @@ evaluate:
       kind: tagging
       train: ../../../shared/data/tasks/conll2002-nl/ned.train.gz
       test: ../../../shared/data/tasks/conll2002-nl/ned.testa.gz
-      train_limit: 1440
+      train_limit: 2560
       limit: 1000
       epochs: 1
       batch_size: 16
