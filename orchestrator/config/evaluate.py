@@ -174,9 +174,3 @@ class EvaluateConfig(Section):
     """Another model that gets the same tasks, to compare with. It is named as `model.pretrained` is."""
     seeds: Seeds = 1
     """Runs of each task that involves chance, with the seeds from `seed` up. The score is their mean."""
-
-    def places(self, prefix: str = "") -> dict[str, str]:
-        places = super().places(prefix)
-        for name, task in self.tasks.items():
-            places |= task.places(f"{prefix}.tasks.{name}")
-        return places
