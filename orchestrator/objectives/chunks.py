@@ -29,6 +29,10 @@ class Chunks(NamedTuple):
     order: np.ndarray
     """The chunks, shuffled. Neighbours in this order may be taken together."""
 
+    def text_ends(self, stops: np.ndarray) -> np.ndarray:
+        """The token at which the sentences before each stop end, without the [SEP] that closes a document."""
+        return self.edges[stops] - (self.document_ends[stops - 1] == stops)
+
 
 def chunks_of(shard: Shard, part: Part, settings: ObjectiveConfig, room: int, *keys: int) -> Chunks:
     """`room` is the number of tokens of text in a sequence, and `keys` seed the draws."""

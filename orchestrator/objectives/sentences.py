@@ -7,9 +7,9 @@ the next one, and what an epoch does not reach opens the following one.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numba
 import numpy as np
@@ -22,7 +22,19 @@ from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import StoredFile
 from orchestrator.tokenization.shards import Part, Shard
 
-Span = tuple[Shard, int, int]
+
+class Spans(NamedTuple):
+    """The runs of tokens that make up rows. Each array has a column for each run of a row."""
+
+    parts: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    @classmethod
+    def of(cls, examples: Examples, segments: int) -> Spans:
+        """Empty runs, each in its example's own part."""
+        parts = np.repeat(examples.parts[:, None], segments, axis=1)
+        return cls(parts, np.zeros(parts.shape, np.int64), np.zeros(parts.shape, np.int64))
 
 
 class SentenceSequences(PackedSequences):
@@ -60,32 +72,27 @@ class SentenceSequences(PackedSequences):
 
     def rows(self, examples: Examples) -> Rows:
         keys = self._keys(examples)
-        texts = self._spans(examples, keys)
-        lengths = np.array([sum(stop - start + 1 for _, start, stop in spans) - 1 for spans in texts], np.int64)
+        spans = self._spans(examples, keys)
+        widths = spans.stops - spans.starts + 1  # A separator stays in the gap between two spans.
+        lengths, places = widths.sum(axis=1) - 1, widths.cumsum(axis=1) - widths
         # Rows of a like length share a pass, which is then only as wide as they need.
         order = np.argsort(lengths, kind="stable")
-        copies: defaultdict[Shard, list[tuple[int, int, int, int]]] = defaultdict(list)
-        for row, index in enumerate(order.tolist()):
-            place = 0
-            for shard, start, stop in texts[index]:
-                copies[shard].append((row, place, start, stop))
-                place += stop - start + 1
+        targets = np.broadcast_to(np.argsort(order)[:, None], places.shape)
+        copies = np.stack([targets, places, spans.starts, spans.stops], axis=-1).reshape(-1, 4)
         shape = len(keys), self._cut.width
-        # The separator stays in the gap between two spans.
         rows = Rows(np.full(shape, self._separator, np.int32), np.zeros(shape, bool), lengths[order], keys[order])
-        for shard, wanted in copies.items():
-            _copy(shard.tokens, shard.packed_word_starts, np.array(wanted), rows.tokens, rows.word_starts)
+        for index, wanted in rows_by_part(spans.parts.ravel()):
+            shard = Shard(self._cache.open(self._parts[index].file))
+            _copy(shard.tokens, shard.packed_word_starts, copies[wanted], rows.tokens, rows.word_starts)
         return rows
 
-    def _spans(self, examples: Examples, keys: np.ndarray) -> list[list[Span]]:
-        """The runs of tokens that make up each row."""
-        read = lru_cache(None)(self._read)
-        spans = []
-        for index, number in zip(examples.parts.tolist(), examples.numbers.tolist(), strict=True):
-            shard, chunks = read(index)
-            chunk = chunks.order[number]
-            start = chunks.edges.item(chunks.firsts[chunk])
-            spans.append([(shard, start, text_end(chunks, chunks.stops.item(chunk)))])
+    def _spans(self, examples: Examples, keys: np.ndarray) -> Spans:
+        spans = Spans.of(examples, segments=1)
+        for index, rows in rows_by_part(examples.parts):
+            chunks = self._chunks(index)
+            chosen = chunks.order[examples.numbers[rows]]
+            spans.starts[rows, 0] = chunks.edges[chunks.firsts[chosen]]
+            spans.stops[rows, 0] = chunks.text_ends(chunks.stops[chosen])
         return spans
 
     def _read(self, index: int) -> tuple[Shard, Chunks]:
@@ -102,9 +109,8 @@ class SentenceSequences(PackedSequences):
         }
 
 
-def text_end(chunks: Chunks, stop: int) -> int:
-    """The token at which the sentences before `stop` end, without the [SEP] that closes a document."""
-    return chunks.edges.item(stop) - (chunks.document_ends.item(stop - 1) == stop)
+def rows_by_part(parts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    return ((index, np.flatnonzero(parts == index)) for index in np.unique(parts).tolist())
 
 
 @numba.njit(cache=True, nogil=True)
