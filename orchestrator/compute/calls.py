@@ -9,6 +9,7 @@ import ray
 
 from orchestrator.compute.nodes import capacity, room
 from orchestrator.errors import OrchestratorError
+from orchestrator.steps.importing import heavy_imports
 
 _RETRIES = 3
 _SECONDS_BETWEEN_POLLS = 0.5
@@ -19,7 +20,8 @@ in_flight: list[int] = []
 
 
 def _run(function: Callable[[], Any], threads: int) -> Any:
-    import torch
+    with heavy_imports():
+        import torch
 
     torch.set_num_threads(threads)
     try:

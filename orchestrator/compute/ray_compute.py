@@ -12,6 +12,7 @@ from orchestrator.compute import nodes
 from orchestrator.compute.calls import call, in_flight
 from orchestrator.compute.everywhere import on_every_node
 from orchestrator.compute.pool import Pool
+from orchestrator.steps.importing import heavy_imports
 from orchestrator.steps.job import Capacity
 
 if TYPE_CHECKING:
@@ -72,7 +73,8 @@ class RayCompute:
         self, function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float, spread: bool = False
     ) -> None:
         """With `spread`, no two ranks share a node."""
-        from orchestrator.compute.ranks import run_ranks, threads_for
+        with heavy_imports():
+            from orchestrator.compute.ranks import run_ranks, threads_for
 
         self._empty_the_pool()
         gpus = self.capacity().gpus

@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.config.evaluate import TaskConfig
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.evaluation.steps import TRIAL_KIND, Trial, files_by_key
+from orchestrator.steps.importing import heavy_imports
 from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.result import Result
 from orchestrator.store.filesystem import is_local
@@ -34,7 +35,8 @@ class Order:
     output: Folder
 
     def __call__(self) -> tuple[dict[str, Any], dict[str, StoredFile]]:
-        from orchestrator.evaluation.trial import run_trial  # On the worker only: it takes seconds.
+        with heavy_imports():
+            from orchestrator.evaluation.trial import run_trial  # On the worker only: it takes seconds.
 
         return run_trial(self), self.output.written
 
