@@ -34,14 +34,14 @@ def trainer_seconds(config, tokens, tuned_malloc):
 
     from orchestrator.store.tensors import view_tensors
     from orchestrator.training.devices import tune_allocator
-    from orchestrator.training.planned import planned_model
+    from orchestrator.training.planned import planned_objective
 
     if tuned_malloc:
         tune_allocator(torch.device("cpu"), zero_stage=0)
     torch.distributed.destroy_process_group()  # Or else Trainer would pay for DistributedDataParallel.
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
-    train, model_config = config.train, planned_model(config)
+    train, model_config = config.train, planned_objective(config, {}).model_config
     stream = torch.tensor(view_tensors(tokens.files_under("train/")[0].read())["tokens"].astype("int64"))
     rows = stream[: train.steps * train.batch_size * LENGTH].view(-1, LENGTH)
     if config.objective_kind == "mlm":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +17,7 @@ import orchestrator.models.own  # noqa: F401  (It registers the models that tran
 from orchestrator.errors import InputError
 from orchestrator.steps.result import Result
 from orchestrator.store.filesystem import connect, is_local
+from orchestrator.store.scratch import downloaded
 
 START, DELIMITER, EXTRACT = "<|start|>", "<|delimiter|>", "<|extract|>"
 
@@ -34,9 +34,7 @@ def local_folder(result: Result, prefix: str = "") -> Iterator[str]:
     if is_local(result.url):
         yield str(Path(connect(result.url)[1], prefix))
         return
-    with tempfile.TemporaryDirectory(prefix="orchestrator-model-") as scratch:
-        for file in result.files_under(prefix):
-            file.download(Path(scratch, file.url.rpartition("/")[2]))
+    with downloaded({file.url.rpartition("/")[2]: file for file in result.files_under(prefix)}) as scratch:
         yield scratch
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.evaluate import TaskConfig
@@ -15,6 +13,7 @@ from orchestrator.steps.result import Result
 from orchestrator.steps.step import Step
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile, find_files
+from orchestrator.store.scratch import downloaded
 
 if TYPE_CHECKING:
     from orchestrator.evaluation.framing import Framer
@@ -67,9 +66,7 @@ class _Grounder:
 
         from orchestrator.evaluation.framing import Framer
 
-        with tempfile.TemporaryDirectory(prefix="orchestrator-tokenizer-") as scratch:
-            for name, file in self.tokenizer.files.items():
-                file.download(Path(scratch, name))
+        with downloaded(self.tokenizer.files) as scratch:
             return Framer(transformers.AutoTokenizer.from_pretrained(scratch), self.length)
 
     @cached_property

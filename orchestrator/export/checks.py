@@ -68,7 +68,7 @@ def check_checksums(checkpoint: Checkpoint, files: Mapping[str, StoredFile]) -> 
     unseen = set(exported_shapes(checkpoint))
     for file in (file for name, file in files.items() if name.endswith(".safetensors")):
         with open_input(file.url, patiently=True) as stream:
-            for name, (start, stop) in read_header(stream).items():
+            for name, (_, _, start, stop) in read_header(stream).items():
                 stream.seek(start)
                 if checksum(stream.read(stop - start)) == checksum(checkpoint.read(WEIGHTS, EXPORTED + name).data):
                     unseen.discard(name)

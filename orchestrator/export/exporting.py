@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import tempfile
-from pathlib import Path
 from typing import Any
 
 from orchestrator.checkpoints.catalog import PROBE, checkpoint_folder
@@ -16,6 +14,7 @@ from orchestrator.export.facts import facts_of
 from orchestrator.steps.job import Job
 from orchestrator.steps.result import MANIFEST, Result
 from orchestrator.store.folder import Folder
+from orchestrator.store.scratch import downloaded
 from orchestrator.tokenization.encoding import SAMPLES
 
 
@@ -48,10 +47,7 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
     samples = json.loads(tokens.files[SAMPLES].read())
     loads = checks.fits_in_memory(facts["parameters"])
 
-    with tempfile.TemporaryDirectory(prefix="orchestrator-export-") as scratch:
-        for name, file in output.written.items():
-            if loads or not name.endswith(".safetensors"):
-                file.download(Path(scratch, name))
+    with downloaded(output.written, with_weights=loads) as scratch:
         tokenizer = transformers.AutoTokenizer.from_pretrained(scratch)
         checks.check_ids(tokenizer, samples)
         summary: dict[str, Any] = {"checked": "logits" if loads else "checksums", "examples": []}

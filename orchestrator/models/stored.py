@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import json
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +13,8 @@ import transformers
 from orchestrator.errors import DamagedError, InputError
 from orchestrator.store.folder import StoredFile
 from orchestrator.store.inputs import open_input
+from orchestrator.store.scratch import downloaded
+from orchestrator.store.tensors import Entry, read_header
 
 _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The first BERTs came from TensorFlow, and their files keep its names.
@@ -39,40 +38,35 @@ class StoredModel:
         name = next(filter(self.has, names), None)
         if name is None:
             return None
-        file, offset, entry = self._entries[name]
-        if tuple(entry["shape"]) != tuple(shape):
-            raise InputError(f"its {name} has the shape {entry['shape']}, and training needs {list(shape)}", self.key)
-        if entry["dtype"] not in _TYPES:
-            raise InputError(f"its {name} is quantised to {entry['dtype']}, and cannot be trained", self.key)
-        start, stop = entry["data_offsets"]
+        file, (dtype, found, start, stop) = self._entries[name]
+        if found != list(shape):
+            raise InputError(f"its {name} has the shape {found}, and training needs {list(shape)}", self.key)
+        if dtype not in _TYPES:
+            raise InputError(f"its {name} is quantised to {dtype}, and cannot be trained", self.key)
         with open_input(file.url, patiently=True) as stream:
-            stream.seek(offset + start)
+            stream.seek(start)
             content = bytearray(stream.read(stop - start))
         if len(content) != stop - start:
             raise DamagedError(f"{file.url} ends in the middle of {name}")
-        return torch.frombuffer(content, dtype=_TYPES[entry["dtype"]]).view(shape).float()
+        return torch.frombuffer(content, dtype=_TYPES[dtype]).view(shape).float()
 
     def load(self, auto_class: str, **options: Any) -> tuple[Any, list[str]]:
         """The whole model, and the names of the weights that its files lack."""
-        with tempfile.TemporaryDirectory(prefix="orchestrator-model-") as scratch:
-            for name, file in self.files.items():
-                file.download(Path(scratch, name))
+        with downloaded(self.files) as scratch:
             load = getattr(transformers, auto_class).from_pretrained
             model, report = load(scratch, output_loading_info=True, **options)
         return model, sorted(report["missing_keys"])
 
     @cached_property
-    def _entries(self) -> dict[str, tuple[StoredFile, int, dict[str, Any]]]:
+    def _entries(self) -> dict[str, tuple[StoredFile, Entry]]:
         entries = {}
         for file in (file for name, file in self.files.items() if name.endswith(".safetensors")):
             with open_input(file.url, patiently=True) as stream:
-                length = int.from_bytes(stream.read(8), "little")
-                header = json.loads(stream.read(length))
-            header.pop("__metadata__", None)
+                header = read_header(stream)
             for name, entry in header.items():
                 for old, new in _OLD_NAMES.items():
                     name = name.replace(old, new)
-                entries[name] = (file, 8 + length, entry)
+                entries[name] = (file, entry)
         return entries
 
 

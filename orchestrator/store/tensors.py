@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Mapping
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -27,22 +27,31 @@ def float_layout(shapes: Mapping[str, tuple[int, ...]]) -> tuple[bytes, dict[str
     return header, {name: len(header) + entries[name]["data_offsets"][0] for name in shapes}, len(header) + size
 
 
-def read_header(stream: IO[bytes]) -> dict[str, tuple[int, int]]:
-    """The range of bytes that each tensor of a file takes."""
-    length = int.from_bytes(stream.read(8), "little")
-    entries = json.loads(stream.read(length))
-    entries.pop("__metadata__", None)
-    return {name: tuple(8 + length + end for end in entry["data_offsets"]) for name, entry in entries.items()}
+class Entry(NamedTuple):
+    """A tensor, which takes the bytes of its file from `start` to `stop`."""
+
+    dtype: str
+    shape: list[int]
+    start: int
+    stop: int
+
+
+def read_header(stream: IO[bytes]) -> dict[str, Entry]:
+    return _entries(stream.read(int.from_bytes(stream.read(8), "little")))
 
 
 def view_tensors(content: Any) -> dict[str, np.ndarray]:
     """The arrays in a file's bytes or memory map, without a copy."""
-    start = 8 + int.from_bytes(content[:8], "little")
-    entries = json.loads(bytes(content[8:start]))
-    entries.pop("__metadata__", None)
+    entries = _entries(bytes(content[8 : 8 + int.from_bytes(content[:8], "little")]))
     return {
-        name: np.frombuffer(
-            content, _TYPES[entry["dtype"]], math.prod(entry["shape"]), start + entry["data_offsets"][0]
-        ).reshape(entry["shape"])
-        for name, entry in entries.items()
+        name: np.frombuffer(content, _TYPES[dtype], math.prod(shape), start).reshape(shape)
+        for name, (dtype, shape, start, _) in entries.items()
+    }
+
+
+def _entries(header: bytes) -> dict[str, Entry]:
+    return {
+        name: Entry(entry["dtype"], entry["shape"], *(8 + len(header) + end for end in entry["data_offsets"]))
+        for name, entry in json.loads(header).items()
+        if name != "__metadata__"
     }

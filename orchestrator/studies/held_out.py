@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ from orchestrator.steps.progress import Progress
 from orchestrator.steps.result import MANIFEST, MANIFEST_FORMAT, Result
 from orchestrator.steps.step import Step
 from orchestrator.store.folder import Folder
+from orchestrator.store.scratch import downloaded
 from orchestrator.store.tensors import view_tensors
 
 KIND = "held_out"
@@ -71,9 +70,7 @@ class Scoring:
         rows = self._next_tokens(tokens) if self.causal else self._masked_words(tokens, words, vocabulary)
         counts = view_tensors(self.tokens.files[STATISTICS].read())["counts"] + 1
         device, loss, labelled = "cuda" if torch.cuda.is_available() else "cpu", 0.0, []
-        with tempfile.TemporaryDirectory(prefix="orchestrator-held-out-") as scratch, torch.no_grad():
-            for name, file in self.export.files.items():
-                file.download(Path(scratch, name))
+        with downloaded(self.export.files) as scratch, torch.no_grad():
             model = for_examples(scratch).to(device)
             for inputs, labels in _batches(list(rows), max(1, _TOKENS_AT_ONCE // self.length)):
                 logits, wanted = model(input_ids=torch.tensor(inputs, device=device)).logits, labels >= 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from orchestrator.errors import InputError
 from orchestrator.steps.job import Job
 from orchestrator.steps.result import Result
 from orchestrator.store.folder import Folder, StoredFile
+from orchestrator.store.scratch import downloaded
 from orchestrator.tokenization.conversion import ORIGIN
 from orchestrator.tokenization.measuring import measure, warnings_of
 from orchestrator.tokenization.sampling import draw_sample
@@ -34,10 +34,7 @@ def _adopt(pretrained: Result, key: str, probes: list[StoredFile], output: Folde
     import transformers
 
     origin = {name: pretrained.summary.get(name) for name in ("source", "commit")}
-    with tempfile.TemporaryDirectory(prefix="orchestrator-tokenizer-") as scratch:
-        for name, file in pretrained.files.items():
-            if not name.endswith(".safetensors"):
-                file.download(Path(scratch, name))
+    with downloaded(pretrained.files, with_weights=False) as scratch:
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
         except Exception as error:  # Each tokenizer class fails in its own way.

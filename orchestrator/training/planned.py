@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from tokenizers import Tokenizer
 
@@ -49,8 +48,3 @@ def _check_same_pieces(model: StoredModel, tokenizer: Result) -> None:
         if moved := [piece for piece, number in theirs.items() if ours.get(piece) != number]:
             message = f"has another vocabulary than the run's tokenizer, in which {min(moved)!r} has another id or none"
             raise InputError(f"{message}. It would read the text as other words", model.key)
-
-
-def planned_model(config: Config) -> Any:
-    """The transformers config."""
-    return planned_objective(config, {}).model_config

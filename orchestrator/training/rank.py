@@ -45,10 +45,11 @@ _LEAST_MINUTES_TO_START = 10
 class Rank:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment, self.config = assignment, assignment.config
+        self.tokenizer, self.tokens = assignment.needs["tokenizer"], assignment.needs["tokens"]
         self.train = settings_of(self.config)
         expect_progress(max(self.train.timeout_minutes, _LEAST_MINUTES_TO_START))
         self.group = Group(60 * self.train.timeout_minutes)
-        self.objective = planned_objective(self.config, {"tokenizer": assignment.tokenizer, **assignment.needs})
+        self.objective = planned_objective(self.config, assignment.needs)
         self.model_config = self.objective.model_config
         self.estimates = Estimates(self.objective, self.train)
         self.layout = self._agree_on_layout()
@@ -57,7 +58,7 @@ class Rank:
         self.engine.learner.train()
         name = f"orchestrator-shards-{os.getuid()}-{assignment.output.url.rpartition('/')[2]}"
         self.cache = FileCache(Path(tempfile.gettempdir(), name), int(self.train.cache_gb * 1e9))
-        self.feed = Feed(self.config, self.objective, assignment.tokens, self.cache, self.group.rank, self.group.size)
+        self.feed = Feed(self.config, self.objective, self.tokens, self.cache, self.group.rank, self.group.size)
         self.timeline = Timeline.of(self.train, self.feed.epoch_tokens)
         self.status = Status(assignment.attempt, steps=self.timeline.steps)
 
@@ -103,14 +104,13 @@ class Rank:
     def _validation(self, feed: Feed) -> Callable[[int], dict[str, float]]:
         if not self.objective.predicted_share:
             return lambda length: {}
-        statistics = self.assignment.tokens.files[STATISTICS]
+        statistics = self.tokens.files[STATISTICS]
         most = self.train.validation_sequences
         return Validation(self.engine, self.group, feed, statistics, most, self.objective.predicts_pieces)
 
     def _comparable_scores(self) -> dict[str, float | None]:
         """The held-out loss on a task that is the same however this run was masked, by which studies compare runs."""
-        yardstick, tokens = self.objective.yardstick(), self.assignment.tokens
-        feed = Feed(self.config, yardstick, tokens, self.cache, self.group.rank, self.group.size)
+        feed = Feed(self.config, self.objective.yardstick(), self.tokens, self.cache, self.group.rank, self.group.size)
         scores = self._validation(feed)(self.timeline.at(self.timeline.steps).sequence_length)
         return {"comparable_loss": scores.get("validation_loss"), "comparable_unigram_loss": scores.get("unigram_loss")}
 
@@ -142,7 +142,7 @@ class Rank:
 
     def _load(self) -> tuple[State, int | None]:
         """This training's own latest checkpoint, or else the one that it continues from, or else fresh weights."""
-        fresh = State(self.train.optimizer, tokenizer=self.assignment.tokenizer.files["tokenizer.json"].checksum)
+        fresh = State(self.train.optimizer, tokenizer=self.tokenizer.files["tokenizer.json"].checksum)
         if state := resume(self.engine, self.group, self.assignment.output, fresh, self.status.notes.append):
             return state, state.step
         if self.assignment.parent is None:
@@ -157,7 +157,7 @@ class Rank:
         return state, state.step
 
     def _write_model_files(self) -> None:
-        files = {name: file.read() for name, file in self.assignment.tokenizer.files.items()}
+        files = {name: file.read() for name, file in self.tokenizer.files.items()}
         architecture = self.objective.architecture
         longest = architecture.longest_input(self.model_config) or self.train.longest_sequence
         segments = self.objective.reads_pairs and has_segments(self.model_config)

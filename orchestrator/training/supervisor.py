@@ -46,8 +46,7 @@ def _supervise(job: Job) -> dict[str, Any]:
         linger = _SECONDS_TO_SETTLE
         device = "GPU" if job.compute.capacity().gpus else "CPU"
         job.progress.begin(f"train: starting {workers} {device} worker{'s' * (workers > 1)}")
-        tokenizer, tokens = job.needs["tokenizer"], job.needs["tokens"]
-        assignment = Assignment(job.config, tokenizer, tokens, output, attempt, parent, job.needs)
+        assignment = Assignment(job.config, job.needs, output, attempt, parent)
         lost = None
         with deferred_stop() as stop:
             try:
