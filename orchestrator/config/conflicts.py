@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from orchestrator.config.compatibility import recipe_conflicts
-from orchestrator.config.evaluate import EvaluateConfig
+from orchestrator.config.evaluate import ONLY_FROZEN, EvaluateConfig
 from orchestrator.config.schema import Config
 from orchestrator.config.training import UNSHARDABLE, TrainConfig
 
@@ -63,6 +63,10 @@ def _evaluation_conflicts(config: Config, evaluate: EvaluateConfig) -> Iterator[
     for name, task in evaluate.tasks.items():
         prefix = f"evaluate.tasks.{name}"
         yield from (Conflict(f"{prefix}.{key}", message, (prefix,)) for key, message in task.conflicts())
+        if task.trains and not task.frozen and (reason := ONLY_FROZEN.get(config.model.architecture)):
+            yield Conflict(f"{prefix}.frozen", f"{reason}: set `frozen: true`", (prefix, "model"))
+        if task.trains and task.kind == "relation" and config.model.architecture == "elmo":
+            yield Conflict(f"{prefix}.kind", "needs marker tokens, and ELMo's vocabulary cannot grow", ("model",))
 
 
 def _training_conflicts(train: TrainConfig) -> Iterator[Conflict]:

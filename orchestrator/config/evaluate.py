@@ -31,7 +31,14 @@ METRICS = {
     "prompt": (*_OF_LABELS, "exact_match", "rouge1", "rouge2", "rougeL", "bleu"),
 }
 """The rates of each kind, which are all that can enter an average. A task reports those that suit its labels."""
+LIKELIHOODS = ("perplexity", "word_perplexity", "bits_per_byte")
+"""What `perplexity` and `last_word` report besides."""
 TRAINED_KINDS = ("classification", "regression", "multiple_choice", "question_answering", "tagging", "relation")
+ONLY_FROZEN = {
+    "reformer": "a Reformer trains only on sequences of its one full length",
+    "elmo": "ELMo is used through a mix of its layers",
+}
+"""By architecture, why it cannot be fine-tuned."""
 
 
 class Distillation(Section):

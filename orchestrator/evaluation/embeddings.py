@@ -18,7 +18,9 @@ def learning_only(model: Any, tokens: Collection[int]) -> Iterator[None]:
     towards where they began, and not every row towards zero.
     """
     table = model.get_input_embeddings()
-    if type(table) is not nn.Embedding or not table.weight.requires_grad or model.config.is_encoder_decoder:
+    # T5 reads its table through other modules that share the weight.
+    is_shared = sum(weight is table.weight for _, weight in model.named_parameters(remove_duplicate=False)) > 1
+    if type(table) is not nn.Embedding or not table.weight.requires_grad or is_shared:
         yield
         return
     rows = torch.tensor(sorted(set(tokens) - {table.padding_idx}), dtype=torch.long, device=table.weight.device)

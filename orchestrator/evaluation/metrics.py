@@ -60,8 +60,12 @@ def of_numbers(right: list[float], given: list[float]) -> Metrics:
     return {"pearson": float(stats.pearsonr(right, given)[0]), "spearman": float(stats.spearmanr(right, given)[0])}
 
 
+def is_entity_tag(tag: str) -> bool:
+    return bool(_ENTITY_TAG.fullmatch(tag))
+
+
 def are_entity_tags(tags: Sequence[str]) -> bool:
-    return all(map(_ENTITY_TAG.fullmatch, tags)) and any(tag[0] in "BI" for tag in tags)
+    return all(map(is_entity_tag, tags)) and any(tag[0] in "BI" for tag in tags)
 
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:

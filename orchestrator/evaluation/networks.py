@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ import transformers
 from safetensors import safe_open
 from torch import Tensor, nn
 
+from orchestrator.config.evaluate import ONLY_FROZEN
 from orchestrator.errors import InputError
 from orchestrator.evaluation.features import FeatureHead
 from orchestrator.evaluation.loading import load_model, style_of
@@ -18,6 +20,7 @@ from orchestrator.evaluation.loading import load_model, style_of
 Head = Literal["SequenceClassification", "MultipleChoice", "TokenClassification", "QuestionAnswering"]
 
 _PER_TOKEN = ("TokenClassification", "QuestionAnswering")
+_UNLABELLED = ("MultipleChoice", "QuestionAnswering")
 _OWN_HEAD = "task_head."
 """Starts the names of a head's weights where transformers has no class for it, and so passes over them."""
 
@@ -52,7 +55,8 @@ class Network(nn.Module):
             inputs = {name: values.gather(1, order) for name, values in inputs.items()}
         if self.head == "MultipleChoice":  # Each option is a row, since questions may differ in how many they have.
             inputs = {name: values[:, None] for name, values in inputs.items()}
-        output = self.model(**inputs, **self._options)
+        with nullcontext() if self.head in _PER_TOKEN else _ending_on_the_first_token(self.model):
+            output = self.model(**inputs, **self._options)
         if self.head == "QuestionAnswering":
             return torch.stack([output.start_logits, output.end_logits], -1)
         return output.logits
@@ -63,12 +67,27 @@ class Network(nn.Module):
         self.model.save_pretrained(folder, state_dict=weights)
 
 
+def _ending_on_the_first_token(model: Any) -> AbstractContextManager[Any]:
+    """Where the head reads only [CLS], the last feed-forward network is spared the others: a ninth of six layers."""
+    if model.config.model_type == "distilbert":
+        return model.base_model.transformer.layer[-1].sa_layer_norm.register_forward_hook(_first_token)
+    if model.config.model_type in ("bert", "roberta", "camembert", "xlm-roberta", "electra"):
+        return model.base_model.encoder.layer[-1].attention.output.register_forward_hook(_first_token)
+    return nullcontext()
+
+
+def _first_token(module: nn.Module, inputs: Any, states: Tensor) -> Tensor:
+    return states[:, :1]
+
+
 def new_network(folder: str, config: Any, head: Head, outputs: list[str], frozen: bool) -> Network:
     """For fine-tuning. A head that the model has already is kept only if it has these very outputs."""
-    if config.model_type == "reformer" and not frozen:
-        raise InputError("a Reformer trains only on sequences of its one full length: set `frozen: true`")
+    if not frozen and (reason := ONLY_FROZEN.get(config.model_type)):
+        raise InputError(f"{reason}: set `frozen: true`")
     head = _available(head, config)
-    keeps_head = _has_head(config, head) and (head == "QuestionAnswering" or outputs == outputs_of(config))
+    keeps_head = _has_head(config, head) and (head in _UNLABELLED or outputs == outputs_of(config))
+    if type(config) not in transformers.AutoModel._model_mapping and (frozen or not _exists(head, config)):
+        raise InputError(f"a {config.model_type} serves only the task that it was made for, and not `frozen`")
     config.id2label, config.label2id = dict(enumerate(outputs)), {name: at for at, name in enumerate(outputs)}
     if frozen or not (_has_head(config, head) or _takes_pretrained_weights(head, config)):
         return _with_own_head(folder, config, head, frozen)

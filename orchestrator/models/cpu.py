@@ -38,6 +38,8 @@ def _attention(
     if (groups := query.shape[1] // key.shape[1]) > 1:  # Several heads of queries share one of keys and values.
         key, value = (states.repeat_interleave(groups, dim=1) for states in (key, value))
     scores = (query * (options.get("scaling") or query.shape[-1] ** -0.5)) @ key.transpose(2, 3)
+    if (position_bias := options.get("position_bias")) is not None:
+        scores += position_bias
     if attention_mask is None and module.is_causal:
         attention_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
     if attention_mask is not None:

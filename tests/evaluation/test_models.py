@@ -120,7 +120,7 @@ def test_it_trains_ignores_padding_and_is_the_same_when_loaded_again(models, fam
         assert all(one[key] == pytest.approx(other[key], abs=1e-4) for key in one)
 
 
-@pytest.mark.parametrize("family", ["bert", "gpt2"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "camembert", "electra", "distilbert", "gpt2"])
 def test_plain_transformers_loads_the_export_and_agrees(models, family, tmp_path):
     model, _ = tuned(models(family), "classification")
     model.save(tmp_path)
@@ -401,3 +401,29 @@ def test_roberta_keeps_its_first_positions_for_itself(models):
     model, _ = opened(models("roberta"), "classification", max_length=10_000)
     assert model.setup.max_length == loading.longest_input(model.network.model, model.tokenizer) < 512
     assert model.predict([Example([PASSAGE * 20])])[0]["cut"]
+
+
+def test_t5_tags_with_its_positions_and_learns_its_embeddings(workshop, tmp_path):
+    settings = FAMILIES["t5"][1] | {"dropout_rate": 1e-9}
+    folder = tiny_model(tmp_path, "t5", workshop.prepared.stages["tokenizer"]["url"], AUTO["seq2seq"], **settings)
+    before = opened(folder, "tagging")[0].network.model.state_dict()
+    after = tuned(folder, "tagging", epochs=2, weight_decay=0)[0].network.model.state_dict()
+    assert [name for name in before if torch.equal(before[name], after[name])] == []
+
+
+def test_a_head_for_choices_is_kept(workshop, tmp_path):
+    folder = tiny_model(tmp_path, "bert", workshop.prepared.stages["tokenizer"]["url"], "AutoModelForMultipleChoice")
+    stored = transformers.AutoModelForMultipleChoice.from_pretrained(folder).classifier.weight
+    assert torch.equal(opened(folder, "multiple_choice")[0].network.model.classifier.weight, stored)
+
+
+def test_an_encoder_decoder_is_scored_on_the_inputs_that_it_learnt(models, tmp_path):
+    def as_text(folder, column, **keys):
+        head, data = opened(models("t5"), "classification")
+        data.format = Format(text=(column, "other"))
+        return kind_for("classification", folder).open(folder, head.task.model_copy(update=keys), data, 0, CPU)
+
+    taught = as_text(models("t5"), "review", prefix="mood")
+    taught.save(tmp_path)
+    examples = EXAMPLES["classification"]
+    assert as_text(str(tmp_path), "text", train=None).inputs(examples) == taught.inputs(examples)

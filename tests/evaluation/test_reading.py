@@ -60,6 +60,7 @@ def test_the_config_names_every_format():
         TSV.encode("utf-16"),
         TSV.replace("\n", "\r\n"),
         TSV.replace("\n", "\r"),
+        TSV.replace("\n", "\r\r\n"),
         TSV.replace("\n", "\t\n") + "\n\t\n\n",
         TSV.rstrip(),
         gzip.compress(TSV.encode()),
@@ -127,6 +128,10 @@ def test_hashtags_are_words_and_docstart_is_none(write):
         ),
         ("classification", {"question": "Who?", "sentence": "Ada.", "label": True}, {}, ("Who?", "Ada.", "true")),
         ("classification", {"question1": "a", "question2": "b", "is_duplicate": 0}, {}, ("a", "b", "0")),
+        ("perplexity", {"source": "wiki", "text": "a b"}, {}, ("a b", None)),
+        ("classification", {"source": "wiki", "text": "a", "mood": "x"}, {"label": "mood"}, ("a", "x")),
+        ("classification", {"sentence1": "a", "sentence2": "b", "score": 2.5, "label": 1}, {}, ("a", "b", "1")),
+        ("regression", {"sentence1": "a", "sentence2": "b", "score": 2.5, "label": 1}, {}, ("a", "b", 2.5)),
         ("regression", {"text": "a", "score": "2,5"}, {}, ("a", 2.5)),
         ("tagging", {"tokens": ["EU"], "ner_tags": [3]}, {}, ("EU", ["3"])),
         ("relation", {"sent": "Ada ran", "start": 0, "end": 3, "labels": ["person"]}, {}, ("Ada ran", ["person"])),
@@ -160,6 +165,7 @@ def test_other_layouts(write, kind, entry, keys, expected):
         ("classification", TSV + "unlabelled\t\n", {}, "line 5: the label is empty"),
         ("classification", 'label,text\n1,fine\n0,"open\n1,more\n', {}, "line 3: a quote opens a cell"),
         ("classification", 'label,text\n0,"open\n1,more\n1,shut"\n', {}, "line 2: a quote joins this line to line 4"),
+        ("classification", 'id,text,label\nab,"open,0\n\ncd,5",0\n', {}, "line 2: a quote joins this line to line 4"),
         ("classification", 'text,label\n"open,0\nshut",1\n', {}, "line 2: a quote joins this line to line 3"),
         ("classification", '{"text": "a", "label": 1}\n\n{"text": "b"}\n', {}, "line 3: there is no column 'label'"),
         ("classification", '{"text": "a", "label": 1}\n{"text": \n', {}, "line 2: it is not valid JSON"),
@@ -240,3 +246,57 @@ def test_labels_match_a_model_by_name_or_else_by_index(write, own, outputs, expe
             match_with_model(examples, outputs)
     else:
         assert match_with_model(examples, outputs) == expected
+
+
+def test_a_sentence_is_whole_with_the_line_ends_of_pythons_csv_on_windows(write):
+    assert pairs(write("a O\r\r\nb O\r\r\n\r\r\nc O"), "tagging") == [("a", "b", ["O", "O"]), ("c", ["O"])]
+
+
+def test_a_table_can_give_a_mention_as_a_span(write):
+    path = write("text\thead\ttail\trelation\na b a\t[4, 5]\tb\tr\n")
+    assert dataset("relation", test=path).tests[""][0].spans == [(4, 5), (2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        (["2", "5"], [0, 2]),
+        (["2", "0"], [2, 0]),
+        (["2", "2"], "line 1: every label may be the option itself or an index from 0"),
+        (["5", "A"], "line 2: the label is a letter, and earlier ones are the option itself"),
+    ],
+)
+def test_the_labels_of_choices_are_read_in_one_way_throughout(write, labels, expected):
+    path = write("\n".join(json.dumps({"text": "a", "options": ["2", "3", "5"], "label": one}) for one in labels))
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            pairs(path, "multiple_choice")
+    else:
+        assert [label for _, label in pairs(path, "multiple_choice")] == expected
+
+
+def test_entity_f1_is_not_lost_in_silence(write):
+    slip, clean = write("a O\nb B-PER\n\nc O\nd B_PER\n", "slip"), write("a O\n", "clean")
+    with pytest.raises(InputError, match="slip, line 5: the tag 'B_PER' is unlike the others"):
+        dataset("tagging", train=slip, test=clean)
+    assert dataset("tagging", train=slip, test=clean, label_names={"B_PER": "B-PER"}).labels == ["B-PER", "O"]
+    assert len(dataset("tagging", train=slip, test=clean, metrics=["accuracy"]).labels) == 3
+    numbered = write('{"tokens": ["a", "EU"], "ner_tags": [0, 3]}', "numbered.jsonl")
+    with pytest.raises(InputError, match="line 1: the tags are numbers"):
+        dataset("tagging", train=numbered, test=numbered)
+
+
+def test_a_test_row_cannot_slip_into_training_or_development(write, tmp_path):
+    train, test = write(TSV, "train.tsv"), write(TSV, "test.tsv")
+    with pytest.raises(InputError, match=r"test\.tsv, line 2: this row is in both `train` and `test`"):
+        dataset("classification", train=tmp_path / "*.tsv", test=test)
+    with pytest.raises(InputError, match=r"test\.tsv, line 4: this row is in both `dev` and `test`"):
+        dataset("classification", train=train, dev=test, test={"path": test, "where": {"label": "neg"}})
+
+
+def test_the_test_sets_do_not_decide_whether_a_question_may_go_unanswered(write):
+    sets = {"old": write(squad(), "old.json"), "new": write(squad(answers=[]), "new.json")}
+    assert not dataset("question_answering", train=write(squad(), "train.json"), test=sets).has_unanswerable
+    assert dataset("question_answering", test=sets["new"]).has_unanswerable
+    with pytest.raises(InputError, match="make them two tasks"):
+        dataset("question_answering", test=sets)

@@ -10,6 +10,8 @@ import transformers
 import orchestrator
 from orchestrator.checkpoints.catalog import checkpoint_folder
 from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
+from orchestrator.errors import InputError
+from tests.evaluation.helpers import evaluate
 from tests.recipes.helpers import SHRUNK, sources
 from tests.support.resuming import resumes_as_unbroken
 from tests.support.shared import shared_data
@@ -84,3 +86,13 @@ def test_kagnet_shows_the_paths_behind_an_answer(small):
     assert sum(table["paths"].values()) <= 1 + 1e-6
     assert nonsense["paths"] == {}
     assert table["probability"] + nonsense["probability"] == pytest.approx(1)
+
+
+def test_a_task_that_the_model_cannot_serve_is_refused(small, tmp_path):
+    with pytest.raises(InputError, match=r"sentiment\.frozen: ELMo is used through a mix of its layers"):
+        orchestrator.load("small-elmo", ["evaluate.tasks.sentiment.frozen=false"])
+    (tmp_path / "facts.tsv").write_text("text\thead\ttail\tlabel\na b\ta\tb\tx\nb a\tb\ta\ty\n")
+    task = {"kind": "relation", "train": tmp_path / "facts.tsv", "test": tmp_path / "facts.tsv", "frozen": True}
+    for name, reason in {"elmo": "no table of its tokens", "kagnet": "only the task that it was made for"}.items():
+        with pytest.raises(InputError, match=reason):
+            evaluate(tmp_path, small(name).stages["export"]["url"], {"facts": task})

@@ -10,7 +10,7 @@ from orchestrator.config.evaluate import TaskConfig
 from orchestrator.config.evaluate_files import Split
 from orchestrator.errors import InputError
 from orchestrator.evaluation.data import labels
-from orchestrator.evaluation.data.examples import Example, example_of
+from orchestrator.evaluation.data.examples import Example, example_of, settle_choices
 from orchestrator.evaluation.data.files import File, read_files
 from orchestrator.evaluation.data.formats import Format, read_records
 from orchestrator.objectives.randomness import permutation
@@ -44,12 +44,9 @@ def read_dataset(task: TaskConfig, key: str, inputs: Mapping[str, list[InputFile
             with blaming(f"{key}.{name}"):
                 read[name], layout = _read_split(task, name, split, inputs)
                 layouts.append(layout)
-    for name in read if "dev" in read else ():
-        if name.startswith("test") and [one.texts for one in read[name]] == [one.texts for one in read["dev"]]:
-            message = f"has the same examples as `{name}`, and nothing may be chosen on those. Leave `dev` out"
-            raise InputError(f"{message}, and some of `train` is held out for it", f"{key}.dev")
+    _check_apart(task, key, read)
     known = _check_labels(task, key, inputs, read) if has_named_labels(task) else []
-    unanswerable = task.kind == "question_answering" and any(not one.label for part in read.values() for one in part)
+    unanswerable = task.kind == "question_answering" and _may_abstain(key, read)
     train, dev = read.get("train", []), read.get("dev", [])
     if task.trains and not dev and (task.epochs > 1 or unanswerable):
         train, dev = _hold_out(train, task)
@@ -59,6 +56,29 @@ def read_dataset(task: TaskConfig, key: str, inputs: Mapping[str, list[InputFile
         raise InputError(f"is more than the {len(train)} examples of `train`", f"{key}.shots")
     tests = {name: read[f"test.{name}".rstrip(".")][: task.limit] for name in task.tests}
     return Dataset(train, dev, tests, known, unanswerable, layouts[0], {name: len(read[name]) for name in read})
+
+
+def _check_apart(task: TaskConfig, key: str, read: Mapping[str, list[Example]]) -> None:
+    """Only a test set that is spelt as `train` is may share its rows: that asks for the score on the training set."""
+    for name in (name for name in read if name.startswith("test")):
+        if "dev" in read and [one.texts for one in read[name]] == [one.texts for one in read["dev"]]:
+            message = f"has the same examples as `{name}`, and nothing may be chosen on those. Leave `dev` out"
+            raise InputError(f"{message}, and some of `train` is held out for it", f"{key}.dev")
+        scored = {(one.spot, *one.texts) for one in read[name]}
+        for other in ("dev", "train") if task.splits[name] != task.train else ("dev",):
+            if shared := next((one for one in read.get(other, ()) if (one.spot, *one.texts) in scored), None):
+                with blaming(f"{key}.{other}"):
+                    raise shared.spot.fault(f"this row is in both `{other}` and `{name}`")
+
+
+def _may_abstain(key: str, read: Mapping[str, list[Example]]) -> bool:
+    """Whether questions may have no answer. The test sets say so only where no other split can."""
+    lacking = {name: any(not one.label for one in part) for name, part in read.items()}
+    if taught := [lacking[name] for name in ("train", "dev") if name in read]:
+        return any(taught)
+    if len(set(lacking.values())) > 1:
+        raise InputError("only some of these sets have questions with no answer: make them two tasks", f"{key}.test")
+    return any(lacking.values())
 
 
 @contextmanager
@@ -87,6 +107,7 @@ def _read_split(
                 examples.append(example_of(record, layout, task))
     if not examples:
         raise InputError(f"{split.path} has no examples{f' with {split.where}' if split.where else ''}")
+    settle_choices(examples)
     return examples, layout
 
 
@@ -109,6 +130,8 @@ def _check_labels(
                 raise odd.spot.fault("either every example has a list of labels, or none has")
             if task.columns and task.kind == "classification" and name == "train":
                 labels.check_not_a_header(examples)
+            if task.kind == "tagging" and task.metrics != ["accuracy"] and name == "train":
+                labels.check_one_scheme(examples)
             if known:
                 labels.check_known(examples, known, "`choices`" if task.choices else "the training file")
     if task.trains and len(known) < 2 and not isinstance(first.label, list):

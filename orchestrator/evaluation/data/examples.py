@@ -13,6 +13,7 @@ from orchestrator.evaluation.data.files import Record, Spot
 from orchestrator.evaluation.data.formats import Format
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SPAN = re.compile(r"\s*\[\s*(\d{1,12})\s*,\s*(\d{1,12})\s*\]\s*")
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -91,11 +92,29 @@ def _choice(record: Record, layout: Format, texts: list[str]) -> Example:
     if len(options) < 2:
         raise record.spot.fault("there should be two options or more: set `options`")
     name = _name(_label(record, layout), record)
-    ways = [*map(enumerate, (options, "ABCDEFGHIJ"[: len(options)], map(str, range(len(options)))))]
-    indices = {spelling: index for way in ways for index, spelling in way}
-    if name not in indices:
+    ways = {
+        "the option itself": [option.strip() for option in options],
+        "a letter": list("ABCDEFGHIJ"[: len(options)]),
+        "an index from 0": list(map(str, range(len(options)))),
+    }
+    readings = {way: spellings.index(name) for way, spellings in ways.items() if name in spellings}
+    if not readings:
         raise record.spot.fault(f"the label {name!r:.40} is no option, no letter of one, and no index from 0")
-    return Example(texts, indices[name], options)
+    return Example(texts, readings, options)
+
+
+def settle_choices(examples: list[Example]) -> None:
+    """Where options are numbers or letters, a label can be read in two ways. The whole split shows which is meant."""
+    chosen = [example for example in examples if example.options]
+    ways = list(chosen[0].label) if chosen else []
+    for example in chosen:
+        if not (left := [way for way in ways if way in example.label]):
+            raise example.spot.fault(f"the label is {next(iter(example.label))}, and earlier ones are {ways[0]}")
+        ways = left
+    for example in chosen:
+        if len({example.label[way] for way in ways}) > 1:
+            raise example.spot.fault(f"every label may be {' or '.join(ways)}. Write them so that only one fits")
+        example.label = example.label[ways[0]]
 
 
 def _answers(record: Record, layout: Format) -> list[tuple[str, Any]]:
@@ -134,6 +153,9 @@ def _tagging(record: Record, layout: Format, task: TaskConfig) -> Example:
     words, tags = record[layout.text[0]], _label(record, layout)
     if not (isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags) > 0):
         raise record.spot.fault("the words and the tags should be two lists of one length")
+    is_unnamed = "ner_tags" in record.fields and tags is record.fields["ner_tags"] and isinstance(tags[0], int)
+    if is_unnamed and task.trains and not (task.label_names or task.metrics):
+        raise record.spot.fault("the tags are numbers, in which no entity can be seen: set `label_names`")
     return Example([_text(word, record, "word") for word in words], [_name(tag, record) for tag in tags])
 
 
@@ -141,7 +163,9 @@ def _relation(record: Record, layout: Format, task: TaskConfig) -> Example:
     (text,), label, spans = _texts(record, layout, 1), _label(record, layout), []
     for column in layout.mentions or ("head", "tail"):
         mention = record[column]
-        if isinstance(mention, str):
+        if isinstance(mention, str) and mention not in text and (spelt := _SPAN.fullmatch(mention)):
+            mention = [int(spelt[1]), int(spelt[2])]
+        elif isinstance(mention, str):
             whole = [found.span() for found in re.finditer(rf"(?<!\w){re.escape(mention)}(?!\w)", text)]
             places = whole or [found.span() for found in re.finditer(re.escape(mention), text)]
             if len(places) != 1:

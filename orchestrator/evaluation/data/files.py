@@ -86,7 +86,8 @@ class File:
         if encoding == "utf-8" and is_binary(self.data):
             raise InputError(f"{self.name} is not text. Unpack a ZIP file, and save a spreadsheet as CSV")
         try:
-            return self.data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+            # Python's csv module ends lines with \r\r\n on Windows, unless it is told not to.
+            return re.sub(r"\r{1,2}\n|\r", "\n", self.data.decode(encoding))
         except UnicodeDecodeError as error:
             spot = Spot(self.name, self.data.count(b"\n", 0, error.start) + 1)
             raise spot.fault(f"it is not in {encoding}. Set the task's `encoding`, such as iso-8859-1") from None

@@ -29,11 +29,15 @@ class Format:
     metrics: Names = ()
     symmetric: bool = False
     template: str | None = None
+    kinds: Names = ()
+    """Where its columns have common names, the kinds of task for which they mean this format."""
 
 
 _PAIR, _ENDINGS = ("sentence1", "sentence2"), ("ending0", "ending1", "ending2", "ending3")
 _STSB = ("genre", "file", "year", "index", "score", *_PAIR, tables.MORE_COLUMNS)
+_COQA = "{story}\n\n{dialogue}Q: {question}\nA:"
 _ROUGE = ("rouge1", "rouge2", "rougeL")
+_OF_TEXT = ("perplexity", "last_word")
 _OF_PARAPHRASES = ("accuracy", "f1")
 
 FORMATS = {
@@ -42,7 +46,7 @@ FORMATS = {
     "conllu": Format("conllu", ("form",), ("upos",)),
     "mrpc": Format(None, ("#1 String", "#2 String"), ("Quality",), metrics=_OF_PARAPHRASES, symmetric=True),
     "qqp": Format(None, ("question1", "question2"), ("is_duplicate", "label"), metrics=_OF_PARAPHRASES, symmetric=True),
-    "stsb": Format(None, _PAIR, ("score",), columns=_STSB),
+    "stsb": Format(None, _PAIR, ("score",), columns=_STSB, kinds=("regression",)),
     "mnli": Format(None, _PAIR, ("gold_label",)),
     "xnli": Format(None, _PAIR, ("gold_label",)),
     "rte": Format(None, _PAIR),
@@ -56,15 +60,15 @@ FORMATS = {
     "codah": Format(None, ("prompt",), options=_ENDINGS, columns=("category", "prompt", *_ENDINGS, "label")),
     "race": Format(None, ("article", "question"), ("answer",), options=("options",)),
     "commonsenseqa": Format(None, ("stem",), options=("options",), template="Q: {stem}\nA:"),
-    "coqa": Format(None, ("story",), ("answers",), metrics=("f1",), template="{story}\n\n{dialogue}Q: {question}\nA:"),
+    "coqa": Format(None, ("story",), ("answers",), metrics=("f1",), template=_COQA, kinds=("prompt",)),
     "squad": Format(None, ("question", "context"), ("answers",), template="{context}\n\nQ: {question}\nA:"),
     "fewrel": Format(None, ("text",), ("relation",), mentions=("head", "tail")),
     "tacred": Format(None, ("text",), ("relation",), mentions=("head", "tail")),
     "openentity": Format(None, ("sent",), ("labels",), mentions=("entity",)),
     "triples": Format(None, ("head", "tail"), ("relation",), columns=("head", "relation", "tail")),
-    "scitldr": Format(None, ("source",), ("target",), metrics=_ROUGE, template="{source}\nTL;DR:"),
+    "scitldr": Format(None, ("source",), ("target",), metrics=_ROUGE, template="{source}\nTL;DR:", kinds=("prompt",)),
     "cnndm": Format("story", ("text",), ("reference",), metrics=_ROUGE, template="{text}\nTL;DR:"),
-    "lambada": Format(None, ("text",)),
+    "lambada": Format(None, ("text",), kinds=_OF_TEXT),
 }
 """Where no format is named, the first whose columns a file has."""
 
@@ -130,15 +134,17 @@ def _recognise(record: Record, task: TaskConfig) -> Format:
     def fits(layout: Format) -> bool:
         needed = (*layout.text, *layout.options, *layout.mentions)
         labels = [task.label] if task.label else layout.labels
-        labelled = task.kind in ("perplexity", "last_word") or any(label.lower() in present for label in labels)
+        labelled = task.kind in _OF_TEXT or any(label.lower() in present for label in labels)
         same_text = not task.text or tuple(task.text) == layout.text
         return bool(needed) and all(name.lower() in present for name in needed) and labelled and same_text
 
+    def merit(layout: Format) -> tuple[int, int]:
+        suits = 0 if not layout.kinds else 1 if task.kind in layout.kinds else -1
+        return suits, len(layout.options + layout.mentions)  # A question with options is no mere labelled sentence.
+
     # Line-aligned files may as well be translations as summaries.
     candidates = [layout for layout in (*FORMATS.values(), *_UNNAMED) if layout.container != "story"]
-    fitting = [layout for layout in candidates if fits(layout)]
-    # A question with options is no mere sentence with a label.
-    return max(fitting, key=lambda layout: len(layout.options + layout.mentions), default=_UNNAMED[-1])
+    return max(filter(fits, candidates), key=merit, default=_UNNAMED[-1])
 
 
 def _with_own_keys(layout: Format, task: TaskConfig) -> Format:

@@ -9,6 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.files import File, Spot
 from orchestrator.evaluation.data.nested import parse
+from orchestrator.evaluation.metrics import are_entity_tags, is_entity_tag
 
 _SHOWN = 12
 
@@ -44,6 +45,16 @@ def check_not_a_header(examples: Sequence[Example]) -> None:
     if [name for name, count in counts.items() if count == 1] == [first.label] and len(examples) > 5 * len(counts):
         remedy = "If it is a header, leave out `columns` and use its names; if not, move the row down"
         raise first.spot.fault(f"only this first row has the label {first.label!r:.40}. {remedy}")
+
+
+def check_one_scheme(examples: Sequence[Example]) -> None:
+    """One slip among entity tags would turn their F1 into an accuracy, which all the `O` flatter."""
+    counts = Counter(name for example in examples for name in names_in(example))
+    odd = [name for name in counts if not is_entity_tag(name)]
+    if odd and are_entity_tags(list(counts.keys() - odd)) and 2 * sum(map(counts.__getitem__, odd)) < counts.total():
+        name, spot = next((name, spot) for name, spot in _occurrences(examples) if name in odd)
+        remedy = "Mend it or rename it in `label_names`; if these are no entities, set `metrics: accuracy`"
+        raise spot.fault(f"the tag {name!r:.40} is unlike the others, such as O, B-X and I-X. {remedy}")
 
 
 def rename(examples: Iterable[Example], names: Mapping[str, str]) -> None:

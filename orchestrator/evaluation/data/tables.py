@@ -99,9 +99,10 @@ def _refuse_swallowed_rows(file: File, rows: Rows, plain: Rows) -> None:
 
     for line, cells in rows:
         spanned = [own for _, own in plain[line - 1 : line + sum(cell.count("\n") for cell in cells)]]
-        if len(spanned) > 1 and all(len(own) >= len(cells) > 1 for own in spanned):
-            edge = -1 if "\n" in cells[0] else 0
-            if all(_DIGITS.sub("0", own[edge]) in values_at(edge) for own in spanned):
+        filled = [own for own in spanned if any(map(str.strip, own))]
+        if len(filled) > 1 and all(len(own) >= len(cells) > 1 for own in filled):
+            edges = [edge for edge in (0, -1) if "\n" not in cells[edge]]
+            if any(all(_DIGITS.sub("0", own[edge]) in values_at(edge) for own in filled) for edge in edges):
                 message = f"a quote joins this line to line {line + len(spanned) - 1}, though each looks like a row"
                 raise Spot(file.name, line).fault(f"{message}. {_NO_QUOTES}; if they are one row, `quotes: true`")
 

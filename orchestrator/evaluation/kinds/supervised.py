@@ -141,10 +141,7 @@ class Supervised(Kind):
         outputs = outputs_of(network.model.config)
         if cls.outputs and network.head == "SequenceClassification" and len(outputs) != len(cls.outputs):
             raise InputError(f"the model has {len(outputs)} outputs, and {task.kind} needs one: give the task `train`")
-        if stored := getattr(network.model.config, _SETUP, None):  # It was fine-tuned here.
-            check_format(f"the model's {_SETUP}", stored.get("format"), _SETUP_FORMAT)
-            if stored["kind"] != task.kind:
-                raise InputError(f"the model was fine-tuned for {stored['kind']}: give the task a `train` file")
+        if stored := stored_setup(network.model.config, task):
             setup.max_length = task.max_length or stored["max_length"]
             setup.symmetric = stored["symmetric"] if task.symmetric is None else task.symmetric
             if setup.threshold is not None:
@@ -157,6 +154,15 @@ class Supervised(Kind):
             if setup.positive and setup.positive not in outputs:
                 raise InputError(f"`positive` is '{positive}', and the model's labels are {', '.join(outputs)}")
             labels.rename(examples, names)
+
+
+def stored_setup(config: Any, task: TaskConfig) -> dict[str, Any] | None:
+    """What a model that was fine-tuned here has kept of its task."""
+    if stored := getattr(config, _SETUP, None):
+        check_format(f"the model's {_SETUP}", stored.get("format"), _SETUP_FORMAT)
+        if stored["kind"] != task.kind:
+            raise InputError(f"the model was fine-tuned for {stored['kind']}: give the task a `train` file")
+    return stored
 
 
 def probabilities(scores: np.ndarray) -> list[float]:

@@ -18,7 +18,7 @@ from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.labels import labels_of
 from orchestrator.evaluation.generation import Writer
 from orchestrator.evaluation.kinds.base import Prediction, positive_of, sides
-from orchestrator.evaluation.kinds.supervised import IGNORED, Lesson, Setup, Supervised
+from orchestrator.evaluation.kinds.supervised import IGNORED, Lesson, Setup, Supervised, stored_setup
 from orchestrator.evaluation.language_model import LanguageModel
 from orchestrator.evaluation.networks import Network
 
@@ -49,6 +49,9 @@ class TextToText(Supervised):
         labels = (data.labels or labels_of(scored)) if task.kind == "classification" else []
         setup = Setup(task.max_length or 512, labels, positive_of(task, labels))
         setup.prefix, setup.columns = task.prefix, list(data.format.text)
+        if not task.trains and (stored := stored_setup(loading.load_config(folder), task)):
+            setup.prefix, setup.max_length = task.prefix or stored["prefix"], task.max_length or stored["max_length"]
+            setup.columns = stored["columns"] if len(stored["columns"]) == len(setup.columns) else setup.columns
         return cls.restore(folder, task, setup, device)
 
     @classmethod
