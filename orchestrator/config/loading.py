@@ -25,10 +25,13 @@ Overrides = Iterable[str] | Mapping[str, Any]
 _PACKAGE = Path(__file__).resolve().parents[1]
 
 
-def shipped_configs() -> dict[str, Path]:
+def shipped_folder() -> Path:
     # A wheel has them inside the package, and a checkout beside it.
-    folder = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-    return {path.stem: path for path in sorted(folder.rglob("*.yaml"))}
+    return _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(shipped_folder().rglob("*.yaml"))}
 
 
 def load(config: str | os.PathLike[str], overrides: Overrides | None = None) -> Config:

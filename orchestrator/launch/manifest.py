@@ -46,6 +46,8 @@ def ray_job(profile: KubernetesProfile, order: Order, stages: Collection[str]) -
             "workerGroupSpecs": groups,
         },
     }
+    if profile.spec.get("submissionMode", "K8sJobMode") == "K8sJobMode":
+        spec["submitterPodTemplate"] = _submitter(_pod(profile, profile.head, {}))
     metadata = _present(name=order.job_name, namespace=profile.namespace, labels=profile.labels)
     return {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": metadata, "spec": _overlaid(spec, profile.spec)}
 
@@ -60,6 +62,14 @@ def _group(profile: KubernetesProfile, name: str, pods: Workers, replicas: int) 
         "rayStartParams": _ray_start(pods),
         "template": _pod(profile, pods, drain),
     }
+
+
+def _submitter(head: dict[str, Any]) -> dict[str, Any]:
+    """KubeRay's own takes only the head's image, which a private registry or a tainted node would refuse it."""
+    (ray,), resources = head["spec"]["containers"], {"cpu": "500m", "memory": "1Gi"}
+    container = {key: ray[key] for key in ("image", "securityContext")}
+    container |= {"name": "ray-job-submitter", "resources": {"requests": resources, "limits": resources}}
+    return _overlaid(head, {"spec": {"containers": [container], "volumes": None}})
 
 
 def _ray_start(pods: Pods) -> dict[str, str]:

@@ -14,6 +14,7 @@ import yaml
 
 import orchestrator
 from orchestrator.config.cluster import RayProfile
+from orchestrator.config.loading import shipped_folder
 from orchestrator.launch.launcher import Handle, JobState
 from orchestrator.launch.order import COMMAND, Order
 
@@ -40,6 +41,7 @@ def start(profile: RayProfile, order: Order, stages: Collection[str]) -> Handle:
         # Only the package: a checkout would bring its .git, and lose whatever its .gitignore matches.
         package = Path(orchestrator.__file__).parent
         shutil.copytree(package, Path(bundle, package.name), ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(shipped_folder(), Path(bundle, package.name, "configs"), dirs_exist_ok=True)
         Path(bundle, _ORDER_FILE).write_text(_text(profile, order))
         api.submit(order.job_name, _command(profile), bundle, profile.env)
     output = shlex.join(["ray", "job", "logs", "--address", profile.address, order.job_name])

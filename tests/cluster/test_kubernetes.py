@@ -75,6 +75,8 @@ def test_the_server_accepts_each_pod_that_the_operator_would_make(tmp_path):
         pod["metadata"]["name"] = "pod"
         kubectl("create", "--dry-run=server", "--filename=-", text=json.dumps(pod))
         assert [entry["value"] for entry in pod["spec"]["containers"][0]["env"][:3]] == ["0o7", "1e3", "y"]
+    submitter = {"apiVersion": "v1", "kind": "Pod", **json.loads(accepted)["spec"]["submitterPodTemplate"]}
+    kubectl("create", "--dry-run=server", "--filename=-", text=json.dumps(submitter | {"metadata": {"name": "pod"}}))
 
 
 def test_what_the_server_refuses_and_a_store_that_no_pod_sees_are_mistakes_in_the_input(tmp_path):

@@ -185,3 +185,12 @@ def test_ray_start_has_the_options_that_we_allow():
 def test_a_config_too_long_for_the_environment_is_refused():
     with pytest.raises(InputError, match="Put long lists in files"):
         replace(ORDER, config={"name": "a" * 130_000}).to_json()
+
+
+def test_the_pod_that_submits_may_run_wherever_the_head_may():
+    manifest = ray_job(image_pull_secrets=["key"], head={"node_selector": {"pool": "small"}}, secret="store")
+    submitter, head = manifest["spec"]["submitterPodTemplate"]["spec"], pods_of(manifest)["head"]
+    keys = ("imagePullSecrets", "nodeSelector", "affinity", "securityContext", "restartPolicy")
+    assert [submitter[key] for key in keys] == [head[key] for key in keys]
+    assert submitter["containers"][0].keys() == {"name", "image", "resources", "securityContext"}
+    assert "submitterPodTemplate" not in ray_job(spec={"submissionMode": "SidecarMode"})["spec"]
