@@ -71,6 +71,7 @@ class Objective(ABC):
     def __init__(self, config: Config, vocabulary: Vocabulary, models: Models, needs: Needs) -> None:
         self.config, self.settings, self.vocabulary = config, config.objective, vocabulary
         self.models, self.needs = models, needs
+        self.longest_sequence = (config.train or TrainConfig()).longest_sequence
         self.architecture_name = architecture_of(config, models)
         self.architecture = ARCHITECTURES[self.architecture_name]
         self.isolate = bool(config.train and config.train.isolate_documents) and not self.settings.has_pairs
@@ -152,7 +153,7 @@ class Objective(ABC):
         start, train = self.models.get("pretrained"), self.config.train or TrainConfig()
         published = start.config if start else None
         config = transformers_config(
-            self.config.model, self.vocabulary, train.longest_sequence, published, self.model_class
+            self.config.model, self.vocabulary, self.longest_sequence, published, self.model_class
         )
         for key in self.architecture.chunk_lengths:
             for length in (train.sequence_length, *(phase.length_in(train) for phase in train.phases)):

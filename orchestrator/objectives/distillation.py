@@ -24,6 +24,7 @@ class Distillation(MaskedTokens):
         return Teacher(self.models["teacher"], "AutoModelForMaskedLM")
 
     def learner(self, model: Any) -> nn.Module:
+        self.teacher.check_length(self.longest_sequence)
         return DistillationLoss(model, self.architecture, self.teacher, self.settings.temperature, self.weights)
 
     def weights_met(self, learner: Any) -> float:

@@ -92,6 +92,7 @@ class LayerDistillation(MaskedTokens):
 
     def learner(self, model: Any) -> nn.Module:
         check_pairing(model.config, self.teacher.config)
+        self.teacher.check_length(self.longest_sequence)
         return LayerLoss(model, self.teacher, self.weights)
 
     def weights_met(self, learner: Any) -> float:

@@ -55,6 +55,12 @@ class Teacher:
             raise InputError(f"is a '{kind}' model, which {self._auto_class} does not load", self._stored.key)
         return transformers.CONFIG_MAPPING[kind].from_dict(dict(self._stored.config))
 
+    def check_length(self, length: int) -> None:
+        # RoBERTa and its kin count positions from after their padding token.
+        first = self.config.pad_token_id + 1 if self.config.model_type.endswith(("roberta", "camembert")) else 0
+        if (most := getattr(self.config, "max_position_embeddings", length) - first) < length:
+            raise InputError(f"reads at most {most} tokens, and the sequences have {length}", self._stored.key)
+
     @cached_property
     def model(self) -> Any:
         """It is loaded at its first use, whole on every rank."""

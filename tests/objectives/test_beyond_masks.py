@@ -257,3 +257,9 @@ def test_a_student_learns_both_segments_of_a_pair(workshop, teacher, kind):
     )
     (gradient,) = torch.autograd.grad(lesson.loss(), lesson.model.base_model.embeddings.token_type_embeddings.weight)
     assert gradient.any(1).all()
+
+
+@pytest.mark.parametrize("kind", ["distillation", "layer_distillation"])
+def test_a_sequence_that_is_too_long_for_the_teacher_is_refused(workshop, teacher, kind):
+    with pytest.raises(InputError, match="reads at most 512 tokens"):
+        Lesson(workshop, f"objective.kind={kind}", teacher[1], "train.sequence_length=513", finished=teacher[2])
