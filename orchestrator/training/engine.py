@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -190,6 +191,8 @@ def _shape(weight: Any) -> tuple[int, ...]:
 
 def _import_deepspeed(device: torch.device) -> Any:
     os.environ["DS_ACCELERATOR"] = device.type
+    # DeepSpeed calls these by their old names, and torch would add a line to the log for every collective.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     import deepspeed
 
     # ZeRO imports Muon only to see that ours is another optimiser. That would spend seconds loading torch's compiler.

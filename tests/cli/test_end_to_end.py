@@ -53,6 +53,7 @@ train: {{steps: 10, batch_size: 8, sequence_length: 64, workers: 2, zero_stage: 
 
     run = Folder(first.json["run"])
     assert any(name.startswith("logs/") and b"Ray" in run.read(name) for name in run.names())
+    assert not any(name.startswith("logs/") and b"` is deprecated" in run.read(name) for name in run.names())
     assert not any(os.environ["AWS_SECRET_ACCESS_KEY"].encode() in run.read(name) for name in run.names())
 
     second = orchestrator(
