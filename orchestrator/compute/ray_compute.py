@@ -20,17 +20,17 @@ if TYPE_CHECKING:
 
 
 class RayCompute:
-    def __init__(self, shared: bool, parts: int = 1, whole: RayCompute | None = None) -> None:
+    def __init__(self, shared: bool, parts: int = 1, least: int = 1, whole: RayCompute | None = None) -> None:
         """A `shared` cluster may run others' work, and may grow."""
-        self._shared, self._parts, self._whole = shared, parts, whole or self
+        self._shared, self._parts, self._least, self._whole = shared, parts, least, whole or self
         self._pool = Pool()
         self._views: list[RayCompute] = []
         self._whole._views.append(self)
         self._demand: Demand | None = None
         self._shrinking = threading.Lock()
 
-    def part(self, parts: int) -> RayCompute:
-        return RayCompute(self._shared, self._parts * parts, self._whole)
+    def part(self, parts: int, least: int = 1) -> RayCompute:
+        return RayCompute(self._shared, self._parts * parts, least, self._whole)
 
     def cpus(self) -> int:
         return self._share_of(max(nodes.total_cpus(), (self._shared and nodes.promised("CPUS")) or 0))
@@ -40,9 +40,8 @@ class RayCompute:
         ranks = capacity.ranks
         if not capacity.gpus and (actors := sum(len(view._pool) for view in self._whole._views)):
             ranks = min(ranks + actors, nodes.total_cpus())  # A pool gives up its CPUs whenever they are needed.
-        if (
-            self._shared and self._parts > 1 and in_flight
-        ):  # Another part's calls come out of its share, not of this one.
+        # Another part's calls come out of its share, not of this one.
+        if self._shared and self._parts > 1 and in_flight:
             ranks = min(ranks + sum(in_flight), nodes.capacity(shared=False).ranks)
         return replace(capacity, ranks=self._share_of(ranks), promised=self._share_of(capacity.promised))
 
@@ -87,7 +86,7 @@ class RayCompute:
             view.make_room(0)
 
     def _share_of(self, count: int) -> int:
-        return count and max(1, count // self._parts)
+        return min(count, max(self._least, count // self._parts))
 
     def _empty_the_pool(self) -> None:
         with self._shrinking:

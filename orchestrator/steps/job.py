@@ -70,8 +70,11 @@ class Compute(Protocol):
     def make_room(self, ranks: int) -> None:
         """Frees what `map` holds, and asks a cluster that scales for so many ranks beyond those that run."""
 
-    def part(self, parts: int) -> Compute:
-        """A view that keeps to one of so many equal parts of the cluster, for runs that go on side by side."""
+    def part(self, parts: int, least: int = 1) -> Compute:
+        """A view that keeps to one of so many equal parts of the cluster, for runs that go on side by side.
+
+        If the cluster shrinks, a part still claims `least` ranks, so that some runs go on while the others wait.
+        """
 
     def on_every_node(self, function: Callable[[], Any]) -> dict[str, Any]:
         """What `function` returns on each node, by the node's name."""

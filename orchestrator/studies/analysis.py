@@ -91,6 +91,7 @@ def _outcome(entry: dict[str, Any], record: dict[str, Any], store: str) -> dict[
         "unigram_loss": losses.get("unigram_loss"),
         "corpus_bytes": corpus.get("bytes_out"),
         **{key: train.get(key) for key in ("parameters", "tokens", "flops", "precision", "device", "non_finite_steps")},
+        "validation_sequences": None if record["scores_apart"] else train.get("validation_sequences"),
         "losses": [[line["tokens"], line["loss"]] for line in thinned_metrics(Folder(urls["train"]), 50)],
     }
 
@@ -129,8 +130,8 @@ def _warnings(runs: list[dict[str, Any]], record: dict[str, Any], primary: str |
         amounts = [run[key] for run in trained if run[key]]
         if amounts and max(amounts) > (1 + _SAME_WITHIN) * min(amounts):
             yield f"arms also differ in their {key}: from {min(amounts):,.0f} to {max(amounts):,.0f}"
-    for key in ("precision", "device"):
-        if len(found := sorted({run[key] for run in trained})) > 1 and f"train.{key}" not in record["varied_keys"]:
+    for key in ("precision", "device", "validation_sequences"):
+        if len(found := sorted({str(run[key]) for run in trained})) > 1 and f"train.{key}" not in record["varied_keys"]:
             yield f"arms also differ in their {key}: {', '.join(found)}"
     troubles = {
         "have no score, and are left out with the runs that they pair with": lambda run: primary not in run["scores"],

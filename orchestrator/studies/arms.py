@@ -10,9 +10,15 @@ from orchestrator.errors import InputError
 from orchestrator.pipeline.planning import Planned, blaming, make_plan
 from orchestrator.pipeline.running import Run
 from orchestrator.steps.result import Result
-from orchestrator.studies.held_out import Scoring
+from orchestrator.studies.held_out import Scoring, held_out_texts
 from orchestrator.studies.study import Study, Variant
 from orchestrator.training.steps import settings_of
+
+
+def _held_out_by(study: Study) -> tuple[float, int]:
+    """The share of the documents that arms are scored on, and the seed that chooses them."""
+    first = study.variants[0].config
+    return 1.0 if study.held_out else (first.tokens or TokensConfig()).validation_share, first.data_seed
 
 
 class Arm:
@@ -38,11 +44,9 @@ class Arm:
         )
         if not (study.protocol.scores_apart and text and tokenizer and tokens and train and export):
             return None
-        first = study.variants[0].config
-        share = 1.0 if study.held_out else (first.tokens or TokensConfig()).validation_share
         length = min(settings_of(variant.config).sequence_length for variant in study.variants)
         causal = (train.summary.get("objective") or self.config.objective_kind) == "clm"
-        return Scoring(text, share, first.data_seed, length, tokenizer, tokens, export, causal)
+        return Scoring(text, *_held_out_by(study), length, tokenizer, tokens, export, causal)
 
     @property
     def lacks_score(self) -> bool:
@@ -83,10 +87,17 @@ class Arms:
         plans = [self._of_text, *(arm.run.plan for arm in self)]
         return list({planned.url: planned for plan in plans for planned in plan.missing}.values())
 
+    def held_out_texts(self) -> Iterator[str]:
+        return held_out_texts(self.text, *_held_out_by(self.study)) if self.text else iter(())
+
     def check(self) -> None:
         """Raises what can be known to be wrong before a cluster starts."""
-        checked = set()
+        checked, corpora = set(), dict[str, str]()
         for arm in self:
+            corpus = arm.run.plan.steps["corpus"].url
+            if corpora.setdefault(arm.config.model_dump_json(include={"corpus", "data_seed"}), corpus) != corpus:
+                cause = "the input files have changed since this sweep began, so its arms would get different corpora"
+                raise InputError(f"{cause}. Put them back to resume, or pass --restart to begin again with these")
             if not self.restart and (warning := arm.run.plan.abandoned_work()):
                 raise InputError(warning)
             if id(arm.variant) not in checked and arm.run.plan.missing:

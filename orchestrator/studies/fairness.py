@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from orchestrator.config.evaluate import METRICS
+from orchestrator.config.evaluate import LIKELIHOODS, METRICS, TaskConfig
 from orchestrator.config.schema import Config
 from orchestrator.config.section import did_you_mean
 from orchestrator.config.study import StudyConfig
@@ -18,6 +18,7 @@ from orchestrator.training.steps import settings_of
 
 
 class Evaluation(NamedTuple):
+    metric: str | None
     loss: str | None
     scores_apart: bool
     shares_tokenizer: bool
@@ -36,10 +37,10 @@ def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evalu
     tokenizers |= corpora and learns and not shares
     apart = bool(settings.held_out) or corpora or tokenizers or differ(_validation)
 
-    kind, obstacle = configs[0].objective_kind, None
+    kind, obstacle = _objective_kind(configs[0]), None
     # The other objectives have no fixed yardstick, so only their own loss under the same settings compares.
-    lacks_yardstick = kind not in ("mlm", "clm", None) and (apart or differ(lambda config: config.objective))
-    if lacks_yardstick or kind == "layer_distillation" or differ(lambda config: config.objective_kind):
+    lacks_yardstick = kind not in ("mlm", "clm") and (apart or differ(lambda config: config.objective))
+    if lacks_yardstick or kind == "layer_distillation" or differ(_objective_kind):
         obstacle = "the arms' objectives have no loss in common"
     elif tokenizers and kind != "clm":
         obstacle = "the losses of encoders with different tokenizers do not compare"
@@ -48,14 +49,35 @@ def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evalu
         obstacle += ", so name other text in `held_out`, as in held_out=[test.txt]"
     elif not settings.held_out and configs[0].tokens and not configs[0].tokens.validation_share:
         obstacle = "tokens.validation_share is 0, so no text is held out"
+    elif not apart and not settings_of(configs[0]).validation_sequences:
+        obstacle = "train.validation_sequences is 0, so no loss is measured"
     tasks = configs[0].evaluate.tasks if configs[0].evaluate else {}
     if obstacle and not tasks:
         raise InputError(f"has no `evaluate` tasks to compare arms on, and {obstacle}", "base")
     loss = None if obstacle else "bits_per_byte" if tokenizers else "held_out_loss"
-    known = [*filter(None, [loss]), *(f"{name}.{each}" for name, task in tasks.items() for each in METRICS[task.kind])]
+    scores = [f"{name}.{each}" for name, task in tasks.items() for each in _comparable_metrics(task, tokenizers)]
+    known = [*filter(None, [loss]), *scores]
     if settings.metric and settings.metric not in known:
         raise InputError(f"these arms have no '{settings.metric}'; {did_you_mean(settings.metric, known)}", "metric")
-    return Evaluation(loss, apart and loss is not None, shares)
+    # Left alone, the conclusion would rest on the first score that a task reports, which is here one per token.
+    is_per_token = tokenizers and not loss and next(iter(tasks.values())).kind == "perplexity"
+    return Evaluation(settings.metric or (scores[0] if is_per_token else None), loss, apart and bool(loss), shares)
+
+
+def _objective_kind(config: Config) -> str:
+    if config.objective_kind:
+        return config.objective_kind
+    from orchestrator.training.planned import planned_objective  # Only the pretrained model's own config can tell.
+
+    return planned_objective(config, {}).kind
+
+
+def _comparable_metrics(task: TaskConfig, tokenizers_differ: bool) -> Sequence[str]:
+    if task.kind not in ("perplexity", "last_word"):
+        return METRICS[task.kind]
+    if not tokenizers_differ:
+        return *METRICS[task.kind], *LIKELIHOODS
+    return *["accuracy"] * (task.kind == "last_word"), "bits_per_byte", "word_perplexity"
 
 
 def _brings_tokenizer(config: Config) -> str | None:
@@ -95,6 +117,9 @@ def confounders(study: Study) -> Iterator[str]:
             yield f"'{variant.label}' is the same training as '{twin}', so they share one result"
     if len({variant.config.objective.format for variant in study.variants}) > 1:
         yield "the input formats differ, and the budget counts their padding, so arms see different amounts of text"
+    if len({repr(variant.config.tokenizer) for variant in study.variants}) > 1 and first.config.evaluate:
+        for name in (name for name, task in first.config.evaluate.tasks.items() if task.kind == "perplexity"):
+            yield f"the perplexity and accuracy of {name} are per token, so they favour the smaller vocabulary"
     if study.protocol.loss == "bits_per_byte":
         tokenizers = [variant.config.tokenizer or TokenizerConfig() for variant in study.variants]
         if any(not each.keeps_spaces or each.lowercase or each.strip_accents for each in tokenizers):

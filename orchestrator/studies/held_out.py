@@ -63,7 +63,10 @@ class Scoring:
         from orchestrator.tokenization.special import Vocabulary
 
         vocabulary = Vocabulary(**self.tokenizer.summary["vocabulary"])
-        texts, marker = list(self._texts()), Marker(self.tokenizer.files, vocabulary)
+        texts, marker = (
+            list(held_out_texts(self.corpus, self.share, self.data_seed)),
+            Marker(self.tokenizer.files, vocabulary),
+        )
         documents = [marker(text, "") for text in texts]
         tokens = np.concatenate([[vocabulary.sep], *(document.tokens for document in documents)]).astype(np.int64)
         words = np.cumsum(np.concatenate([[True], *(document.word_starts for document in documents)]))
@@ -86,21 +89,6 @@ class Scoring:
             "bits_per_byte": loss / math.log(2) / len("".join(texts).encode()) if self.causal else None,
         }
 
-    def _texts(self) -> Iterator[str]:
-        from orchestrator.tokenization.documents import read_documents
-
-        shards = self.corpus.files_under("documents/")
-        for shard in shards[:: -(-len(shards) * _DOCUMENT_CHARACTERS // _MOST_CHARACTERS)]:
-            texts = read_documents(shard, "text")["text"]
-            draws = sorted((xxhash.xxh3_64_intdigest(text.encode(), self.data_seed) / 2**64, text) for text in texts)
-            chosen = [text for draw, text in draws if draw < self.share]
-            room = max(_MOST_CHARACTERS // len(shards), _DOCUMENT_CHARACTERS)
-            longest = max(room // max(len(chosen), 1), _DOCUMENT_CHARACTERS)
-            for text in chosen:
-                if room > 0:
-                    yield (taken := text[:longest])
-                    room -= len(taken)
-
     def _next_tokens(self, tokens: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, len(tokens) - 1, self.length):
             window = tokens[start : start + self.length + 1]
@@ -115,6 +103,22 @@ class Scoring:
         for start in range(1, len(tokens), self.length - 2):
             part = slice(start, start + self.length - 2)
             yield np.r_[vocabulary.cls, inputs[part], vocabulary.sep], np.r_[-1, labels[part], -1]
+
+
+def held_out_texts(corpus: Result, share: float, data_seed: int) -> Iterator[str]:
+    from orchestrator.tokenization.documents import read_documents
+
+    shards = corpus.files_under("documents/")
+    for shard in shards[:: -(-len(shards) * _DOCUMENT_CHARACTERS // _MOST_CHARACTERS)]:
+        texts = read_documents(shard, "text")["text"]
+        draws = sorted((xxhash.xxh3_64_intdigest(text.encode(), data_seed) / 2**64, text) for text in texts)
+        chosen = [text for draw, text in draws if draw < share]
+        room = max(_MOST_CHARACTERS // len(shards), _DOCUMENT_CHARACTERS)
+        longest = max(room // max(len(chosen), 1), _DOCUMENT_CHARACTERS)
+        for text in chosen:
+            if room > 0:
+                yield (taken := text[:longest])
+                room -= len(taken)
 
 
 def _batches(rows: list[tuple[np.ndarray, np.ndarray]], size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:

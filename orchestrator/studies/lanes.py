@@ -15,6 +15,7 @@ from orchestrator.steps.stopping import uninterruptible
 Work = Callable[[Compute, Progress], None]
 
 _SECONDS_BETWEEN_UPDATES = 0.5
+_PARTS = 10_000
 
 
 class _Lane(Progress):
@@ -22,6 +23,8 @@ class _Lane(Progress):
         self.name, self._progress, self._stopping = name, progress, stopping
         self.doing = self._title = ""
         self._total: int | None = None
+        self.trained = 0.0
+        """The share of its steps."""
 
     def begin(self, title: str, total: int | None = None, unit: str = "", done: int = 0) -> None:
         if self._stopping.is_set() and title != "train":
@@ -33,23 +36,33 @@ class _Lane(Progress):
         if self._stopping.is_set() and self._title != "train":
             raise StoppedError("stopped")
         self.doing = f"{self._title} {done / self._total:.0%}" if self._total else self._title
+        if self._title == "train" and self._total:
+            self.trained = done / self._total
 
     def note(self, message: str) -> None:
         self._progress.note(f"{self.name}: {message}")
 
 
-def run_in_lanes(arms: Sequence[tuple[str, Work]], width: int, compute: Compute, progress: Progress) -> None:
-    """The work of an arm raises only to stop the sweep. Then no other arm starts."""
+def _width(least: int, compute: Compute) -> int:
+    """How many trainings of `least` workers fit at once, when the cluster has grown as far as it will."""
+    compute.make_room(0)
+    capacity = compute.capacity()
+    coming = compute.cpus() if capacity.can_grow and not capacity.gpus else capacity.promised
+    return max(capacity.ranks, coming) // least
+
+
+def run_in_lanes(arms: Sequence[tuple[str, Work]], least: int, compute: Compute, progress: Progress) -> None:
+    """An arm needs `least` workers. Its work raises only to stop the sweep, and then no other arm starts."""
+    width = max(1, min(len(arms), _width(least, compute)))
     if width == 1:
         for number, (name, work) in enumerate(arms, 1):
             progress.note(f"run {number} of {len(arms)}: {name}")
             work(compute, progress)
         return
 
-    compute.make_room(0)
     parts: queue.SimpleQueue[Compute] = queue.SimpleQueue()
     for _ in range(width):
-        parts.put(compute.part(width))
+        parts.put(compute.part(width, least))
     stopping = threading.Event()
     lanes = [_Lane(name, progress, stopping) for name, _ in arms]
 
@@ -62,15 +75,16 @@ def run_in_lanes(arms: Sequence[tuple[str, Work]], width: int, compute: Compute,
             stopping.set()
             raise
         finally:
-            lane.doing = ""
+            lane.doing, lane.trained = "", 1.0
             parts.put(part)
 
-    progress.begin(f"sweep: {len(arms)} runs, {width} at a time", len(arms), "runs")
+    progress.begin(f"sweep: {len(arms)} runs, {width} at a time", _PARTS * len(arms))
     threads = ThreadPoolExecutor(width, thread_name_prefix="arm")
     try:
         futures = [threads.submit(attempt, work, lane) for (_, work), lane in zip(arms, lanes, strict=True)]
-        while (state := wait(futures, _SECONDS_BETWEEN_UPDATES)).not_done:
-            progress.update(len(state.done), "; ".join([lane.doing for lane in lanes if lane.doing][:4]))
+        while wait(futures, _SECONDS_BETWEEN_UPDATES).not_done:
+            done = int(_PARTS * sum(lane.trained for lane in lanes))
+            progress.update(done, "; ".join([lane.doing for lane in lanes if lane.doing][:4]))
     except BaseException:
         stopping.set()
         raise

@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator.config.study import StudyConfig, StudyFile, derive, read_study
 from orchestrator.errors import InputError
+from orchestrator.store.filesystem import without_secrets
 from orchestrator.studies.budget import BUDGET_KEYS, equalise
 from orchestrator.studies.fairness import choose_evaluation
 from orchestrator.studies.study import Protocol, Study, Variant, run_name
@@ -51,7 +52,7 @@ def _expand(file: StudyFile) -> Study:
         factors={factor: list(levels) for factor, levels in factors.items()},
         varied_keys=keys,
         warnings=warnings,
-        **settings.model_dump(include={"seeds", "question", "budget", "confidence", "curve", "metric"}),
+        **settings.model_dump(include={"seeds", "question", "budget", "confidence", "curve"}),
         **choose_evaluation([variant.config for variant in variants], settings)._asdict(),
     )
     return Study(str(settings.name), protocol, variants, held_out)
@@ -69,7 +70,7 @@ def _factors(settings: StudyConfig) -> Factors:
 
 
 def _label(value: Any) -> str:
-    return str(value if isinstance(value, str) else getattr(value, "text", None) or json.dumps(value))
+    return without_secrets(str(value if isinstance(value, str) else getattr(value, "text", None) or json.dumps(value)))
 
 
 def _dotted(changes: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

@@ -56,14 +56,19 @@ class Sweep:
                 require_files(arm.config)
             self.arms.check()
             with self._alone(folder):
+                went_through = False
                 try:
                     progress.begin("starting Ray")
                     with logging_to(folder), cluster() as compute, interruptible():
                         self._prepare(compute, progress)
                         if not self.data_only:
                             self._train(compute, progress)
+                        went_through = True
+                        self.raise_failures()  # For the log and `status`. The caller raises them after the report.
+                except OrchestratorError:
+                    if not went_through:
+                        raise
                 finally:
-                    self.arms.refresh()
                     write_record(self.study, self.arms, self.failures)
         else:
             for arm in self.arms:  # An arm whose results other runs have built still needs an address.
@@ -74,10 +79,12 @@ class Sweep:
         return {"report": folder.url, "runs": [arm.address for arm in self.arms], "failed": failed}
 
     def raise_failures(self) -> None:
-        if errors := list(self.failures.values()):
+        errors, runs = list(self.failures.values()), len(list(self.arms))
+        # The job that trains the other arms starts only if the one for the data succeeds.
+        if len(errors) >= (runs if self.data_only else 1):
             kind = InputError if all(isinstance(error, InputError) for error in errors) else OrchestratorError
             lines = [f"{run}: {error}" for run, error in self.failures.items()]
-            raise kind("\n  ".join([f"{len(errors)} of {len(list(self.arms))} runs failed:", *lines]))
+            raise kind("\n  ".join([f"{len(errors)} of {runs} runs failed:", *lines]))
 
     @contextmanager
     def _alone(self, folder: Folder) -> Iterator[None]:
@@ -102,15 +109,18 @@ class Sweep:
         if self.study.protocol.shares_tokenizer or self.study.protocol.scores_apart:
             prepare(first.config, "tokenizer")  # Every arm rests on this, so its failure is the sweep's.
             self.arms.refresh()
+        if self.study.protocol.scores_apart and not any(self.arms.held_out_texts()):
+            raise InputError("no document is held out: raise tokens.validation_share, or name a text in `held_out`")
         for variant in self.study.variants:
             arms = [arm for arm in self.arms if arm.variant is variant]
             with self._sparing_others(arms, progress):
                 prepare(arms[0].config, "tokens")
         self.arms.refresh()
-        # On a cluster the arms may be trained by a later job, which does not restart and would meet their old locks.
-        for arm in self.arms if self.restart else ():
-            if arm.run.plan.abandoned_work():
+        # A lock pins an arm's inputs, so that one which starts days later gets the same corpus as the others.
+        for arm in self.arms:
+            if (arm.run.plan.missing and arm.address not in self.failures) or arm.run.plan.abandoned_work():
                 arm.run.plan.lock(unfinished=True).write(Folder(arm.address))
+        self.arms.restart = False  # These locks are to be kept to.
         write_record(self.study, self.arms, self.failures)
 
     def _train(self, compute: Compute, progress: Progress) -> None:
@@ -121,8 +131,8 @@ class Sweep:
         # Seed by seed, so that a sweep which is cut short has whole comparisons.
         seeds = self.study.protocol.seeds
         waiting = sorted((arm for arm in waiting if not arm.is_finished), key=lambda arm: seeds.index(arm.config.seed))
-        width = _width([arm.config for arm in waiting], compute)
-        run_in_lanes([(arm.config.name, partial(self._run, arm)) for arm in waiting], width, compute, progress)
+        least = max((workers.min for arm in waiting if (workers := settings_of(arm.config).workers)), default=1)
+        run_in_lanes([(arm.config.name, partial(self._run, arm)) for arm in waiting], least, compute, progress)
 
     def _run(self, arm: Arm, compute: Compute, progress: Progress) -> None:
         with self._sparing_others([arm], progress):
@@ -141,11 +151,3 @@ class Sweep:
             logger.exception("%s failed", arms[0].config.name)
             progress.note(f"{arms[0].config.name} failed, and the other runs go on: {error}")
             self.failures |= {arm.address: error for arm in arms}
-
-
-def _width(configs: list[Config], compute: Compute) -> int:
-    """How many of these trainings fit at once, if each has the fewest workers that it may."""
-    compute.make_room(0)
-    capacity = compute.capacity()
-    needed = max((workers.min for config in configs if (workers := settings_of(config).workers)), default=1)
-    return max(1, min(len(configs), max(capacity.ranks, capacity.promised) // needed))

@@ -112,7 +112,11 @@ class Rank:
         """The held-out loss on a task that is the same however this run was masked, by which studies compare runs."""
         feed = Feed(self.config, self.objective.yardstick(), self.tokens, self.cache, self.group.rank, self.group.size)
         scores = self._validation(feed)(self.timeline.at(self.timeline.steps).sequence_length)
-        return {"comparable_loss": scores.get("validation_loss"), "comparable_unigram_loss": scores.get("unigram_loss")}
+        return {
+            "comparable_loss": scores.get("validation_loss"),
+            "comparable_unigram_loss": scores.get("unigram_loss"),
+            "validation_sequences": self.train.validation_sequences,
+        }
 
     def _agree_on_layout(self) -> Layout:
         device = devices.own_device()

@@ -102,6 +102,8 @@ def _wait_for_workers(job: Job, linger: float) -> int:
         if not told and waited > 2 * _SECONDS_TO_SETTLE:
             told, device = True, "GPU" if capacity.gpus else "CPU"
             job.progress.begin(f"train: waiting for {device} workers: there is room for {workers} of {most}")
+        if told:
+            job.progress.update(0)  # This is where an arm of a sweep hears that it should stop.
         time.sleep(0.25)
         if (now := _workers_that_fit(job)) != workers:
             workers, changed = now, time.monotonic()

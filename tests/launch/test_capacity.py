@@ -12,6 +12,7 @@ import pytest
 from orchestrator.errors import InputError, StoppedError
 from orchestrator.launch import doctor
 from orchestrator.steps.job import Capacity
+from orchestrator.steps.progress import Progress
 from orchestrator.store.reach import Target
 from orchestrator.training import supervisor
 from tests.support.jobs import InProcess
@@ -49,7 +50,7 @@ def test_training_waits_for_all_the_gpus_that_were_promised(workshop):
     compute = SimpleNamespace(
         capacity=lambda: Capacity(next(arrivals), gpus=True, can_grow=True, promised=8), make_room=lambda ranks: None
     )
-    job = SimpleNamespace(config=workshop.config(), compute=compute, progress=SimpleNamespace(begin=print))
+    job = SimpleNamespace(config=workshop.config(), compute=compute, progress=Progress())
     assert supervisor._wait_for_workers(job, linger=60) == 8
 
 
@@ -87,6 +88,9 @@ def test_capacity_counts_what_is_free_and_gpus_that_are_still_to_come(monkeypatc
             total, neighbour = private.capacity().ranks, Neighbour.remote()
             ray.get(neighbour.ready.remote())
             assert soon(lambda: joined.capacity().ranks == total - 1)
+
+            assert private.part(total, least=total).capacity().ranks == total
+            assert private.part(total).capacity().ranks == 1
 
             monkeypatch.setenv("ORCHESTRATOR_GPUS", "8")
             assert joined.capacity() == Capacity(0, gpus=True, can_grow=True, promised=8)

@@ -137,3 +137,25 @@ def test_shipped_studies_vary_only_what_they_say(name):
     assert study.protocol.question
     assert study.protocol.loss
     assert [warning for warning in confounders(study) if "padding" not in warning] == []
+
+
+def test_across_tokenizers_no_conclusion_rests_on_a_score_per_token(study):
+    arguments = ("vary: {tokenizer.vocab_size: [1000, 2000]}", "evaluate.tasks.wiki={kind: perplexity, test: a}")
+    assert study(*arguments).protocol.metric == "wiki.bits_per_byte"
+    assert any("are per token" in warning for warning in confounders(study(*arguments)))
+    with pytest.raises(InputError, match=r"have no 'wiki\.perplexity'"):
+        study(*arguments, "metric=wiki.perplexity")
+
+
+def test_a_pretrained_model_is_compared_by_its_own_kind_of_objective(study, tmp_path):
+    (tmp_path / "xlnet").mkdir()
+    (tmp_path / "xlnet/config.json").write_text('{"model_type": "xlnet", "vocab_size": 100}')
+    for name in ("tokenizer.json", "model.safetensors"):
+        (tmp_path / "xlnet" / name).write_text("{}")
+    with pytest.raises(InputError, match="no loss in common"):
+        study("vary: {objective.mask_rate: [0.1, 0.2]}", f"model={{pretrained: {tmp_path}/xlnet, size: null}}")
+
+
+def test_a_secret_in_a_level_reaches_no_name(study):
+    varied = study("vary: {corpus.sources.0.path: ['https://me:hunter2@127.0.0.1/a', 'https://127.0.0.1/b']}")
+    assert "hunter2" not in repr([varied.protocol, labels(varied), [config.name for config in varied.configs]])

@@ -1,4 +1,5 @@
 import json
+import shutil
 import threading
 from collections import Counter
 from contextlib import nullcontext
@@ -125,3 +126,36 @@ def test_decoders_with_different_tokenizers_compare_in_bits_per_byte_on_the_same
         loss = transformers.AutoModelForCausalLM.from_pretrained(export)(ids, labels=ids).loss.item()
         bits = loss * (ids.shape[1] - 1) / torch.tensor(2.0).log().item()
         assert run["scores"]["bits_per_byte"] == pytest.approx(bits / len(held_out), rel=1e-4)
+
+
+def test_the_job_for_the_data_succeeds_while_any_arm_can_go_on(workshop, tmp_path):
+    study = study_of(workshop, tmp_path, "seeds: [0]\nvariants: {all: {}, broken: {corpus.languages: [ko]}}")
+    invocation = Sweep(study, data_only=True)
+    assert len(invocation.execute(Progress(), lambda: nullcontext(Counting()))["failed"]) == 1
+    invocation.raise_failures()
+
+
+def test_a_file_that_appears_meanwhile_reaches_no_arm(workshop, tmp_path):
+    (tmp_path / "texts").mkdir()
+    shutil.copy(workshop.prepared.result("corpus").files_under("documents/")[0].url, tmp_path / "texts")
+    text = "seeds: [0, 1]\nvariants: {a: {}, same: {train.zero_stage: 0}}"
+    study = study_of(workshop, tmp_path, text, f"corpus.sources=[{tmp_path}/texts]", "train.steps=1")
+    with pytest.raises(StoppedError):
+        sweep(study, Counting(ranks=1, stop_after=1))
+    (tmp_path / "texts/new.txt").write_text("A new text.")
+    with pytest.raises(InputError, match="arms would get different corpora"):
+        sweep(study, Counting())
+    (tmp_path / "texts/new.txt").unlink()
+
+    class Adding(Counting):
+        def make_room(self, ranks):
+            (tmp_path / "texts/new.txt").write_text("A new text.")
+
+    assert sweep(study, Adding(ranks=1))[2]["finished"]
+    assert len(list(Path(study.store).glob("corpus/*"))) == 1
+
+
+def test_a_study_with_no_held_out_document_trains_nothing(workshop, tmp_path):
+    study = study_of(workshop, tmp_path, "vary: {train.sequence_length: [16, 32]}", "tokens.validation_share=1e-9")
+    with pytest.raises(InputError, match="no document is held out"):
+        sweep(study, Counting(stop_after=0))

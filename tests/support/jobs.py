@@ -39,7 +39,7 @@ class InProcess:
     def make_room(self, ranks):
         pass
 
-    def part(self, parts):
+    def part(self, parts, least=1):
         return self
 
     def on_every_node(self, function):
