@@ -1,7 +1,7 @@
 """The configs, commands and links that the manual shows are real ones."""
 
 import re
-import shlex
+import textwrap
 
 import pytest
 import typer
@@ -9,16 +9,11 @@ import yaml
 
 import orchestrator
 from orchestrator.cli.main import app
+from orchestrator.config.cluster_loading import load_profile
 from orchestrator.config.loading import shipped_configs
 from orchestrator.config.schema import Config
-from tests.support.ranks import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(*languages):
-    pattern = rf"^```(?:{'|'.join(languages)})\n(.*?)^```"
-    return [(page, text) for page in PAGES for text in re.findall(pattern, page.read_text(), re.S | re.M)]
+from orchestrator.studies.loading import load_study
+from tests.docs.pages import PAGES, blocks, commands
 
 
 def named(entries):
@@ -41,17 +36,25 @@ def test_a_config_loads(tmp_path, text):
     assert shown.keys() - {"extends"} <= orchestrator.load(tmp_path / "shown.yaml", least).model_fields_set
 
 
-COMMANDS = [
-    (page, line.removeprefix("$ "))
-    for page, text in blocks("sh", "console")
-    for line in text.replace("\\\n", " ").splitlines()
-    if line.removeprefix("$ ").startswith("orchestrator ")
-]
+@pytest.mark.parametrize("text", named((page, text) for page, text in blocks("yaml") if not is_config(text)))
+def test_a_profile_a_study_or_a_part_of_a_config_loads(tmp_path, text):
+    (file := tmp_path / "shown.yaml").write_text(text)
+    shown = yaml.safe_load(text)
+    if "kind" in shown:
+        assert load_profile(str(file)).kind == shown["kind"]
+    elif "base" in shown:
+        assert len(load_study(str(file)).variants) > 1
+    elif "filters" in shown:
+        file.write_text(f"corpus:\n  sources: [text.txt]\n{textwrap.indent(text, '  ')}")
+        assert orchestrator.load(file).corpus.filters
+    else:
+        file.write_text(f"model: {{pretrained: gpt2}}\nevaluate:\n  tasks:\n{textwrap.indent(text, '    ')}")
+        assert orchestrator.load(file).evaluate.tasks.keys() == shown.keys()
 
 
-@pytest.mark.parametrize("line", named(COMMANDS))
-def test_a_command_takes_its_arguments(line):
-    command, (_, *words) = typer.main.get_command(app), shlex.split(line, comments=True)
+@pytest.mark.parametrize("words", named(commands()))
+def test_a_command_takes_its_arguments(words):
+    command = typer.main.get_command(app)
     while hasattr(command, "commands"):
         command, words = command.commands[words[0]], words[1:]
     given = command.make_context(command.name, words).params
