@@ -1,6 +1,6 @@
-"""Fine-tuning on SST-2, beside transformers' Trainer: `python -m benchmarks.fine_tuning [--model NAME] [--examples N]`.
+"""Fine-tuning on SST-2, beside transformers' Trainer: `python -m benchmarks.fine_tuning [--seeds N]`.
 
-Each side is a whole command, from the start of Python to a saved model and a score, on the same examples.
+Each side is a whole command, from the start of Python to a saved model and a score for each seed, on the same examples.
 """
 
 import argparse
@@ -32,24 +32,25 @@ def timed(*command, cwd=None):
     return time.perf_counter() - started, done.stdout
 
 
-def ours(folder, model, files):
+def ours(folder, model, files, seeds):
     task = {"kind": "classification", "epochs": 1, "batch_size": BATCH_SIZE, "learning_rate": RATE, "precision": "fp32"}
-    config_for(folder, model, {"sst2": task | files})
+    config_for(folder, model, {"sst2": task | files}, seeds=seeds)
     seconds, printed = timed("-m", "orchestrator", "run", "scored.yaml", "--json", cwd=folder)
-    scores = json.loads(Path(json.loads(printed)["stages"]["evaluate"]["url"], "scores.json").read_text())
-    (manifest,) = Path(folder, "store/trial").glob("*/manifest.json")
-    return seconds, json.loads(manifest.read_text())["summary"]["seconds"], scores["sst2"]["accuracy"]
+    details = json.loads(Path(json.loads(printed)["stages"]["evaluate"]["url"], "details.json").read_text())
+    return seconds, details["model"]["tasks"]["sst2"]["metrics"]["accuracy"]["values"]
 
 
-def theirs(folder, model, sampling):
-    seconds, printed = timed(Path(__file__).with_name("trainer_peer.py"), folder, model, sampling, BATCH_SIZE, RATE)
-    return seconds, *json.loads(printed.splitlines()[-1])
+def theirs(folder, model, sampling, seeds):
+    script = Path(__file__).with_name("trainer_peer.py")
+    seconds, printed = timed(script, folder, model, sampling, BATCH_SIZE, RATE, seeds)
+    return seconds, json.loads(printed.splitlines()[-1])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--examples", type=int, default=3200)
+    parser.add_argument("--seeds", type=int, default=2)
     options = parser.parse_args()
     download(options.model)
     files = {"train": SST2 / "train.tsv.gz", "test": SST2 / "dev.tsv.gz", "train_limit": options.examples}
@@ -58,14 +59,19 @@ def main():
         splits = [[(one.texts[0], int(one.label)) for one in part] for part in (data.train, data.tests[""])]
         Path(folder, "examples.json").write_text(json.dumps(splits))
         results = {
-            "orchestrator": ours(folder, options.model, files),
-            "Trainer, dynamic padding": theirs(folder, options.model, "random"),
-            "Trainer, dynamic padding, grouped by length": theirs(folder, options.model, "group_by_length"),
+            "orchestrator": ours(folder, options.model, files, options.seeds),
+            "Trainer, dynamic padding": theirs(folder, options.model, "random", options.seeds),
+            "Trainer, dynamic padding, grouped by length": theirs(
+                folder, options.model, "group_by_length", options.seeds
+            ),
         }
     print_table(
         f"{options.model}, one epoch of {options.examples:,} examples of SST-2, {os.cpu_count()} CPUs",
-        ["", "Whole command, s", "Without starting up, s", "Accuracy"],
-        [[name, f"{whole:.0f}", f"{work:.0f}", f"{accuracy:.3f}"] for name, (whole, work, accuracy) in results.items()],
+        ["", "Whole command, s", "Accuracy, by seed"],
+        [
+            [name, f"{whole:.0f}", ", ".join(f"{one:.3f}" for one in scores)]
+            for name, (whole, scores) in results.items()
+        ],
     )
 
 

@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 
 from transformers import (
@@ -15,9 +14,8 @@ from transformers import (
 )
 
 
-def main(folder, name, sampling, batch_size, rate):
-    started = time.perf_counter()
-    set_seed(0)
+def accuracy(folder, name, sampling, batch_size, rate, seed):
+    set_seed(seed)
     tokenizer = AutoTokenizer.from_pretrained(name)
     train, test = (
         [tokenizer(text, truncation=True, max_length=128) | {"label": label} for text, label in split]
@@ -25,6 +23,7 @@ def main(folder, name, sampling, batch_size, rate):
     )
     arguments = TrainingArguments(
         output_dir=f"{folder}/{sampling}",
+        seed=seed,
         num_train_epochs=1,
         per_device_train_batch_size=int(batch_size),
         per_device_eval_batch_size=int(batch_size),
@@ -47,8 +46,8 @@ def main(folder, name, sampling, batch_size, rate):
     trainer.train()
     found = trainer.predict(sorted(test, key=lambda example: len(example["input_ids"])))
     trainer.save_model()
-    print(json.dumps([time.perf_counter() - started, (found.predictions.argmax(1) == found.label_ids).mean()]))
+    return (found.predictions.argmax(1) == found.label_ids).mean()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(json.dumps([accuracy(*sys.argv[1:-1], seed) for seed in range(int(sys.argv[-1]))]))
