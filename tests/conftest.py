@@ -3,6 +3,7 @@ from tests.support.network import isolate
 # First of all, while this process still has one thread.
 ISOLATED = isolate()
 
+import gc  # noqa: E402
 import os  # noqa: E402
 
 import pytest  # noqa: E402
@@ -24,6 +25,10 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("exhaustive"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("exhaustive")])
         items[:] = [item for item in items if not item.get_closest_marker("exhaustive")]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The libraries that the tests have imported hold no garbage, and take long to search.
 
 
 def pytest_sessionstart():

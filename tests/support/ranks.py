@@ -6,6 +6,7 @@ import pickle
 import socket
 import tempfile
 import time
+from multiprocessing.connection import wait
 from pathlib import Path
 
 from orchestrator.steps.job import RanksLostError
@@ -36,7 +37,7 @@ def run_on_ranks(function, world_size, poll=lambda: None, timeout=600, threads=1
             deadline = time.monotonic() + timeout
             while None in (codes := [rank.exitcode for rank in ranks]) and not any(codes):
                 assert time.monotonic() < deadline, "the ranks hang"
-                time.sleep(0.05)
+                wait([rank.sentinel for rank in ranks if rank.exitcode is None], 0.05)
                 poll()
         finally:
             for rank in ranks:

@@ -3,17 +3,26 @@
 import gc
 import os
 
+gc.disable()
 os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["OMP_NUM_THREADS"] = "1"
 
-import deepspeed  # noqa: F401
+import deepspeed.module_inject.auto_ep_layer
+import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
+import fsspec.implementations.local  # noqa: F401
+import numpy as np
+import tensorboardX  # noqa: F401
 import torch._dynamo  # noqa: F401
 
 import orchestrator.training.rank  # noqa: F401
 from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.models.own import class_named
+from orchestrator.objectives import masking
 
 for architecture in ARCHITECTURES.values():
     class_named(architecture.model_class)
 
+masking.choose(np.ones((1, 2), bool), np.ones((1, 2), bool), np.zeros(1, np.uint64), 0.5)  # Loads numba's kernels.
+
 gc.freeze()
+gc.enable()

@@ -33,13 +33,12 @@ class Docstrings(Kind[DocstringsSource]):
         return settings
 
     def find_inputs(self) -> list[InputFile]:
-        installed: dict[str, InputFile] = {}
+        installed: dict[str, tuple[str, metadata.Distribution]] = {}
         for library in metadata.distributions():
             header = (library.read_text("METADATA") or "")[:2000]
             fields = dict(reversed(re.findall(r"^(Name|Version): *(\S+)", header, re.M)))
             if len(fields) == 2 and (name := _normalise(fields["Name"])) not in installed:
-                release = f"{name}=={fields['Version']}"
-                installed[name] = InputFile(release, sum(size for _, size in _modules(library)), release)
+                installed[name] = f"{name}=={fields['Version']}", library
         wanted = self.source.docstrings
         names = set(map(_normalise, wanted)) if isinstance(wanted, list) else set(installed)
         if missing := sorted(names - set(installed)):
@@ -47,7 +46,9 @@ class Docstrings(Kind[DocstringsSource]):
             raise InputError(
                 f"no library '{name}' is installed; {did_you_mean(name, installed)}", self.key("docstrings")
             )
-        return [installed[name] for name in sorted(names) if installed[name].size]
+        chosen = (installed[name] for name in sorted(names))
+        files = [InputFile(release, sum(size for _, size in _modules(library)), release) for release, library in chosen]
+        return [file for file in files if file.size]
 
     def spans(self, file: InputFile, target: int) -> list[Span]:
         return list(pairwise([*range(0, file.size, target), file.size]))
