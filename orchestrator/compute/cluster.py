@@ -35,6 +35,7 @@ _TOKEN = secrets.token_hex(32)
 
 _WITHOUT_DASHBOARD = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_enable_metrics_collection": "0",
     "RAY_TRAIN_METRICS_ENABLED": "0",
     "RAY_TRAIN_ENABLE_STATE_TRACKING": "0",  # Only the dashboard reads it.
     "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",
@@ -127,12 +128,17 @@ def own_processes() -> Iterator[OwnProcesses]:
     """For starting Ray. It ends what was started within it, and nothing else on the machine."""
     with mock.patch.dict(os.environ, _WITHOUT_DASHBOARD):
         import ray
-        from ray._private import node
+        from ray._private import node, utils
 
         own = OwnProcesses()
         try:
             # The API server asks cloud metadata addresses at start-up, even with the dashboard and usage stats off.
-            with mock.patch.object(node.Node, "start_api_server"):
+            with (
+                mock.patch.object(node.Node, "start_api_server"),
+                # There is no autoscaler to run, and nobody to collect metrics for.
+                mock.patch.object(node.Node, "start_monitor"),
+                mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
+            ):
                 yield own
         finally:
             with uninterruptible():

@@ -43,7 +43,6 @@ def started_node(share: Share, head_address: str | None = None) -> Iterator[Star
             object_store_memory=OBJECT_STORE_BYTES,
             temp_dir=own.folder,
             include_dashboard=False,
-            no_monitor=True,
             # With these, as with the ports that are not named, the system picks a free one.
             min_worker_port=0,
             max_worker_port=0,

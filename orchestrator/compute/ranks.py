@@ -8,9 +8,13 @@ import threading
 import uuid
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ray import train
+from ray._private import worker
 from ray.train.torch import TorchTrainer, get_device
+from ray.train.v2._internal.callbacks import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
 from orchestrator.compute.meeting import MeetingConfig
@@ -20,6 +24,15 @@ from orchestrator.steps.job import RanksLostError, RanksNotPlacedError
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_PLACE = 120
+
+
+class _Trainer(TorchTrainer):
+    """Without the helper actors that have nothing to do. Each takes seconds to start, at every restart."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        has_api_server = bool(worker._global_node.webui_url)  # The cleaner can ask only that whether it is needed.
+        idle = (DatasetsCallback,) if has_api_server else (DatasetsCallback, PlacementGroupCleanerCallback)
+        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, idle)]
 
 
 def run_ranks(
@@ -34,8 +47,9 @@ def run_ranks(
     os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(timeout)
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", str(_POLL_SECONDS))
     os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(_SECONDS_TO_PLACE))
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # The driver watches for draining nodes.
     with tempfile.TemporaryDirectory(prefix="ray-train-") as scratch:
-        trainer = TorchTrainer(
+        trainer = _Trainer(
             partial(_run_rank, function, threads),
             torch_config=MeetingConfig(timeout_s=max(int(timeout), 60), meeting_file=f"{scratch}/meeting"),
             scaling_config=train.ScalingConfig(

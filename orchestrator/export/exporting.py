@@ -11,6 +11,7 @@ from orchestrator.checkpoints.reading import Checkpoint
 from orchestrator.errors import DamagedError
 from orchestrator.export.card import CARD, model_card
 from orchestrator.export.facts import facts_of
+from orchestrator.steps.importing import heavy_imports
 from orchestrator.steps.job import Job
 from orchestrator.steps.result import MANIFEST, Result
 from orchestrator.store.folder import Folder
@@ -31,10 +32,11 @@ def build(job: Job) -> dict[str, Any]:
 
 
 def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
-    import transformers
+    with heavy_imports():
+        import transformers
 
-    from orchestrator.export import checks, examples
-    from orchestrator.models.loading import load_export
+        from orchestrator.export import checks, examples
+        from orchestrator.models.loading import load_export
 
     train, tokens = needs
     training, facts = Folder(train.url), train.summary

@@ -11,6 +11,7 @@ from orchestrator.config.compatibility import LINES_SHUFFLED
 from orchestrator.config.schema import Config
 from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError
+from orchestrator.steps.importing import heavy_imports
 from orchestrator.steps.lock import find_training
 from orchestrator.steps.result import Result
 from orchestrator.steps.step import Step
@@ -88,6 +89,7 @@ def _check(config: Config) -> None:
         if corpus and corpus.summary.get("lines_shuffled"):
             raise InputError(LINES_SHUFFLED, "objective.sentence_task")
     if config.model.config or models_named(config) or config.model.architecture in _WITH_OWN_LIMITS:
-        from orchestrator.training.planned import planned_objective
+        with heavy_imports():
+            from orchestrator.training.planned import planned_objective
 
         planned_objective(config, {}).skeleton()
