@@ -71,7 +71,8 @@ def _describe(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "State", state
     if doing := result["activity"] or result["stage"]:
         if progress and result["activity"]:
-            doing += f", {progress['done'] / progress['total']:.0%} of {amount(progress['total'], progress['unit'])}"
+            doing += f", {progress['done'] / progress['total']:.0%}"
+            doing += f" of {amount(progress['total'], progress['unit'])}" * bool(progress["unit"])
         yield "Stage", doing
     shown = {
         "Step": (result["step"], "{:,}".format),

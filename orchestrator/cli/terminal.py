@@ -32,9 +32,13 @@ class Lines(Progress):
         self._show_beginning()
 
     def update(self, done: int, detail: str = "") -> None:
+        if not self._total:
+            return
         rate = (done - self._first) / max(time.monotonic() - self._started, 1e-6)
-        counted = f"{size(done) if self._unit == 'bytes' else format(done, ',')} of {amount(self._total, self._unit)}"
-        parts = [f"{done}%"] if self._unit == "%" else [counted, *[f"{amount(rate, self._unit)}/s"] * bool(rate)]
+        parts = [f"{done / self._total:.0%}"]
+        if self._unit:
+            counted = size(done) if self._unit == "bytes" else format(done, ",")
+            parts = [f"{counted} of {amount(self._total, self._unit)}", *[f"{amount(rate, self._unit)}/s"] * bool(rate)]
         if rate:
             parts.append(f"{duration((self._total - done) / rate)} left")
         self._show_progress(done, ", ".join([*parts, detail] if detail else parts))

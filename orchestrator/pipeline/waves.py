@@ -60,7 +60,7 @@ def build_side_by_side(
             failures.append(error)
         lane.share, lane.title = 1, ""
 
-    progress.begin(f"{wave[0].step.stage}: {len(wave)} to run, {width} at a time", 100, "%")
+    progress.begin(f"{wave[0].step.stage}: {len(wave)} to run, {width} at a time", 100)
     threads = ThreadPoolExecutor(width, thread_name_prefix="step")
     try:
         futures = [threads.submit(attempt, planned, lane) for planned, lane in zip(wave, lanes, strict=True)]

@@ -1,5 +1,6 @@
 """The commands that start no cluster."""
 
+import io
 import json
 import sys
 from pathlib import Path
@@ -7,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from rich.console import Console
 
 import orchestrator as api
+from orchestrator.cli import terminal
 from orchestrator.cli.words import printable
 from orchestrator.pipeline.forecast import forecast
 from tests.support.command import orchestrator
@@ -137,3 +140,15 @@ def test_checkpoints_are_listed_verified_and_pulled_with_only_the_url(workshop, 
 
 def test_text_from_the_web_cannot_command_the_terminal():
     assert printable("é\x1b[2J\n中") == "é\\x1b[2J\\n中"
+
+
+@pytest.mark.parametrize(
+    ("total", "unit", "expected"), [(8, "steps", "work: 2 of 8 steps, "), (8, "", "work: 25%, "), (None, "", "work")]
+)
+def test_progress_is_a_count_a_share_or_only_a_title(monkeypatch, total, unit, expected):
+    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", 0)
+    lines = terminal.Lines(Console(file=io.StringIO(), width=200))
+    lines.begin("work", total, unit)
+    lines.update(2)
+    last = lines.console.file.getvalue().splitlines()[-1]
+    assert last.startswith(expected) if total else last == expected
