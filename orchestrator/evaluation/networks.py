@@ -16,10 +16,12 @@ from orchestrator.config.evaluate import ONLY_FROZEN
 from orchestrator.errors import InputError
 from orchestrator.evaluation.features import FeatureHead
 from orchestrator.evaluation.loading import load_model, style_of
+from orchestrator.models.architectures import ARCHITECTURES
 
 Head = Literal["SequenceClassification", "MultipleChoice", "TokenClassification", "QuestionAnswering"]
 
 _PER_TOKEN = ("TokenClassification", "QuestionAnswering")
+_POINTWISE_FROM = {one.model_type: one.pointwise_from for one in ARCHITECTURES.values() if not one.causal}
 _UNLABELLED = ("MultipleChoice", "QuestionAnswering")
 _OWN_HEAD = "task_head."
 """Starts the names of a head's weights where transformers has no class for it, and so passes over them."""
@@ -68,16 +70,11 @@ class Network(nn.Module):
 
 
 def _ending_on_the_first_token(model: Any) -> AbstractContextManager[Any]:
-    """Where the head reads only [CLS], the last feed-forward network is spared the others: a ninth of six layers."""
-    if model.config.model_type == "distilbert":
-        return model.base_model.transformer.layer[-1].sa_layer_norm.register_forward_hook(_first_token)
-    if model.config.model_type in ("bert", "roberta", "camembert", "xlm-roberta", "electra"):
-        return model.base_model.encoder.layer[-1].attention.output.register_forward_hook(_first_token)
-    return nullcontext()
-
-
-def _first_token(module: nn.Module, inputs: Any, states: Tensor) -> Tensor:
-    return states[:, :1]
+    """Where the head reads only [CLS], the end of the last layer is spared the other tokens."""
+    if not (path := _POINTWISE_FROM.get(model.config.model_type)):
+        return nullcontext()
+    module = model.base_model.get_submodule(path.format(last=model.config.num_hidden_layers - 1))
+    return module.register_forward_pre_hook(lambda _, inputs: tuple(states[:, :1] for states in inputs))
 
 
 def new_network(folder: str, config: Any, head: Head, outputs: list[str], frozen: bool) -> Network:

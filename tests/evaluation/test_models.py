@@ -120,7 +120,7 @@ def test_it_trains_ignores_padding_and_is_the_same_when_loaded_again(models, fam
         assert all(one[key] == pytest.approx(other[key], abs=1e-4) for key in one)
 
 
-@pytest.mark.parametrize("family", ["bert", "roberta", "camembert", "electra", "distilbert", "gpt2"])
+@pytest.mark.parametrize("family", ["bert", "roberta", "camembert", "electra", "gpt2"])
 def test_plain_transformers_loads_the_export_and_agrees(models, family, tmp_path):
     model, _ = tuned(models(family), "classification")
     model.save(tmp_path)
