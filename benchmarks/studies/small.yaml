@@ -1,7 +1,7 @@
 # A base for studies that two CPUs can run in minutes. The data is in ../shared/data, beside the repository.
 extends: quickstart
 corpus:
-  sources: [{path: ../../../shared/data/corpus/en-wikipedia-1.jsonl.gz, max_bytes: 1MB}]
+  sources: [{path: ../../../shared/data/corpus/en-wikipedia-1.jsonl.gz, max_bytes: 600kB}]
   filters: []
 tokenizer: {vocab_size: 2000}
 tokens: {validation_share: 0.1}
