@@ -12,7 +12,9 @@ install: $(VENV)/.installed
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# On all cores, where pip would use one. Some packages ship files that are not meant to compile.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests|test|testing)/.*test_' $(VENV)/lib || true
 	touch $@
 
 demo: install
@@ -25,7 +27,7 @@ models: install
 	$(BIN)/python -m tests.support.hub
 
 test-cluster: install services
-	$(BIN)/pytest -m cluster
+	$(BIN)/pytest -n 2 --dist loadfile -m cluster
 
 check: install
 	$(BIN)/ruff check .

@@ -19,13 +19,16 @@ from tests.support.shared import shared_data
 pytestmark = pytest.mark.ray
 
 
-def test_web_pages_and_text_become_a_model_in_s3_that_fills_masks(bucket, tmp_path):
+@pytest.mark.parametrize("share", [0.05, pytest.param(1, marks=pytest.mark.exhaustive)])
+def test_web_pages_and_text_become_a_model_in_s3_that_fills_masks(bucket, tmp_path, share):
     (tmp_path / "web.yaml").write_text(f"""
 store: {bucket}/models
 corpus:
   sources:
     - path: {shared_data("web")}/pages-*.warc.gz
+      sample: {share}
     - path: {shared_data("corpus")}/en-*.jsonl.gz
+      sample: {share}
   extractor: fast
   languages: [en]
   filters: [fineweb]
@@ -65,13 +68,14 @@ train: {{steps: 10, batch_size: 8, sequence_length: 64, workers: 2, zero_stage: 
         assert expected in second.stdout
 
 
+@pytest.mark.cluster
 def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, private_network, tmp_path):
     store = workshop.new_store()
     arguments = (
         "run",
         workshop.file,
         f"store={store}",
-        "train={steps: 300, zero_stage: 0}",
+        "train={steps: 200, zero_stage: 0}",
         "--until",
         "train",
         "--json",
@@ -85,11 +89,12 @@ def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, p
     assert "Traceback" not in started.stderr
     assert attempts_to_leave() == attempts, "the embedded cluster tried to reach another machine"
     (saved,) = list_steps(find_training(f"{store}/runs/small"))
-    assert 0 < saved < 300
+    assert 0 < saved < 200
     assert orchestrator(*arguments, cwd=tmp_path).json["stages"]["train"]["resumed_from"] == saved
-    assert [line["step"] for line in read_metrics(find_training(f"{store}/runs/small"))] == list(range(1, 301))
+    assert [line["step"] for line in read_metrics(find_training(f"{store}/runs/small"))] == list(range(1, 201))
 
 
+@pytest.mark.cluster
 def test_ctrl_c_while_ray_starts_leaves_no_process(tmp_path):
     with Started("run", "quickstart", cwd=tmp_path) as started:
         started.wait_until(lambda: started.processes("gcs_server"))

@@ -15,7 +15,7 @@ from orchestrator.steps.lock import find_training
 from orchestrator.steps.result import Result
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
-from tests.support.command import Started, orchestrator
+from tests.support.command import Started
 from tests.support.proxy import FaultyProxy
 from tests.support.seaweed import BUCKET
 
@@ -104,9 +104,10 @@ def test_no_series_of_faults_changes_a_bit_or_repeats_more_than_it_must(workshop
             "model.dropout=0.1",
         ]
         arguments = ["run", workshop.file, *settings, f"checkpoint.every_steps={EVERY}", "--json"]
-        status = None
+        # One thread for each rank on any machine, as in the unbroken run.
+        environment, status = {"AWS_ENDPOINT_URL": proxy.url, "RAY_OVERRIDE_RESOURCES": '{"CPU": 2}'}, None
         while status != 0:
-            with Started(*arguments, f"store={store}", cwd=tmp_path, env={"AWS_ENDPOINT_URL": proxy.url}) as driver:
+            with Started(*arguments, f"store={store}", cwd=tmp_path, env=environment) as driver:
                 saboteur.driver = driver
                 status = driver.wait(1200)
                 assert status in (0, -9), driver.stderr
@@ -125,10 +126,10 @@ def test_no_series_of_faults_changes_a_bit_or_repeats_more_than_it_must(workshop
     assert len(saboteur.damaged) == 2
     assert all(url in messages for url in saboteur.damaged)
 
-    unbroken = orchestrator(*arguments, f"store={workshop.new_store()}", cwd=tmp_path)
+    unbroken = workshop.train(*settings, until="export")
     (ours, our_lines), (theirs, their_lines) = (
         (Result.open(stages["export"]["url"]), read_metrics(Folder(stages["train"]["url"])))
-        for stages in (driver.json["stages"], unbroken.json["stages"])
+        for stages in (driver.json["stages"], unbroken.stages)
     )
     assert ours.files["model.safetensors"].read() == theirs.files["model.safetensors"].read()
     assert [(line["step"], line["loss"]) for line in our_lines] == [

@@ -8,7 +8,7 @@ import pytest
 from tests.support.command import Started, orchestrator
 from tests.support.shared import shared_data
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.cluster, pytest.mark.ray]
 
 
 COUNTING_FILTER = """

@@ -9,7 +9,7 @@ import pytest
 from tests.evaluation.helpers import config_for, tiny_model
 from tests.support.command import Started, orchestrator
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.cluster, pytest.mark.ray]
 
 
 def test_a_stopped_evaluation_keeps_the_trials_that_it_finished(workshop, tmp_path):

@@ -106,8 +106,11 @@ def test_capacity_counts_what_is_free_and_gpus_that_are_still_to_come(monkeypatc
             assert joined.capacity() == Capacity(0, gpus=True, can_grow=True)
 
 
-def test_another_version_of_ray_gets_a_clear_message():
+def test_another_version_of_ray_gets_a_clear_message(monkeypatch):
+    from orchestrator.compute import cluster
     from orchestrator.compute.jobs_api import JobsApi
+
+    monkeypatch.setenv("RAY_AUTH_TOKEN", cluster._TOKEN)  # Ray keeps the first token that this process shows it.
 
     class OldDashboard(BaseHTTPRequestHandler):
         def do_GET(self):

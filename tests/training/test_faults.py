@@ -46,7 +46,8 @@ def test_a_hung_rank_ends_in_a_timeout_and_a_restart(workshop, tmp_path, losses)
     ("stage", "precision", "spoil"),
     [
         *((stage, "fp32", faults.spoil_gradient) for stage in range(4)),
-        *((stage, "bf16", faults.spoil_gradient) for stage in (0, 2, 3)),
+        (0, "bf16", faults.spoil_gradient),
+        *(pytest.param(stage, "bf16", faults.spoil_gradient, marks=pytest.mark.exhaustive) for stage in (2, 3)),
         (1, "fp32", faults.spoil_loss),
     ],
 )

@@ -110,7 +110,7 @@ def test_a_rank_with_no_row_at_all(workshop):
         pytest.param(("train.zero_stage=1", "train.offload=optimizer"), marks=pytest.mark.exhaustive),
         ("train.zero_stage=2", "train.offload=optimizer"),
         ("train.zero_stage=3", "train.offload=all"),
-        ("train.zero_stage=3", "train.deepspeed=null"),
+        pytest.param(("train.zero_stage=3", "train.deepspeed=null"), marks=pytest.mark.exhaustive),
     ],
     ids=" ".join,
 )

@@ -168,6 +168,7 @@ def test_a_new_extractor_or_filter_does_not_crawl_again(site, tmp_path, any_stor
     assert not second.stages["corpus"]["cached"] and len(server.log) == 4
 
 
+@pytest.mark.cluster
 @pytest.mark.ray
 def test_on_ray_a_killed_worker_costs_at_most_its_round(site, tmp_path):
     servers = [site({"*": endless}) for _ in range(8)]
