@@ -56,7 +56,9 @@ def capacity(shared: bool) -> Capacity:
     leaving = set(state.get_draining_nodes())
     if leaving:
         leaving &= set(_held_by_our_ranks())
-    return Capacity(ranks, has_gpus, frozenset(leaving), can_grow=shared, promised=expected or 0)
+    cpus = promised("CPUS") if shared and not has_gpus else None
+    coming_cpus = max(0, cpus - total_cpus()) if cpus else 0
+    return Capacity(ranks, has_gpus, frozenset(leaving), shared, expected or 0, coming_cpus)
 
 
 def promised(resource: str) -> int | None:

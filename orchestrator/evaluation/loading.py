@@ -94,7 +94,7 @@ def add_tokens(model: Any, tokenizer: Any, spellings: Sequence[str]) -> None:
     new = [spelling for spelling in spellings if spelling not in tokenizer.get_vocab()]
     if not new:
         return
-    if model.get_input_embeddings().num_embeddings < len(tokenizer):
+    if model.get_input_embeddings().num_embeddings < tokenizer.vocab_size:
         raise InputError(f"the model has no table of its tokens, so it cannot learn {' or '.join(new)}")
     known = model.get_input_embeddings().weight[: len(tokenizer)]
     drawn = known.mean(0) + known.std(0) * torch.randn(len(new), known.shape[1])

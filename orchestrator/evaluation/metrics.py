@@ -13,7 +13,7 @@ import regex
 
 Metrics = dict[str, float]
 
-_ENTITY_TAG = re.compile(r"O|[BIESLU](-.+)?")
+_ENTITY_TAG = re.compile(r"O|[BIMESLU](-.+)?")
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
 _WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+", regex.V1)
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -69,16 +69,19 @@ def are_entity_tags(tags: Sequence[str]) -> bool:
 
 
 def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
-    """Each entity's type, first word and end, as conlleval reads IOB1, IOB2 and IOBES: a stray `I-` begins one."""
+    """Each entity's type, first word and end, as conlleval reads IOB1, IOB2 and IOBES: a stray `I-` begins one.
+
+    BMES spells `I-` as `M-`.
+    """
     found: list[tuple[str, int, int]] = []
     is_open = False
     for index, tag in enumerate(tags):
         prefix, _, name = tag.partition("-")
-        if is_open and prefix in "IEL" and name == found[-1][0]:
+        if is_open and prefix in "IMEL" and name == found[-1][0]:
             found[-1] = (name, found[-1][1], index + 1)
         elif tag != "O":
             found.append((name, index, index + 1))
-        is_open = prefix in "BI"
+        is_open = prefix in "BIM"
     return found
 
 

@@ -14,12 +14,8 @@ from orchestrator.sources.records import Drop
 
 _LINK = re.compile(r"\[\[([^\[\]|#:]+)(?:#[^\[\]|]*)?\|([^\[\]|]+)\]\]")
 _LINE_END = re.compile(r"\r\n?|\n")
-_HEADERS = {
-    ("head", "relation", "tail"),
-    ("subject", "predicate", "object"),
-    ("name", "entity"),
-    ("alias", "entity"),
-}
+_NAMINGS = (("head", "relation", "tail"), ("subject", "predicate", "object"), ("name", "entity"), ("alias", "entity"))
+_HEADERS = {tuple(sorted(names)): names for names in _NAMINGS}
 
 
 def read_triples(given: Input) -> Iterator[tuple[str, ...]]:
@@ -51,14 +47,18 @@ def count_anchors(given: Input) -> Counter[tuple[str, str]]:
 
 
 def _rows(given: Input, text: str, columns: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    order = list(range(len(columns)))
     for number, line in enumerate(_LINE_END.split(text), 1):
         if not line.strip():
             continue
         cells = tuple(_unquoted(cell.strip()) for cell in line.rstrip().split("\t"))
         if len(cells) != len(columns) or not all(cells):
             raise given.error(f"line {number}: it should be {', '.join(columns)}, parted by tabs, not {line!r:.80}")
-        if tuple(cell.lower() for cell in cells) not in _HEADERS:
-            yield cells
+        names = [cell.lower() for cell in cells]
+        if header := _HEADERS.get(tuple(sorted(names))):
+            order = [names.index(name) for name in header]
+        else:
+            yield tuple(cells[place] for place in order)
 
 
 def _unquoted(cell: str) -> str:

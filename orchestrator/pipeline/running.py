@@ -73,6 +73,14 @@ class Run:
                     self._final_lock().write(folder)
         return self._report()
 
+    def pin(self) -> None:
+        """Keeps later invocations to the inputs of this plan, until the run is finished or released."""
+        self.plan.lock(unfinished=True).write(Folder(self.config.run_url))
+
+    def release(self) -> None:
+        """Lets the next invocation see mended inputs, unless training has begun."""
+        self._final_lock().write(Folder(self.config.run_url))
+
     def _check(self) -> None:
         require_files(self.config)
         if not self.restart and (warning := self.plan.abandoned_work()):

@@ -45,6 +45,8 @@ class Capacity:
     """Whether this is a cluster that we have joined, and not a private one on this machine."""
     promised: int = 0
     """The GPUs that the launcher says there will be, once all workers have started."""
+    coming_cpus: int = 0
+    """Where there are no GPUs, the CPUs that the launcher has promised and that have not started yet."""
 
 
 class Compute(Protocol):

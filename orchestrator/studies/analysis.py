@@ -131,7 +131,10 @@ def _warnings(runs: list[dict[str, Any]], record: dict[str, Any], primary: str |
         if amounts and max(amounts) > (1 + _SAME_WITHIN) * min(amounts):
             yield f"arms also differ in their {key}: from {min(amounts):,.0f} to {max(amounts):,.0f}"
     for key in ("precision", "device", "validation_sequences"):
-        if len(found := sorted({str(run[key]) for run in trained})) > 1 and f"train.{key}" not in record["varied_keys"]:
+        if (
+            len(found := sorted({str(run[key]) for run in trained if run[key] is not None})) > 1
+            and f"train.{key}" not in record["varied_keys"]
+        ):
             yield f"arms also differ in their {key}: {', '.join(found)}"
     troubles = {
         "have no score, and are left out with the runs that they pair with": lambda run: primary not in run["scores"],

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from orchestrator.config.schema import Config
 from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
 from orchestrator.errors import InputError
 from orchestrator.pipeline.planning import Planned, blaming, make_plan
 from orchestrator.pipeline.running import Run
+from orchestrator.steps.job import Compute
 from orchestrator.steps.result import Result
-from orchestrator.studies.held_out import Scoring, held_out_texts
+from orchestrator.studies.held_out import Scoring, has_text
 from orchestrator.studies.study import Study, Variant
 from orchestrator.training.steps import settings_of
 
@@ -34,6 +35,17 @@ class Arm:
     @property
     def address(self) -> str:
         return self.config.run_url
+
+    @property
+    def inputs(self) -> dict[str, list[str]]:
+        """The digests of each source's files, by what the source names."""
+        steps, sources = self.run.plan.steps.values(), self.config.corpus.sources if self.config.corpus else []
+        names = [source.model_dump_json(exclude={"sample", "weight", "max_bytes"}) for source in sources]
+        return {
+            names[one.step.argument]: [file.digest for file in one.inputs]
+            for one in steps
+            if one.step.kind == "extract"
+        }
 
     @property
     def scoring(self) -> Scoring | None:
@@ -87,15 +99,28 @@ class Arms:
         plans = [self._of_text, *(arm.run.plan for arm in self)]
         return list({planned.url: planned for plan in plans for planned in plan.missing}.values())
 
-    def held_out_texts(self) -> Iterator[str]:
-        return held_out_texts(self.text, *_held_out_by(self.study)) if self.text else iter(())
+    def pin(self) -> None:
+        """So that an arm which starts days later, or in another job, gets the same input files as the others."""
+        self.refresh()
+        for arm in self:
+            if arm.run.plan.missing or arm.run.plan.abandoned_work():
+                arm.run.pin()
+        self.restart = False  # The old locks are given up, and these are to be kept to.
+
+    def release(self, arms: Iterable[Arm]) -> None:
+        for arm in arms:
+            arm.run.release()
+
+    def holds_text_out(self, compute: Compute) -> bool:
+        if (text := self.text) is None:
+            return True
+        return all(found for _, found in compute.map(has_text, [(text, *_held_out_by(self.study))]))
 
     def check(self) -> None:
         """Raises what can be known to be wrong before a cluster starts."""
-        checked, corpora = set(), dict[str, str]()
+        checked, inputs = set(), dict[str, list[str]]()
         for arm in self:
-            corpus = arm.run.plan.steps["corpus"].url
-            if corpora.setdefault(arm.config.model_dump_json(include={"corpus", "data_seed"}), corpus) != corpus:
+            if any(inputs.setdefault(source, digests) != digests for source, digests in arm.inputs.items()):
                 cause = "the input files have changed since this sweep began, so its arms would get different corpora"
                 raise InputError(f"{cause}. Put them back to resume, or pass --restart to begin again with these")
             if not self.restart and (warning := arm.run.plan.abandoned_work()):

@@ -121,6 +121,10 @@ def held_out_texts(corpus: Result, share: float, data_seed: int) -> Iterator[str
                 room -= len(taken)
 
 
+def has_text(task: tuple[Result, float, int]) -> bool:
+    return any(held_out_texts(*task))
+
+
 def _batches(rows: list[tuple[np.ndarray, np.ndarray]], size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The last row may be shorter, so it goes alone and nothing is padded."""
     whole = rows[:-1]

@@ -47,8 +47,7 @@ def _width(least: int, compute: Compute) -> int:
     """How many trainings of `least` workers fit at once, when the cluster has grown as far as it will."""
     compute.make_room(0)
     capacity = compute.capacity()
-    coming = compute.cpus() if capacity.can_grow and not capacity.gpus else capacity.promised
-    return max(capacity.ranks, coming) // least
+    return max(capacity.ranks + capacity.coming_cpus, capacity.promised) // least
 
 
 def run_in_lanes(arms: Sequence[tuple[str, Work]], least: int, compute: Compute, progress: Progress) -> None:

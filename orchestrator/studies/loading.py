@@ -66,6 +66,8 @@ def _factors(settings: StudyConfig) -> Factors:
             factors[name] = {label: changes or {} for label, changes in levels.items()}
         else:
             factors[name] = {_label(value): {name: value} for value in levels}
+            if len(factors[name]) < len(levels):
+                raise InputError("has values that differ only in a secret: give them names", f"vary.{name}")
     return factors
 
 

@@ -33,7 +33,7 @@ class Sweep:
 
     def __init__(self, study: Study, restart: bool = False, data_only: bool = False) -> None:
         """With `data_only` it stops before training, as a job on machines without GPUs does."""
-        self.study, self.restart, self.data_only = study, restart, data_only
+        self.study, self.data_only = study, data_only
         self.arms = Arms(study, restart)
         self.failures: dict[str, Exception] = {}
         """By the address of the run."""
@@ -97,31 +97,35 @@ class Sweep:
             yield
 
     def _prepare(self, compute: Compute, progress: Progress) -> None:
-        def prepare(config: Config, until: str) -> None:
-            run = Run(config, until, self.restart)
+        self.arms.pin()
+        try:
+            self._build_data(compute, progress)
+        except InputError:
+            self.arms.release(self.arms)
+            raise
+        self.arms.pin()
+        self.arms.release(arm for arm in self.arms if arm.address in self.failures)
+        write_record(self.study, self.arms, self.failures)
+
+    def _build_data(self, compute: Compute, progress: Progress) -> None:
+        def build(config: Config, until: str) -> None:
+            run = Run(config, until)
             if run.plan.missing:
                 run.execute(progress, lambda: nullcontext(compute))
+                if config is not self.study.held_out:
+                    run.pin()
 
-        self.arms.refresh()
-        first = next(iter(self.arms))
         if self.study.held_out:
-            prepare(self.study.held_out, "corpus")
+            build(self.study.held_out, "corpus")
         if self.study.protocol.shares_tokenizer or self.study.protocol.scores_apart:
-            prepare(first.config, "tokenizer")  # Every arm rests on this, so its failure is the sweep's.
+            build(next(iter(self.arms)).config, "tokenizer")  # Every arm rests on this, so its failure is the sweep's.
             self.arms.refresh()
-        if self.study.protocol.scores_apart and not any(self.arms.held_out_texts()):
+        if self.study.protocol.scores_apart and not self.arms.holds_text_out(compute):
             raise InputError("no document is held out: raise tokens.validation_share, or name a text in `held_out`")
         for variant in self.study.variants:
             arms = [arm for arm in self.arms if arm.variant is variant]
             with self._sparing_others(arms, progress):
-                prepare(arms[0].config, "tokens")
-        self.arms.refresh()
-        # A lock pins an arm's inputs, so that one which starts days later gets the same corpus as the others.
-        for arm in self.arms:
-            if (arm.run.plan.missing and arm.address not in self.failures) or arm.run.plan.abandoned_work():
-                arm.run.plan.lock(unfinished=True).write(Folder(arm.address))
-        self.arms.restart = False  # These locks are to be kept to.
-        write_record(self.study, self.arms, self.failures)
+                build(arms[0].config, "tokens")
 
     def _train(self, compute: Compute, progress: Progress) -> None:
         waiting = [arm for arm in self.arms if arm.address not in self.failures]

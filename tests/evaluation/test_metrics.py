@@ -92,3 +92,9 @@ def test_the_interval_is_students():
     expected = stats.ttest_1samp(values, 0).confidence_interval(0.95)
     assert over_seeds(values)["interval"] == pytest.approx(list(expected))
     assert over_seeds([0.5])["interval"] is None
+
+
+def test_bmes_tags_are_entity_tags():
+    tags = ["B-PER", "M-PER", "E-PER", "S-LOC", "O"]
+    assert metrics.are_entity_tags(tags)
+    assert metrics.entities(tags) == [("PER", 0, 3), ("LOC", 3, 4)]

@@ -38,8 +38,9 @@ def given_file(path, content):
         TRIPLES.replace("\n", "\r\n").encode("cp1252"),
         gzip.compress(f"Head\tRelation\tTail\n{TRIPLES}\n\n".encode()),
         TRIPLES.replace("Q2", '"Q2"').replace("\n", "\t \n").encode(),
+        "subject\tobject\tpredicate\nZoë\tQ2\tknows\nQ2\tSt. Gallen\tlives in\n".encode(),
     ],
-    ids=["bom", "utf-16", "windows", "header", "spreadsheet"],
+    ids=["bom", "utf-16", "windows", "header", "spreadsheet", "another order"],
 )
 def test_triples_as_people_save_them(tmp_path, content):
     found = list(read_triples(given_file(tmp_path / "triples.tsv", content)))

@@ -92,6 +92,9 @@ def test_capacity_counts_what_is_free_and_gpus_that_are_still_to_come(monkeypatc
             assert private.part(total, least=total).capacity().ranks == total
             assert private.part(total).capacity().ranks == 1
 
+            monkeypatch.setenv("ORCHESTRATOR_CPUS", str(total + 3))
+            assert joined.capacity().coming_cpus == 3
+
             monkeypatch.setenv("ORCHESTRATOR_GPUS", "8")
             assert joined.capacity() == Capacity(0, gpus=True, can_grow=True, promised=8)
             joined.make_room(8)

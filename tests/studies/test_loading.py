@@ -116,6 +116,7 @@ def test_a_difference_beyond_the_factor_is_a_warning(study):
             "29,106 runs",
         ),
         ("train: {steps: 3}", "is no study"),
+        ("vary: {corpus.sources.0.path: ['https://a:1@127.0.0.1/', 'https://a:2@127.0.0.1/']}", "only in a secret"),
     ],
 )
 def test_mistakes(study, text, message):

@@ -136,23 +136,25 @@ def test_the_job_for_the_data_succeeds_while_any_arm_can_go_on(workshop, tmp_pat
 
 
 def test_a_file_that_appears_meanwhile_reaches_no_arm(workshop, tmp_path):
-    (tmp_path / "texts").mkdir()
-    shutil.copy(workshop.prepared.result("corpus").files_under("documents/")[0].url, tmp_path / "texts")
-    text = "seeds: [0, 1]\nvariants: {a: {}, same: {train.zero_stage: 0}}"
-    study = study_of(workshop, tmp_path, text, f"corpus.sources=[{tmp_path}/texts]", "train.steps=1")
-    with pytest.raises(StoppedError):
-        sweep(study, Counting(ranks=1, stop_after=1))
-    (tmp_path / "texts/new.txt").write_text("A new text.")
-    with pytest.raises(InputError, match="arms would get different corpora"):
-        sweep(study, Counting())
-    (tmp_path / "texts/new.txt").unlink()
+    (new := tmp_path / "texts/new.txt").parent.mkdir()
+    shutil.copy(workshop.prepared.result("corpus").files_under("documents/")[0].url, new.parent)
+    text = "seeds: [0]\nvary: {corpus.sources.0.sample: [1, 0.9]}"
+    study = study_of(workshop, tmp_path, text, f"corpus.sources=[{new.parent}]", "train.steps=1")
 
     class Adding(Counting):
-        def make_room(self, ranks):
-            (tmp_path / "texts/new.txt").write_text("A new text.")
+        def map(self, *arguments):
+            new.write_text("A new text.")
+            return super().map(*arguments)
 
+    with pytest.raises(StoppedError):
+        sweep(study, Adding(ranks=1, stop_after=1))
+    with pytest.raises(InputError, match="arms would get different corpora"):
+        sweep(study, Counting())
+    new.unlink()
     assert sweep(study, Adding(ranks=1))[2]["finished"]
-    assert len(list(Path(study.store).glob("corpus/*"))) == 1
+    manifests = [json.loads(path.read_text()) for path in Path(study.store).glob("extract/*/manifest.json")]
+    assert [len(manifest["inputs"]) for manifest in manifests] == [1, 1]
+    assert len(list(Path(study.store).glob("tokenizer/*"))) == 1
 
 
 def test_a_study_with_no_held_out_document_trains_nothing(workshop, tmp_path):
