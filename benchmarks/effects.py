@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import orchestrator
+from tests.support.jobs import InProcess
 from tests.support.shared import SHARED
 from tests.support.training import execute
 
@@ -69,7 +70,8 @@ def electra(store):
 def _with_and_without_facts(store, example, task, metric):
     for title, shuffle in (("true graph", "false"), ("shuffled graph", "true")):
         config = orchestrator.load(example, [f"store={store}", f"knowledge.shuffle={shuffle}", "train.precision=fp32"])
-        scores = execute(config, "evaluate").result("evaluate").summary["model"]["tasks"][task]["metrics"]
+        outcome = execute(config, "evaluate", compute=InProcess(timeout=3600))
+        scores = outcome.result("evaluate").summary["model"]["tasks"][task]["metrics"]
         print(f"{example}, {title}: {metric} {scores[metric]['mean']:.3f}", flush=True)
 
 

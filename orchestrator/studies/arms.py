@@ -102,9 +102,8 @@ class Arms:
     def pin(self) -> None:
         """So that an arm which starts days later, or in another job, gets the same input files as the others."""
         self.refresh()
-        for arm in self:
-            if arm.run.plan.missing or arm.run.plan.abandoned_work():
-                arm.run.pin()
+        for arm in self:  # Also a finished one, or a new file would have it trained again.
+            arm.run.pin()
         self.restart = False  # The old locks are given up, and these are to be kept to.
 
     def release(self, arms: Iterable[Arm]) -> None:

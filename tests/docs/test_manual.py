@@ -45,6 +45,7 @@ def test_a_profile_a_study_or_a_part_of_a_config_loads(tmp_path, text):
     elif "base" in shown:
         assert len(load_study(str(file)).variants) > 1
     elif "filters" in shown:
+        (tmp_path / "my_filters.py").write_text("def keep(document, longest):\n    return True\n")
         file.write_text(f"corpus:\n  sources: [text.txt]\n{textwrap.indent(text, '  ')}")
         assert orchestrator.load(file).corpus.filters
     else:

@@ -16,9 +16,9 @@ _ONE_AT_A_TIME = threading.Lock()  # Threads share torch's random numbers.
 class InProcess:
     """A `Compute` that pickles what Ray would pickle, and runs tasks last to first to expose any reliance on order."""
 
-    def __init__(self, ranks=4, wrap=lambda function: function, threads=1):
+    def __init__(self, ranks=4, wrap=lambda function: function, threads=1, timeout=600):
         """`wrap` may put a fault around what the ranks run."""
-        self.ranks, self.wrap, self.threads = ranks, wrap, threads
+        self.ranks, self.wrap, self.threads, self.timeout = ranks, wrap, threads, timeout
 
     def cpus(self):
         return 2
@@ -46,7 +46,7 @@ class InProcess:
         return {"here": pickle.loads(pickle.dumps(function))()}
 
     def run_ranks(self, function, workers, poll, timeout):
-        run_on_ranks(self.wrap(function), workers, poll, threads=self.threads)
+        run_on_ranks(self.wrap(function), workers, poll, self.timeout, self.threads)
 
 
 def build(step, config, folder, compute=None):
