@@ -32,9 +32,10 @@ def timed(*command, cwd=None):
     return time.perf_counter() - started, done.stdout
 
 
-def ours(folder, model, files, seeds):
+def ours(folder, model, settings, seeds):
     task = {"kind": "classification", "epochs": 1, "batch_size": BATCH_SIZE, "learning_rate": RATE, "precision": "fp32"}
-    config_for(folder, model, {"sst2": task | files}, seeds=seeds)
+    folder = Path(tempfile.mkdtemp(dir=folder))  # A store of its own, so that nothing is cached.
+    config_for(folder, model, {"sst2": task | settings}, seeds=seeds)
     seconds, printed = timed("-m", "orchestrator", "run", "scored.yaml", "--json", cwd=folder)
     details = json.loads(Path(json.loads(printed)["stages"]["evaluate"]["url"], "details.json").read_text())
     return seconds, details["model"]["tasks"]["sst2"]["metrics"]["accuracy"]["values"]
@@ -50,7 +51,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--examples", type=int, default=3200)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
     download(options.model)
     files = {"train": SST2 / "train.tsv.gz", "test": SST2 / "dev.tsv.gz", "train_limit": options.examples}
@@ -58,13 +59,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         splits = [[(one.texts[0], int(one.label)) for one in part] for part in (data.train, data.tests[""])]
         Path(folder, "examples.json").write_text(json.dumps(splits))
-        results = {
-            "orchestrator": ours(folder, options.model, files, options.seeds),
-            "Trainer, dynamic padding": theirs(folder, options.model, "random", options.seeds),
-            "Trainer, dynamic padding, grouped by length": theirs(
-                folder, options.model, "group_by_length", options.seeds
-            ),
-        }
+        results = {}
+        for batches, sampling in (("grouped by length", "group_by_length"), ("random batches", "random")):
+            settings = files | {"group_by_length": sampling != "random"}
+            results[f"orchestrator, {batches}"] = ours(folder, options.model, settings, options.seeds)
+            results[f"Trainer, dynamic padding, {batches}"] = theirs(folder, options.model, sampling, options.seeds)
     print_table(
         f"{options.model}, one epoch of {options.examples:,} examples of SST-2, {os.cpu_count()} CPUs",
         ["", "Whole command, s", "Accuracy, by seed"],
