@@ -32,7 +32,8 @@ METRICS = {
 }
 """The rates of each kind, which are all that can enter an average. A task reports those that suit its labels."""
 LIKELIHOODS = ("perplexity", "word_perplexity", "bits_per_byte")
-"""What `perplexity` and `last_word` report besides."""
+LIKELIHOOD_KINDS = ("perplexity", "last_word")
+"""These read text with no labels, and report the `LIKELIHOODS` besides their rates."""
 TRAINED_KINDS = ("classification", "regression", "multiple_choice", "question_answering", "tagging", "relation")
 ONLY_FROZEN = {
     "reformer": "a Reformer trains only on sequences of its one full length",

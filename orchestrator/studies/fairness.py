@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from orchestrator.config.evaluate import LIKELIHOODS, METRICS, TaskConfig
+from orchestrator.config.evaluate import LIKELIHOOD_KINDS, LIKELIHOODS, METRICS, TaskConfig
 from orchestrator.config.schema import Config
 from orchestrator.config.section import did_you_mean
 from orchestrator.config.study import StudyConfig
@@ -40,7 +40,7 @@ def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evalu
     kind, obstacle = _objective_kind(configs[0]), None
     # The other objectives have no fixed yardstick, so only their own loss under the same settings compares.
     lacks_yardstick = kind not in ("mlm", "clm") and (apart or differ(lambda config: config.objective))
-    if lacks_yardstick or kind == "layer_distillation" or differ(_objective_kind):
+    if lacks_yardstick or kind == "layer_distillation" or any(_objective_kind(other) != kind for other in configs[1:]):
         obstacle = "the arms' objectives have no loss in common"
     elif tokenizers and kind != "clm":
         obstacle = "the losses of encoders with different tokenizers do not compare"
@@ -73,7 +73,7 @@ def _objective_kind(config: Config) -> str:
 
 
 def _comparable_metrics(task: TaskConfig, tokenizers_differ: bool) -> Sequence[str]:
-    if task.kind not in ("perplexity", "last_word"):
+    if task.kind not in LIKELIHOOD_KINDS:
         return METRICS[task.kind]
     if not tokenizers_differ:
         return *METRICS[task.kind], *LIKELIHOODS

@@ -3,26 +3,28 @@
 import gc
 import os
 
-gc.disable()
 os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["OMP_NUM_THREADS"] = "1"
 
-import deepspeed.module_inject.auto_ep_layer
-import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
-import fsspec.implementations.local  # noqa: F401
-import numpy as np
-import tensorboardX  # noqa: F401
-import torch._dynamo  # noqa: F401
+from orchestrator.steps.importing import heavy_imports
 
-import orchestrator.training.rank  # noqa: F401
-from orchestrator.models.architectures import ARCHITECTURES
-from orchestrator.models.own import class_named
-from orchestrator.objectives import masking
+with heavy_imports():
+    import deepspeed.module_inject.auto_ep_layer
+    import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
+    import fsspec.implementations.local  # noqa: F401
+    import numpy as np
+    import tensorboardX  # noqa: F401
+    import torch._dynamo  # noqa: F401
 
-for architecture in ARCHITECTURES.values():
-    class_named(architecture.model_class)
+    import orchestrator.training.rank  # noqa: F401
+    from orchestrator.models.architectures import ARCHITECTURES
+    from orchestrator.models.own import class_named
+    from orchestrator.objectives import masking
 
-masking.choose(np.ones((1, 2), bool), np.ones((1, 2), bool), np.zeros(1, np.uint64), 0.5)  # Loads numba's kernels.
+    for architecture in ARCHITECTURES.values():
+        class_named(architecture.model_class)
 
-gc.freeze()
-gc.enable()
+    # Loads numba's kernels.
+    masking.choose(np.ones((1, 2), bool), np.ones((1, 2), bool), np.zeros(1, np.uint64), 0.5)
+
+    gc.freeze()

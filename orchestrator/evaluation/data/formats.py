@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from orchestrator.config.evaluate import TaskConfig
+from orchestrator.config.evaluate import LIKELIHOOD_KINDS, TaskConfig
 from orchestrator.evaluation.data import nested, plain, tables
 from orchestrator.evaluation.data.files import File, Record
 
@@ -37,7 +37,6 @@ _PAIR, _ENDINGS = ("sentence1", "sentence2"), ("ending0", "ending1", "ending2", 
 _STSB = ("genre", "file", "year", "index", "score", *_PAIR, tables.MORE_COLUMNS)
 _COQA = "{story}\n\n{dialogue}Q: {question}\nA:"
 _ROUGE = ("rouge1", "rouge2", "rougeL")
-_OF_TEXT = ("perplexity", "last_word")
 _OF_PARAPHRASES = ("accuracy", "f1")
 
 FORMATS = {
@@ -68,7 +67,7 @@ FORMATS = {
     "triples": Format(None, ("head", "tail"), ("relation",), columns=("head", "relation", "tail")),
     "scitldr": Format(None, ("source",), ("target",), metrics=_ROUGE, template="{source}\nTL;DR:", kinds=("prompt",)),
     "cnndm": Format("story", ("text",), ("reference",), metrics=_ROUGE, template="{text}\nTL;DR:"),
-    "lambada": Format(None, ("text",), kinds=_OF_TEXT),
+    "lambada": Format(None, ("text",), kinds=LIKELIHOOD_KINDS),
 }
 """Where no format is named, the first whose columns a file has."""
 
@@ -134,7 +133,7 @@ def _recognise(record: Record, task: TaskConfig) -> Format:
     def fits(layout: Format) -> bool:
         needed = (*layout.text, *layout.options, *layout.mentions)
         labels = [task.label] if task.label else layout.labels
-        labelled = task.kind in _OF_TEXT or any(label.lower() in present for label in labels)
+        labelled = task.kind in LIKELIHOOD_KINDS or any(label.lower() in present for label in labels)
         same_text = not task.text or tuple(task.text) == layout.text
         return bool(needed) and all(name.lower() in present for name in needed) and labelled and same_text
 
