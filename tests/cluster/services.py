@@ -11,7 +11,7 @@ from pathlib import Path
 import requests
 
 from tests.cluster.machines import until
-from tests.support.ranks import free_port
+from tests.support.ranks import free_ports
 from tests.support.seaweed import SERVICES
 
 BIN = Path(sys.executable).parent
@@ -109,7 +109,7 @@ def kubectl(*words, text=None, check=True):
 @contextmanager
 def kubernetes(folder, schema):
     """An API server that knows RayJobs, with no operator and no nodes. `KUBECONFIG` must name `folder`/config."""
-    token, (client, peer, port) = secrets.token_hex(16), (free_port() for _ in range(3))
+    token, (client, peer, port) = secrets.token_hex(16), free_ports(3)
     (folder / "tokens.csv").write_text(f"{token},tester,1,system:masters\n")
     subprocess.run(["openssl", "genrsa", "-out", folder / "key.pem", "2048"], check=True, capture_output=True)
     server = {"server": f"https://127.0.0.1:{port}", "certificate-authority": f"{folder}/apiserver.crt"}

@@ -56,6 +56,9 @@ class Saboteur:
             target = "manifest" if fault in NETWORK and int(match[1]) // EVERY % 4 else "optimizer"
             if not fault or match[2] != target:
                 return None
+            # Another rank may begin this upload while the first is still committing the checkpoint before.
+            if fault not in NETWORK and not re.search(r"optimizer-\w+-0000-", path):
+                return None
             del self.due[int(match[1])]
             self.injected.update(fault.split(", "))
             return fault if fault in NETWORK else self.strike(fault, path)

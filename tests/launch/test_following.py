@@ -108,8 +108,10 @@ def test_status_shows_the_step_the_loss_the_time_left_and_the_checkpoint(worksho
 
 def test_cancel_stops_a_driver_through_the_store_alone_and_not_the_next_one(run):
     beat, answers = Heartbeat(), []
-    asking = threading.Timer(0.2, lambda: answers.append(cancel(run, 60, print)))
+    asking = threading.Thread(target=lambda: answers.append(cancel(run, 60, print)))
     with pytest.raises(KeyboardInterrupt), interruptible(), beat.beating(run):
+        while State.read(run) is None:
+            time.sleep(0.01)
         asking.start()
         time.sleep(60)
     asking.join()

@@ -126,7 +126,7 @@ def test_an_empty_file_and_a_server_that_stays_busy(site, short_pauses):
 @pytest.fixture
 def impatience(monkeypatch, short_pauses):
     monkeypatch.setattr("orchestrator.store.remote._FIRST_CONTACT_SECONDS", 0.1)
-    monkeypatch.setattr("orchestrator.store.remote._FIRST_SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr("orchestrator.store.remote._FIRST_SILENCE_SECONDS", 1)
 
 
 @pytest.mark.parametrize("use", [find_files, orchestrator.load])

@@ -14,11 +14,12 @@ def refuse(holder):
     raise BlockingIOError(holder)
 
 
-def test_holders_never_overlap(tmp_path):
+def test_holders_never_overlap(tmp_path, monkeypatch):
+    monkeypatch.setattr(lease, "_BEATS_PER_EXPIRY", 150)  # Quick looks, and no expiry on a slow disk.
     inside, most = [], []
 
     def work(number):
-        with lease.hold(Folder(str(tmp_path)), lambda holder: None, expiry=2):
+        with lease.hold(Folder(str(tmp_path)), lambda holder: None):
             inside.append(number)
             time.sleep(0.02)
             most.append(len(inside))
@@ -33,7 +34,7 @@ def test_a_living_holder_is_named_and_keeps_the_lease_past_its_expiry(any_store)
     leases = Folder(any_store)
     with lease.hold(leases, refuse, expiry=1) as fence:
         time.sleep(1.2)
-        with pytest.raises(BlockingIOError, match="process"), lease.hold(leases, refuse, expiry=1):
+        with pytest.raises(BlockingIOError, match="process"), lease.hold(leases, refuse, expiry=10):
             pass
         Folder(any_store, fence).check_fence()
 

@@ -12,7 +12,10 @@ from tests.support.jobs import InProcess
 
 @dataclass
 class AtStep:
-    """Calls `action(loop, step)` on one rank, or on all, just before each of `steps` is learnt."""
+    """Calls `action(loop, step)` on one rank, or on all, just before each of `steps` is learnt.
+
+    By then the last save is in the store and the steps since are in the metrics, however slow the disk is.
+    """
 
     steps: tuple[int, ...]
     action: Any
@@ -25,8 +28,12 @@ class AtStep:
         learn = Loop._learn
 
         def disturbed(loop, step, *arguments):
-            if step in self.steps and self.rank in (None, loop.group.rank):
-                self.action(loop, step)
+            if step in self.steps:
+                loop.saver.wait()
+                loop.journal.flush()
+                loop.group.sum([0])  # The first rank commits after the others have finished their part.
+                if self.rank in (None, loop.group.rank):
+                    self.action(loop, step)
             return learn(loop, step, *arguments)
 
         Loop._learn = disturbed
@@ -39,9 +46,6 @@ def at_step(steps, action, rank=None, ranks=4):
 
 
 def kill(loop, step):
-    """kill -9, once the last save is in the store and later steps are in the metrics."""
-    loop.saver.wait()
-    loop.journal.flush()
     os.kill(os.getpid(), signal.SIGKILL)
 
 

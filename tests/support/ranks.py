@@ -6,6 +6,7 @@ import pickle
 import socket
 import tempfile
 import time
+from contextlib import ExitStack
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -17,10 +18,14 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.support.warm"])
 
 
+def free_ports(count):
+    """All are held until the last is found, since the kernel may hand out a closed one again."""
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return free_ports(1)[0]
 
 
 def run_on_ranks(function, world_size, poll=lambda: None, timeout=600, threads=1):

@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.support.ranks import ROOT, free_port
+from tests.support.ranks import ROOT, free_ports
 
 SERVICES = Path(os.environ.get("SERVICES_BIN", ROOT / ".services" / "bin"))
 WEED = SERVICES / "weed"
@@ -28,11 +28,8 @@ def seaweedfs(folder, ip="127.0.0.1"):
     key, secret, region = CREDENTIALS.values()
     identity = {"name": "test", "credentials": [{"accessKey": key, "secretKey": secret}], "actions": ["Admin"]}
     Path(folder, "identities.json").write_text(json.dumps({"identities": [identity]}))
-    ports = {
-        f"{service}.port{kind}": free_port()
-        for service in ("master", "volume", "filer", "s3")
-        for kind in ("", ".grpc")
-    }
+    names = [f"{service}.port{kind}" for service in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
     options = {
         "dir": folder,
         "ip": ip,

@@ -1,6 +1,7 @@
 """The supervisor and the loop under faults, on real ranks."""
 
 import os
+import re
 import signal
 import time
 from functools import partial
@@ -25,7 +26,7 @@ def losses(workshop):
 def test_the_retry_budget_starts_again_at_each_checkpoint(workshop, tmp_path, losses):
     compute = faults.at_step([6, 10, 14], partial(faults.once, faults.kill, tmp_path / "done"), rank=1)
     outcome = workshop.train("train.workers=2", "train.max_restarts=1", "checkpoint.every_steps=4", compute=compute)
-    assert sum("a worker failed" in note for note in outcome.notes) == 3
+    assert re.findall(r"a worker failed, and training goes on from step (\d+)", str(outcome.notes)) == ["4", "8", "12"]
     assert outcome.column("loss") == losses
 
 
@@ -83,16 +84,28 @@ def hear_from_driver(trigger, loop, step):
         trigger()
 
 
-def send(pid, number, marker):
-    time.sleep(0.5)  # Until the driver has seen that training is under way.
-    faults.once(lambda *_: os.kill(pid, number), marker, None, 0)
+def signalled_in_step_7(number, marker):
+    """The driver gets the signal once it has seen that training is under way."""
+    compute = faults.at_step(7, partial(hear_from_driver, marker.touch), rank=0)
+    start, unsent = compute.run_ranks, [number]
+
+    def run_ranks(function, workers, watch, timeout):
+        def poll():
+            watch()
+            if unsent and watch.training and marker.exists():
+                os.kill(os.getpid(), unsent.pop())
+
+        start(function, workers, poll, timeout)
+
+    compute.run_ranks = run_ranks
+    return compute
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
 def test_a_signal_saves_the_step_under_way_and_stops(workshop, tmp_path, losses, number):
-    store, trigger = workshop.new_store(), partial(send, os.getpid(), number, tmp_path / "sent")
+    store = workshop.new_store()
     with pytest.raises(StoppedError, match="checkpoint at step 7"):
-        workshop.train("train.workers=2", store=store, compute=faults.at_step(7, partial(hear_from_driver, trigger), 0))
+        workshop.train("train.workers=2", store=store, compute=signalled_in_step_7(number, tmp_path / "reached"))
     assert list_steps(find_training(f"{store}/runs/small")) == [7]
     resumed = workshop.train(store=store)
     assert resumed.stages["train"]["resumed_from"] == 7

@@ -102,7 +102,7 @@ def test_max_pages_holds_exactly_against_endless_calendars(site, limit):
 def test_limits_per_host_and_on_time(site):
     crawled = crawl(site({"*": endless}), site({"*": endless}), max_pages_per_host=3)
     assert (crawled.paths, crawled.skipped) == (["/", "/", "/1", "/1", "/2", "/2"], {"max_pages_per_host": 8})
-    assert crawl(site({"*": endless}), max_seconds=1, delay=0.02).summary["ended_by"] == "max_seconds"
+    assert crawl(site({"*": endless}), max_seconds=2, delay=0.02).summary["ended_by"] == "max_seconds"
 
 
 def test_endless_runs_that_store_nothing_end(site, monkeypatch):
@@ -131,20 +131,20 @@ def test_an_answer_that_breaks_a_parser_costs_only_itself(site):
 
 
 def test_a_dripping_host_times_out(site, monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.crawling.client.TIMEOUT_SECONDS", 0.3)
+    monkeypatch.setattr("orchestrator.sources.crawling.client.TIMEOUT_SECONDS", 1.5)
     server = site({"/": html("/drip")})
     server.pages["/drip"] = lambda request: Reply(time.sleep(0.01) or b"." for _ in repeat(0))
     assert crawl(server).skipped == {"timeout": 1}
 
 
 def test_a_request_that_outlasts_its_round_is_cut_off_and_tried_again(site, monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.crawling.driver.ROUND_SECONDS", (0.5, 10))
+    monkeypatch.setattr("orchestrator.sources.crawling.driver.ROUND_SECONDS", (1, 20))
     monkeypatch.setattr("orchestrator.sources.crawling.rounds.GRACE_SECONDS", 0.05)
     monkeypatch.setattr("tests.support.jobs.InProcess.cpus", lambda compute: 1)  # Its tasks run one after another.
     released = threading.Event()
     slow = site({"/": lambda request: released.wait(20) and html()})
     quick = site({"*": endless, "/10": lambda request: released.set() or html()})
-    crawled = crawl(slow, quick, max_pages_per_host=12, delay=0.06)
+    crawled = crawl(slow, quick, max_pages_per_host=12, delay=0.12)
     assert released.is_set() and slow.paths.count("/") == 2
     assert len(crawled.pages) == 13 and "timeout" not in crawled.skipped
 
