@@ -14,7 +14,8 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.retries import patience
 
 _STATUS, _REQUEST = f"{WORK}/status.json", f"{WORK}/request.json"
-_SECONDS_BETWEEN_LOOKS = 0.25
+# A slow store is asked less often, but a request to leave must be heard well within a spot node's notice.
+_SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS, _REST_PER_LOOK = 0.25, 2, 20
 # The metrics grow with the run. This keeps rewriting them to a fiftieth of the time.
 _REST_PER_FLUSH = 50
 
@@ -82,7 +83,8 @@ class Mailbox:
                         next_flush = time.monotonic() + _REST_PER_FLUSH * (time.monotonic() - flush_started)
             except Exception as error:  # The next checkpoint insists, and reports what is wrong.
                 logger.warning("could not reach the store: %s", error)
-            self._closing.wait(min(5, max(_SECONDS_BETWEEN_LOOKS, 20 * (time.monotonic() - started))))
+            rest = _REST_PER_LOOK * (time.monotonic() - started)
+            self._closing.wait(min(_LONGEST_REST_SECONDS, max(_SHORTEST_REST_SECONDS, rest)))
 
     def _send_status(self) -> None:
         if (status := asdict(self._status)) != self._sent:

@@ -75,7 +75,7 @@ def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, p
         "run",
         workshop.file,
         f"store={store}",
-        "train={steps: 200, zero_stage: 0}",
+        "train={steps: 400, zero_stage: 0}",
         "--until",
         "train",
         "--json",
@@ -89,9 +89,9 @@ def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, p
     assert "Traceback" not in started.stderr
     assert attempts_to_leave() == attempts, "the embedded cluster tried to reach another machine"
     (saved,) = list_steps(find_training(f"{store}/runs/small"))
-    assert 0 < saved < 200
+    assert 0 < saved < 400
     assert orchestrator(*arguments, cwd=tmp_path).json["stages"]["train"]["resumed_from"] == saved
-    assert [line["step"] for line in read_metrics(find_training(f"{store}/runs/small"))] == list(range(1, 201))
+    assert [line["step"] for line in read_metrics(find_training(f"{store}/runs/small"))] == list(range(1, 401))
 
 
 @pytest.mark.cluster

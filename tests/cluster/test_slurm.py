@@ -18,7 +18,7 @@ from tests.support.training import SMALL
 pytestmark = [pytest.mark.cluster, pytest.mark.ray]
 
 AWKWARD = 'it\'s $(touch hacked) `id` "a" #b %j \\ é'
-STEPS = 200
+STEPS = 400  # Enough to outlast two signals that are each heard late.
 
 
 @pytest.fixture(scope="module")
