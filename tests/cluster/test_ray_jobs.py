@@ -127,6 +127,37 @@ def test_doctor_checks_both_nodes(cluster, laptop):
     assert found["all-reduce"] == "2 ranks on 2 nodes, over gloo"
 
 
+@pytest.mark.exhaustive
+def test_a_checkout_trains_on_a_stored_corpus_and_builds_none(cluster, laptop):
+    Folder(BUCKET).write("small.yaml", f"store: {STORE}-apart\n{SMALL}".encode())
+    config = f"{BUCKET}/small.yaml"
+    status, output = from_the_checkout(cluster, "jobs/train.py", config, cwd=laptop)
+    assert (status, "corpus: done" in output) == (1, False), output
+    for script, ending in (("jobs/corpus.py", "corpus: done"), ("jobs/train.py", "export: done")):
+        status, output = from_the_checkout(cluster, script, config, cwd=laptop)
+        assert (status, ending in output) == (0, True), output
+
+
+@pytest.mark.exhaustive
+def test_a_submitted_study_is_extended_from_a_checkout(cluster, laptop):
+    study = "base: small.yaml\nvary: {objective.masking: [static, dynamic]}\nseeds: [0]\n"
+    for folder in (Folder(str(laptop)), Folder(f"{BUCKET}/studies")):
+        folder.write("small.yaml", f"store: {STORE}-study\n{SMALL}".encode())
+        folder.write("masks.yaml", study.encode())
+    done = orchestrator("submit", "masks.yaml", "--cluster", "ray.yaml", "--wait", "--json", cwd=laptop)
+    assert done.json["state"] == "finished", done.stderr
+
+    def losses():
+        return [run["scores"]["held_out_loss"] for run in Folder(done.json["run"]).read_json("report.json")["runs"]]
+
+    first = losses()
+
+    more = (f"{BUCKET}/studies/masks.yaml", "seeds=[0,1]")
+    status, output = from_the_checkout(cluster, "jobs/sweep.py", *more, cwd=laptop)
+    assert (status, len(first), len(losses())) == (0, 2, 4), output
+    assert set(first) < set(losses())
+
+
 def test_the_whole_pipeline_outlives_a_drained_node_and_a_killed_one(cluster, api_server, laptop):
     pages = shutil.copy(sorted(shared_data("web").glob("pages-*.warc.gz"))[-1], laptop)
     text = SMALL.replace("[{docstrings: [rich, pydantic]}]", f"['{pages}']\n  extractor: precise")
