@@ -7,7 +7,6 @@ import os
 import shlex
 import subprocess
 import sys
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,15 +21,6 @@ _HOSTS = "127.0.0.1 localhost\n" + "".join(f"10.77.0.{10 + number} n{number}\n" 
 
 def ip(words):
     subprocess.run(["ip", *words.split()], check=True)
-
-
-def until(condition, seconds=300, what=lambda: ""):
-    """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"it never got there:\n{what()}"
-        time.sleep(0.25)
-    return value
 
 
 class Machine:

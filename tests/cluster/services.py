@@ -10,9 +10,9 @@ from pathlib import Path
 
 import requests
 
-from tests.cluster.machines import until
 from tests.support.ranks import free_ports
 from tests.support.seaweed import SERVICES
+from tests.support.waiting import until
 
 BIN = Path(sys.executable).parent
 QUICK_TO_PLAN = ("quickstart", "model.config=null", "corpus.sources=[{docstrings: [rich]}]")

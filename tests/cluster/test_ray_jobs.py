@@ -12,13 +12,14 @@ from orchestrator.launch.observing import status_of
 from orchestrator.steps.lock import Lock, find_training
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
-from tests.cluster.machines import machines, until
+from tests.cluster.machines import machines
 from tests.cluster.services import BIN, QUICK_TO_PLAN, RayCluster, kubectl
 from tests.support.command import Started, orchestrator
 from tests.support.ranks import ROOT
 from tests.support.seaweed import BUCKET, CREDENTIALS
 from tests.support.shared import shared_data
 from tests.support.training import SMALL, Workshop
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.ray]
 

@@ -10,10 +10,11 @@ from orchestrator.steps.lock import find_training
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.cluster.conftest import need
-from tests.cluster.machines import machines, until
+from tests.cluster.machines import machines
 from tests.cluster.services import QUICK_TO_PLAN, start_slurm
 from tests.support.command import Started, orchestrator
 from tests.support.training import SMALL
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.ray]
 

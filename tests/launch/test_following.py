@@ -19,6 +19,7 @@ from orchestrator.launch.records import State, ask_to_stop, write_job
 from orchestrator.steps.stopping import interruptible
 from orchestrator.store.folder import Folder
 from tests.support.command import Started, orchestrator
+from tests.support.waiting import until
 
 DRIVER = """
 import sys, time
@@ -110,8 +111,7 @@ def test_cancel_stops_a_driver_through_the_store_alone_and_not_the_next_one(run)
     beat, answers = Heartbeat(), []
     asking = threading.Thread(target=lambda: answers.append(cancel(run, 60, print)))
     with pytest.raises(KeyboardInterrupt), interruptible(), beat.beating(run):
-        while State.read(run) is None:
-            time.sleep(0.01)
+        until(lambda: State.read(run), every=0.01)
         asking.start()
         time.sleep(60)
     asking.join()

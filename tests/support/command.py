@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
-import time
 import uuid
 from contextlib import suppress
 
 import psutil
+
+from tests.support.waiting import until
 
 COMMAND = (sys.executable, "-m", "orchestrator")
 
@@ -75,12 +76,14 @@ class Started:
 
     def wait_until(self, condition, timeout=600):
         """Returns the first true value of `condition()`."""
-        deadline = time.monotonic() + timeout
-        while not (value := condition()):
+
+        def reached():
+            if value := condition():
+                return value
             assert self.process.poll() is None, f"it ended early, with status {self.process.returncode}:\n{self.stderr}"
-            assert time.monotonic() < deadline, f"it never got there:\n{self.stderr}"
-            time.sleep(0.05)
-        return value
+            return None
+
+        return until(reached, timeout, lambda: self.stderr, every=0.05)
 
 
 def orchestrator(*arguments, cwd, env=None, command=COMMAND):
