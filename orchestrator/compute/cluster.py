@@ -16,6 +16,7 @@ from unittest import mock
 import psutil
 
 from orchestrator.compute import reaper
+from orchestrator.compute.environment import add_ray_train_defaults, with_variables
 from orchestrator.errors import InputError, StoppedError
 from orchestrator.steps.stopping import uninterruptible
 
@@ -44,13 +45,15 @@ _WITHOUT_DASHBOARD = {
 
 
 @contextmanager
-def connect() -> Iterator[RayCompute]:
-    """Uses the cluster that is already connected or that `RAY_ADDRESS` names, as under `ray job submit`."""
+def connect(address: str | None = None) -> Iterator[RayCompute]:
+    """Uses the cluster that is already connected, or at `address`, or at `RAY_ADDRESS` as under `ray job submit`."""
+    add_ray_train_defaults()
+    address = address or os.environ.get("RAY_ADDRESS")
     with ExitStack() as stack:
         connected = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        private = not connected and not os.environ.get("RAY_ADDRESS")
+        private = not connected and not address
         if not connected:
-            stack.enter_context(_private_cluster() if private else _joined_cluster())
+            stack.enter_context(_joined_cluster(address) if address else _private_cluster())
         from orchestrator.compute.ray_compute import RayCompute  # Only now, since Ray reads its settings on import.
 
         compute = RayCompute(shared=not private)
@@ -59,15 +62,15 @@ def connect() -> Iterator[RayCompute]:
 
 
 @contextmanager
-def _joined_cluster() -> Iterator[None]:
+def _joined_cluster(address: str) -> Iterator[None]:
     import ray
 
-    cluster = f"the cluster at {os.environ['RAY_ADDRESS']}"
+    cluster = f"the cluster at {address}"
     if not ray.__version__.startswith(f"{SUPPORTED_RAY}."):
         remedy = f"Start it with: pip install 'ray[default,train]~={SUPPORTED_RAY}.0'"
         raise InputError(f"{cluster} is joined with Ray {ray.__version__}, and we need {SUPPORTED_RAY}. {remedy}")
     try:
-        ray.init(logging_level=logging.WARNING)
+        ray.init(address, logging_level=logging.WARNING)
     except ray.exceptions.AuthenticationError:
         raise InputError(f"{cluster} refuses this machine's token. {TOKEN_REMEDY}") from None
     except ConnectionError as error:
@@ -90,7 +93,7 @@ def _private_cluster() -> Iterator[None]:
         "RAY_AUTH_TOKEN": _TOKEN,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on the loopback interface.
     }
-    with mock.patch.dict(os.environ, environment), own_processes() as own:
+    with with_variables(environment), own_processes() as own:
         import ray
         from ray._private import ray_constants
 
@@ -126,7 +129,7 @@ class OwnProcesses:
 @contextmanager
 def own_processes() -> Iterator[OwnProcesses]:
     """For starting Ray. It ends what was started within it, and nothing else on the machine."""
-    with mock.patch.dict(os.environ, _WITHOUT_DASHBOARD):
+    with with_variables(_WITHOUT_DASHBOARD):
         import ray
         from ray._private import node, utils
 

@@ -8,13 +8,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 
 import ray
 import requests
 from ray.job_submission import JobSubmissionClient
 
 from orchestrator.compute.cluster import TOKEN_REMEDY
+from orchestrator.compute.environment import with_variables
 from orchestrator.errors import InputError, OrchestratorError
 
 _SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 5, 120
@@ -31,7 +31,7 @@ class JobsApi:
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
         logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.WARNING)
         # Either variable would silently win over the address that was asked for.
-        with self._explaining(), mock.patch.dict(os.environ, {"RAY_API_SERVER_ADDRESS": "", "RAY_ADDRESS": ""}):
+        with self._explaining(), with_variables({"RAY_API_SERVER_ADDRESS": "", "RAY_ADDRESS": ""}):
             self._client = _Client(address)
 
     def check_version(self) -> None:

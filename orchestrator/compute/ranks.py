@@ -17,13 +17,13 @@ from ray.train.v2._internal.callbacks import DatasetsCallback
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
 
+from orchestrator.compute.environment import RANK_TIMEOUT
 from orchestrator.compute.meeting import MeetingConfig
 from orchestrator.compute.nodes import Node
 from orchestrator.errors import OrchestratorError
 from orchestrator.steps.job import RanksLostError, RanksNotPlacedError
 
 _POLL_SECONDS = 0.5
-_SECONDS_TO_PLACE = 120
 
 
 class _Trainer(TorchTrainer):
@@ -44,10 +44,7 @@ def run_ranks(
     threads: int,
     spread: bool,
 ) -> None:
-    os.environ["RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S"] = str(timeout)
-    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", str(_POLL_SECONDS))
-    os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(_SECONDS_TO_PLACE))
-    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # The driver watches for draining nodes.
+    os.environ[RANK_TIMEOUT] = str(timeout)
     with tempfile.TemporaryDirectory(prefix="ray-train-") as scratch:
         trainer = _Trainer(
             partial(_run_rank, function, threads),

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import psutil
 
 from orchestrator.compute.cluster import connect
+from orchestrator.compute.environment import add_ray_train_defaults
 from orchestrator.compute.node import Share, count_nodes, started_node
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.steps.stopping import interruptible, uninterruptible
@@ -40,10 +41,10 @@ def share_of(environment: Mapping[str, str]) -> Share:
 def as_head() -> Iterator[None]:
     """Within this block, this process is connected to a cluster of all the job's nodes."""
     share, nodes = share_of(os.environ), int(os.environ["SLURM_JOB_NUM_NODES"])
+    add_ray_train_defaults()
     with started_node(share) as head:
         print(f"{ANNOUNCEMENT}{head.head_address}", flush=True)
-        os.environ["RAY_ADDRESS"] = head.head_address
-        with connect(), interruptible():
+        with connect(head.head_address), interruptible():
             deadline = time.monotonic() + _SECONDS_FOR_NODES_TO_JOIN
             while (joined := count_nodes()) < nodes:
                 if time.monotonic() > deadline:
