@@ -41,7 +41,7 @@ def share_of(environment: Mapping[str, str]) -> Share:
 def as_head() -> Iterator[None]:
     """Within this block, this process is connected to a cluster of all the job's nodes."""
     share, nodes = share_of(os.environ), int(os.environ["SLURM_JOB_NUM_NODES"])
-    add_ray_train_defaults()
+    add_ray_train_defaults()  # `connect` would add them too late, since the node starts Ray first.
     with started_node(share) as head:
         print(f"{ANNOUNCEMENT}{head.head_address}", flush=True)
         with connect(head.head_address), interruptible():
