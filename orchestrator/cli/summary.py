@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from orchestrator.cli.corpus_summary import describe_corpus
 from orchestrator.cli.scores import describe_scores
 from orchestrator.cli.words import printable
 from orchestrator.pipeline.planning import Plan
@@ -18,7 +18,7 @@ def summarise(plan: Plan) -> str:
     results = {stage: planned.result for stage, planned in plan.stages.items() if planned.result}
     lines = [
         line
-        for stage, describe in {"corpus": _funnel, "train": _training, "export": _examples}.items()
+        for stage, describe in {"corpus": describe_corpus, "train": _training, "export": _examples}.items()
         if stage in results
         for line in describe(results[stage].summary)
     ]
@@ -31,16 +31,6 @@ def summarise(plan: Plan) -> str:
     return "\n".join([*lines, "", *places])
 
 
-def _funnel(corpus: dict[str, Any]) -> Iterator[str]:
-    by_rule: Counter[str] = Counter()
-    for reason, count in corpus["dropped"].items():
-        by_rule[reason if reason.startswith("duplicate") else reason.partition(".")[0]] += count
-    yield "\nCorpus"
-    yield f"  {corpus['documents_in']:>12,}  documents read"
-    yield from (f"  {-count:>12,}  {printable(rule)}" for rule, count in by_rule.items() if count)
-    yield f"  {corpus['documents_out']:>12,}  kept"
-
-
 def _training(train: dict[str, Any]) -> Iterator[str]:
     yield "\nTraining"
     yield f"  {train['parameters']:,} parameters, {train['steps']:,} steps, {train['tokens']:,} tokens"
@@ -48,7 +38,9 @@ def _training(train: dict[str, Any]) -> Iterator[str]:
     if train["non_finite_steps"]:
         yield f"  {train['non_finite_steps']} steps were skipped, because their loss or gradient was not finite"
     if train["validation_loss"] is not None:
-        yield f"  validation loss {train['validation_loss']:.2f}, unigram loss {train['unigram_loss']:.2f}"
+        # An objective that does not predict the text's own pieces has no unigram to compare with.
+        unigram = "" if train["unigram_loss"] is None else f", unigram loss {train['unigram_loss']:.2f}"
+        yield f"  validation loss {train['validation_loss']:.2f}{unigram}"
 
 
 def _examples(export: dict[str, Any]) -> Iterator[str]:
