@@ -8,7 +8,14 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, SerializeAsAny, model_validator
 
 from orchestrator.config.crawl import CrawlSettings, as_list
+from orchestrator.config.filters import Filter
 from orchestrator.config.section import How, Location, Section, did_you_mean
+
+OWN_COLUMNS = (
+    *("id", "text", "url", "web", "source", "language", "language_score"),
+    *("line_languages", "line_scores", "annotations", "quality_score"),
+)
+"""The columns that extraction and cleaning write."""
 
 
 def _check_encoding(name: str) -> str:
@@ -17,6 +24,17 @@ def _check_encoding(name: str) -> str:
     except (LookupError, ValueError):
         raise ValueError(f"'{name}' is not a known character set; examples are utf-8, cp1250 and shift_jis") from None
     return name
+
+
+def _check_kept(names: list[str]) -> list[str]:
+    for name in names:
+        if not name.strip():
+            raise ValueError("has an empty name")
+        if name.lower() in ("id", "text", "url"):
+            raise ValueError(f"has '{name}', which the corpus has as a column already: leave it out")
+        if name.lower() in OWN_COLUMNS:
+            raise ValueError(f"has '{name}', but the corpus writes a column of that name itself: rename the field")
+    return list(dict.fromkeys(names))
 
 
 class SourceConfig(Section):
@@ -30,6 +48,8 @@ class SourceConfig(Section):
     """The share of the records to use, drawn from the whole source with `data_seed`."""
     max_bytes: Annotated[ByteSize | None, Field(ge=1)] = None
     """Use only the first this much text, measured before cleaning: a number of bytes, or a size such as `10GB`."""
+    filters: Annotated[list[Filter] | None, How] = None
+    """The filters for this source, in place of `corpus.filters`. An empty list runs none."""
 
 
 class PathSource(SourceConfig):
@@ -40,7 +60,11 @@ class PathSource(SourceConfig):
     format: Literal["auto", "warc", "arc", "parquet", "jsonl", "wikipedia", "html", "csv", "text"] = "auto"
     """By default, found from each file's content. `warc` includes WET, and `csv` includes TSV."""
     text_field: Annotated[str, Field(min_length=1)] = "text"
-    """The field or column that holds the text, in JSON Lines, Parquet and CSV."""
+    """The field or column that holds the text, in JSON and in tables. `meta.body` names a field inside another."""
+    id_field: Annotated[str, Field(min_length=1)] | None = None
+    """The field that becomes a document's `id`. By default, the one called `id`, if there is one."""
+    keep_fields: Annotated[list[str], BeforeValidator(as_list), AfterValidator(_check_kept)] = []
+    """Further fields to carry into the corpus, as columns of strings with the same names."""
     split: Literal["file", "blank_line", "line"] = "file"
     """What ends a document in plain text. With `file`, only a very long file is cut, at blank lines."""
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None

@@ -50,7 +50,7 @@ def read_entries(lists: list[Input]) -> Iterator[str]:
 
 def read_documents(given: Input, options: Options, extractor: str) -> Iterator[tuple[str, Document | Drop]]:
     """Each record's place in the file, with its text or the reason why it has none."""
-    convert = Converter(extractor, options.text_field)
+    convert = Converter(extractor, options)
     with opened(given) as stream:
         format, content = open_content(stream, options)
         for record in format.read(content):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from orchestrator.sources import http
 from orchestrator.sources.charsets import decode_page, decode_text, is_binary, marked_charset
 from orchestrator.sources.formats import jsonl
+from orchestrator.sources.formats.base import Options
 from orchestrator.sources.markup.limits import check_size
 from orchestrator.sources.markup.sandbox import extract_in_sandbox
 from orchestrator.sources.records import EMPTY, NOT_TEXT, Drop, Record
@@ -17,19 +18,22 @@ from orchestrator.sources.records import EMPTY, NOT_TEXT, Drop, Record
 class Document(NamedTuple):
     text: str
     url: str | None
+    fields: Mapping[str, str | None] = {}
+    """Those of `Options.metadata` that its record has."""
+    web: bool = False
 
 
 @dataclass(frozen=True)
 class Converter:
     extractor: str
-    text_field: str
+    options: Options
 
     def __call__(self, record: Record) -> Document:
         """Raises `Drop` when the record gives no document."""
         document = CONVERTERS[record.media](self, record)
         if not document.text or document.text.isspace():
             raise Drop(EMPTY)
-        return document
+        return document._replace(fields={**record.fields, **document.fields}, web=record.web)
 
 
 def _page(record: Record) -> str:
@@ -49,7 +53,7 @@ def _wikitext(converter: Converter, record: Record) -> Document:
 
 CONVERTERS: dict[str, Callable[[Converter, Record], Document]] = {
     "text": lambda converter, record: Document(decode_text(record.body, record.charset), record.url),
-    "json": lambda converter, record: Document(*jsonl.parse(record, converter.text_field)),
+    "json": lambda converter, record: Document(*jsonl.parse(record, converter.options)),
     "http": lambda converter, record: converter(http.payload(record)),
     "plain": lambda converter, record: Document(_page(record).replace("\r\n", "\n").strip(), record.url),
     "html": _html,

@@ -50,7 +50,7 @@ def pack(pieces: Iterable[Piece], target: int) -> list[list[Piece]]:
 
 
 def dump_records(records: list[Record]) -> bytes:
-    index = [(record.media, len(record.body), record.place, record.url, record.charset) for record in records]
+    index = [(one.media, len(one.body), one.place, one.url, one.charset, {}, one.fields, one.web) for one in records]
     return zstandard.compress(b"".join([json.dumps(index).encode(), b"\n", *(record.body for record in records)]), -1)
 
 

@@ -28,6 +28,10 @@ class Record:
     """Empty when it is not known."""
     labels: Mapping[str, str] = field(default_factory=dict)
     """A WARC record's headers and the fields of its metadata record, by lower-case name."""
+    fields: Mapping[str, str | None] = field(default_factory=dict)
+    """Those of `Options.metadata` that it has. JSON keeps them in `body` until it is converted."""
+    web: bool = False
+    """Whether it is a web page, or the text of one."""
 
 
 class Drop(Exception):

@@ -9,11 +9,12 @@ import pyarrow.parquet as pq
 import xxhash
 
 from orchestrator.sources.convert import Document
+from orchestrator.sources.formats.base import Options
 from orchestrator.store.folder import Folder, StoredFile
 
 SHARD_BYTES = 32 << 20
 SHARD_DOCUMENTS = 200_000
-_SCHEMA = pa.schema([("id", pa.string()), ("text", pa.string()), ("url", pa.string())])
+_COLUMNS = {"id": pa.string(), "text": pa.string(), "url": pa.string(), "web": pa.bool_()}
 
 Shard = dict[str, Any]
 """`name`, `documents` and `bytes` of text."""
@@ -22,16 +23,20 @@ Shard = dict[str, Any]
 class ShardWriter:
     """The documents of one task."""
 
-    def __init__(self, output: Folder, task: int) -> None:
+    def __init__(self, output: Folder, task: int, options: Options) -> None:
+        self._metadata = options.metadata
+        self._schema = pa.schema(_COLUMNS | dict.fromkeys(options.keep_fields, pa.string()))
         self._output, self._task = output, task
         self._shards: list[Shard] = []
-        self._rows: list[tuple[str, bytes, bytes | None]] = []
+        self._rows: list[tuple[Any, ...]] = []
         self._bytes = self._count = 0
 
     def add(self, document: Document) -> None:
         text = _utf8(document.text)
-        identifier = f"{xxhash.xxh3_64_hexdigest(text)}-{self._task}-{self._count}"
-        self._rows.append((identifier, text, _utf8(document.url) if document.url else None))
+        values = (document.url or None, *map(document.fields.get, self._metadata))
+        url, own_id, *kept = (None if value is None else _utf8(value) for value in values)
+        identifier = own_id or f"{xxhash.xxh3_64_hexdigest(text)}-{self._task}-{self._count}"
+        self._rows.append((identifier, text, url, document.web, *kept))
         self._count += 1
         self._bytes += len(text)
         if self._bytes >= SHARD_BYTES or len(self._rows) >= SHARD_DOCUMENTS:
@@ -41,7 +46,7 @@ class ShardWriter:
         """Writes what is waiting, and returns all shards so far."""
         if self._rows:
             part = f"_{len(self._shards):05d}" if self._shards else ""
-            table = pa.table([pa.array(column, pa.string()) for column in zip(*self._rows, strict=True)], _SCHEMA.names)
+            table = pa.table(list(zip(*self._rows, strict=True)), schema=self._schema)
             self._shards.append(_write(self._output, f"documents/{self._task:06d}{part}.parquet", table, self._bytes))
             self._rows, self._bytes = [], 0
         return self._shards

@@ -16,7 +16,7 @@ def source_steps(config: Config) -> list[Step]:
             name=f"extract-{kind.index}",
             stage="corpus",
             kind="extract",
-            version=1,
+            version=2,
             settings=kind.settings(),
             build="orchestrator.sources.extract:build",
             needs=kind.needs(),

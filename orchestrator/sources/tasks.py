@@ -44,13 +44,13 @@ class Worker:
 
     def extract(self, task: tuple[int, list[Piece]], output: Folder) -> dict[str, Any]:
         number, pieces = task
-        writer = ShardWriter(output, number)
+        writer = ShardWriter(output, number, self.kind.options())
         tallies = [self._extract_piece(piece, writer).to_json() for piece in pieces]
         return {"shards": writer.flush(), "tallies": tallies}
 
     def _extract_piece(self, piece: Piece, writer: ShardWriter) -> Tally:
         assert self.kind.config.corpus
-        convert = Converter(self.kind.config.corpus.extractor, self.kind.reading().get("text_field", "text"))
+        convert = Converter(self.kind.config.corpus.extractor, self.kind.options())
         tally, missing = Tally(), None
         with self._blaming(piece):
             for record in load_records(piece.copy) if piece.copy else self._selected(piece, tally):

@@ -27,7 +27,7 @@ def _read(content: Content) -> Records:
             elif len(body := stream.read(length)) < length:
                 raise Damage("the file ends before the record does")
             elif not url.startswith("filedesc:"):
-                yield Record("http", body, place, url) if url.startswith("http") else Drop(NOT_TEXT)
+                yield Record("http", body, place, url, web=True) if url.startswith("http") else Drop(NOT_TEXT)
         except Damage as damage:
             yield Damage(damage.cause, place)
             lost = True

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
 
@@ -22,6 +22,13 @@ class Options:
     text_field: str = "text"
     split: str = "file"
     encoding: str | None = None
+    id_field: str | None = None
+    keep_fields: Sequence[str] = ()
+
+    @property
+    def metadata(self) -> list[str]:
+        """The fields that are read beside the text: the id first, then those to keep."""
+        return [self.id_field or "id", *self.keep_fields]
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from orchestrator.sources.charsets import decode_text
+from orchestrator.sources.fields import MISSING, find_field, pick
 from orchestrator.sources.formats.base import Content, Format, Options, Records, Span
 from orchestrator.sources.records import (
     MAX_RECORD_BYTES,
@@ -22,8 +23,8 @@ MAX_NESTING = 100
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 _OBJECT = re.compile(rb'\s*\{\s*"')
 _ONE_DOCUMENT = re.compile(rb'\s*(\[\s*\{\s*"|\{[ \t]*\r?\n\s*")')
-# Not strict, since exporters leave raw tabs in strings. No number is used, and Python refuses very long integers.
-_DECODER = json.JSONDecoder(strict=False, parse_int=float)
+# Not strict, since exporters leave raw tabs in strings. Python refuses very long integers.
+_DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) if len(digits) < 640 else digits)
 
 
 def _matches(head: bytes, options: Options) -> bool:
@@ -44,8 +45,9 @@ def _read(content: Content) -> Records:
             yield Record("json", line, f"line {number}", charset=content.charset)
 
 
-def parse(record: Record, text_field: str) -> tuple[str, str | None]:
-    """The text and the URL of one line."""
+def parse(record: Record, options: Options) -> tuple[str, str | None, dict[str, str | None]]:
+    """The text, the URL and the metadata of one line."""
+    text_field = options.text_field
     try:
         fields = _DECODER.decode(decode_text(record.body, record.charset))
     except RecursionError:
@@ -55,12 +57,12 @@ def parse(record: Record, text_field: str) -> tuple[str, str | None]:
     if not isinstance(fields, dict):
         raise Damage("it is not a JSON object")
     _check_nesting(fields)
-    if text_field not in fields:
+    if (text := find_field(fields, text_field)) is MISSING:
         raise MissingField(describe_missing_field(text_field, list(fields)))
-    text, url = fields[text_field], fields.get("url")
+    url = find_field(fields, "url")
     if not isinstance(text, str | None):
         raise MissingField(f"the field '{text_field}' does not hold a string")
-    return text or "", url if isinstance(url, str) else None
+    return text or "", url if isinstance(url, str) else None, pick(fields, options.metadata)
 
 
 def _check_nesting(value: Any) -> None:

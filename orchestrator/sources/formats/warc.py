@@ -10,6 +10,7 @@ from itertools import count, pairwise
 from typing import IO
 
 from orchestrator.sources.compression import GZIP, read_chunks
+from orchestrator.sources.fields import pick
 from orchestrator.sources.formats.base import Content, Format, Records, Span
 from orchestrator.sources.http import media_of, parse_fields
 from orchestrator.sources.records import MAX_RECORD_BYTES, NOT_TEXT, OVER_RECORD_LIMIT, TOO_LARGE, Damage, Drop, Record
@@ -34,6 +35,9 @@ def _read(content: Content) -> Records:
             yield entry
         elif entry.labels["warc-type"] in _WITH_CONTENT:
             if entry.media:
+                entry.fields = pick(
+                    {**entry.labels, "id": entry.labels.get("warc-record-id")}, content.options.metadata
+                )
                 waiting = entry
             else:
                 yield Drop(NOT_TEXT)
@@ -82,7 +86,9 @@ def _entry(stream: Stream, place: str) -> Record | Drop:
         stream.unread(after)
     content_type = headers.get("content-type", "")
     media, charset = ("http", "") if content_type.startswith("application/http") else media_of(content_type, body)
-    return Record(media, body, place, headers.get("warc-target-uri", "").strip("<>") or None, charset, headers)
+    return Record(
+        media, body, place, headers.get("warc-target-uri", "").strip("<>") or None, charset, headers, web=True
+    )
 
 
 def _spans(content: Content, size: int, target: int) -> list[Span]:

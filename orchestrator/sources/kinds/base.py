@@ -15,7 +15,7 @@ from orchestrator.steps.step import Step
 from orchestrator.store.inputs import InputFile, open_input
 
 if TYPE_CHECKING:
-    from orchestrator.sources.formats.base import Content, Format, Records, Span
+    from orchestrator.sources.formats.base import Content, Format, Options, Records, Span
 
 ARCHIVES = "warc/"
 """Where in its output a step that fetches leaves its WARC files."""
@@ -68,6 +68,11 @@ class Kind(Generic[Settings]):
         """The fields of `formats.base.Options` that this kind sets."""
         return {}
 
+    def options(self) -> Options:
+        from orchestrator.sources.formats import Options
+
+        return Options(**self.reading())
+
     def spans(self, file: InputFile, target: int) -> list[Span]:
         """Parts of about `target` bytes that `records` can read apart. With none, the file is copied in pieces."""
         with self._content(file, None) as (format, content):
@@ -79,7 +84,7 @@ class Kind(Generic[Settings]):
 
     @contextmanager
     def _content(self, file: InputFile, span: Span | None) -> Iterator[tuple[Format, Content]]:
-        from orchestrator.sources.formats import Options, open_content
+        from orchestrator.sources.formats import open_content
 
         with self.open(file) as stream:
-            yield open_content(stream, Options(**self.reading()), span)
+            yield open_content(stream, self.options(), span)

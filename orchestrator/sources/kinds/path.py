@@ -18,7 +18,7 @@ class Path(Kind[PathSource]):
         return find_files(self.source.path, self.key("path"), without=[self.config.store])
 
     def reading(self) -> dict[str, Any]:
-        return self.source.model_dump(include={"format", "text_field", "split", "encoding"})
+        return self.source.model_dump(include={"format", "text_field", "id_field", "keep_fields", "split", "encoding"})
 
     @contextmanager
     def open(self, file: InputFile) -> Iterator[IO[bytes]]:
