@@ -73,7 +73,9 @@ class Teacher:
     def beside(self, student_states: Tensor) -> Any:
         """The model, on the device and in the precision of the student."""
         if (self.model.device, self.model.dtype) != (student_states.device, student_states.dtype):
-            self.model.to(student_states.device, student_states.dtype)
+            # Buffers stay in fp32, as the student's do: rounded rotary frequencies would misplace distant tokens.
+            for weight in self.model.to(student_states.device).parameters():
+                weight.data = weight.data.to(student_states.dtype)
         return self.model
 
     def weights_for(self, student: Any, note: Callable[[str], None]) -> Callable[[str], Tensor | None]:

@@ -72,6 +72,9 @@ class Engine:
         self._is_plain = self._zero is self._optimizer
         if self._is_plain:
             self._guard_plain_optimizer()
+        elif layout.zero_stage == 0:
+            for weight in self._parameters.values():
+                weight.grad_dtype = torch.float32  # Autograd then accumulates in fp32 for a 16-bit weight.
         if layout.zero_stage == 0 and distributed.get_world_size() == 1:
             self._engine.enable_backward_allreduce = False  # It would copy every gradient twice, to add nothing.
 
@@ -90,6 +93,10 @@ class Engine:
         for group in self._optimizer.param_groups:
             group["lr"] = learning_rate
         scale = self._own_loss_scale
+        if self.layout.zero_stage == 0 and self._engine.enable_backward_allreduce:
+            # DeepSpeed would fill in the gradient of an unused weight itself, but in the weight's own type.
+            for weight in (weight for weight in self._parameters.values() if weight.grad is None):
+                weight.grad = torch.zeros_like(weight, dtype=torch.float32)
         self._engine.step()
         if not self._is_plain:
             self._norm = math.nan if self._zero.overflow else float(self._engine.get_global_grad_norm()) / scale
@@ -217,10 +224,9 @@ def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
         "gradient_clipping": 0 if is_plain else train.max_grad_norm,
         "bf16": {"enabled": layout.precision == "bf16"},
         "fp16": {"enabled": layout.precision == "fp16", "hysteresis": 1},
-        # bf16 has too few digits to add up many passes in. At ZeRO 0 and 1 they add up where torch puts them.
-        **(
-            {"data_types": {"grad_accum_dtype": "fp32"}} if layout.precision == "bf16" and layout.zero_stage > 1 else {}
-        ),
+        # 16 bits have too few digits to add up micro-batches or ranks in. ZeRO 0 has no such setting: see `Engine`.
+        **({"data_types": {"grad_accum_dtype": "fp32"}} if layout.zero_stage else {}),
+        "communication_data_type": "fp32",
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {

@@ -56,7 +56,9 @@ class Estimates:
         width = 4 if precision == "fp32" else 2
         largest = max(self._sizes)
         weights = width * (share + largest + 4 * BUCKET_ELEMENTS if stage == 3 else whole)
-        gradients = width * whole if stage < 2 else 4 * share + width * largest
+        # Gradients add up in fp32. In 16 bits, ZeRO 1 keeps the latest micro-batch's beside their sum.
+        latest = whole if stage == 1 and width == 2 else largest if stage > 1 else 0
+        gradients = 4 * (whole if stage < 2 else share) + width * latest
         # ZeRO keeps a master copy even of fp32 weights, and flattens the gradient for the optimiser's step.
         master = 0 if stage == 0 and precision == "fp32" else 4
         state = (master + self._moment_bytes) * (whole if stage == 0 else share)
