@@ -27,7 +27,11 @@ class StoppedError(OrchestratorError):
 
 
 class DamagedError(OrchestratorError):
-    """A file in the store is missing or no longer what was written."""
+    """A file in the store is missing or no longer what was written. `url` is that file, where it is known."""
+
+    def __init__(self, message: str, url: str | None = None) -> None:
+        super().__init__(message)
+        self.url = url
 
 
 class LeaseLostError(OrchestratorError):

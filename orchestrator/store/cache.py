@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from orchestrator.store.filesystem import is_local
-from orchestrator.store.folder import StoredFile
+from orchestrator.store.folder import StoredFile, disk_of
 
 # Each map holds a file descriptor, and many systems allow a process only 1,024.
 _MOST_OPEN_MAPS = 128
@@ -59,7 +59,7 @@ class FileCache:
                 os.utime(path)
                 return _map(path)
             data = file.read()
-            with self._locked("room"):
+            with self._locked("room"), disk_of(str(self.folder)):
                 self._make_room(len(data))
                 partial = self.folder / "partial"
                 partial.write_bytes(data)

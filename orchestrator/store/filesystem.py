@@ -70,6 +70,20 @@ def connect(url: str) -> tuple[AbstractFileSystem, str]:
     return filesystem, filesystem._strip_protocol(url)
 
 
+def at_commit(url: str) -> str:
+    """An `hf://` address at the commit that its branch is at now, so that a later push changes nothing that is read."""
+    if scheme_of(url) != "hf":
+        return url
+    from huggingface_hub import repo_info
+
+    filesystem, path = connect(url)
+    place = filesystem.resolve_path(path)
+    if not hasattr(place, "repo_id"):  # A bucket has no commits.
+        return url
+    commit = repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
+    return f"hf://{place.root.partition('@')[0]}@{commit}/{place.path}".rstrip("/")
+
+
 def _options(scheme: str) -> dict[str, Any]:
     # Other processes write to the store all the time, so a cached listing is a wrong one.
     options: dict[str, Any] = {"use_listings_cache": False}

@@ -16,8 +16,9 @@ from typing import IO, Any
 
 import xxhash
 
-from orchestrator.errors import DamagedError, LeaseLostError
+from orchestrator.errors import DamagedError, LeaseLostError, StoppedError
 from orchestrator.store.filesystem import connect, is_local
+from orchestrator.store.listing import Listing
 from orchestrator.store.retries import patient
 
 _PARTIAL = ".partial"
@@ -32,6 +33,17 @@ def checksum_of_stream(stream: IO[bytes]) -> str:
     while block := stream.read(1 << 20):
         digest.update(block)
     return digest.hexdigest()
+
+
+@contextmanager
+def disk_of(path: str) -> Iterator[None]:
+    """A full disk stops a run, which can be resumed. It is no crash, and restarting the workers would not help."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise StoppedError(f"{path} cannot be written: {error.strerror}. Make room there") from None
 
 
 def to_json(value: Any) -> bytes:
@@ -56,20 +68,34 @@ class StoredFile:
         """Part of the content, checked against a checksum that the writer took of that part."""
         data = self._fetch(start, stop) if stop > start else b""
         if checksum(data) != expected_checksum:
-            raise DamagedError(f"{self.url} is damaged: bytes {start} to {stop} do not match their checksum")
+            raise DamagedError(f"{self.url} is damaged: bytes {start} to {stop} do not match their checksum", self.url)
         return data
 
     @patient
     def download(self, target: Path) -> None:
         """For a file too large to hold in memory."""
         filesystem, path = connect(self.url)
-        filesystem.get_file(path, str(target))
+        try:
+            with disk_of(str(target)):
+                filesystem.get_file(path, str(target))
+        except FileNotFoundError:
+            raise DamagedError(f"{self.url} is missing", self.url) from None
         with target.open("rb") as stream:
             self._compare(checksum_of_stream(stream))
 
+    @patient
+    def verify(self) -> None:
+        """Checks the content without keeping it."""
+        filesystem, path = connect(self.url)
+        try:
+            with filesystem.open(path, "rb") as stream:
+                self._compare(checksum_of_stream(stream))
+        except FileNotFoundError:
+            raise DamagedError(f"{self.url} is missing", self.url) from None
+
     def _compare(self, found: str) -> None:
         if found != self.checksum:
-            raise DamagedError(f"{self.url} is damaged: its checksum is not the one that was recorded")
+            raise DamagedError(f"{self.url} is damaged: its checksum is not the one that was recorded", self.url)
 
     @patient
     def _fetch(self, start: int | None, stop: int | None) -> bytes:
@@ -77,10 +103,10 @@ class StoredFile:
         try:
             return filesystem.cat_file(path, start=start, end=stop)
         except FileNotFoundError:
-            raise DamagedError(f"{self.url} is missing") from None
+            raise DamagedError(f"{self.url} is missing", self.url) from None
         except OSError as error:
             if error.errno == errno.EINVAL and filesystem.size(path) != self.size:  # A range beyond the file's end.
-                raise DamagedError(f"{self.url} is damaged: it no longer has {self.size} bytes") from None
+                raise DamagedError(f"{self.url} is damaged: it no longer has {self.size} bytes", self.url) from None
             raise
 
 
@@ -98,9 +124,8 @@ class Folder:
     def url_of(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}" if name else self.url
 
-    @patient
     def exists(self, name: str) -> bool:
-        return _is_file(self.url_of(name))
+        return Listing(self.url_of(name)).is_file()
 
     @patient
     def read(self, name: str) -> bytes:
@@ -116,22 +141,13 @@ class Folder:
         except ValueError as error:
             raise DamagedError(f"{self.url_of(name)} is damaged: {error}") from None
 
-    @patient
     def names(self) -> list[str]:
         """The sorted names of all files in this folder and below it."""
-        filesystem, root = connect(self.url)
-        paths = (path for path in filesystem.find(root) if path != root and not path.endswith(_PARTIAL))
-        return sorted(path[len(root) :].lstrip("/") for path in paths)
+        return sorted(name for name in Listing(self.url).files() if not name.endswith(_PARTIAL))
 
-    @patient
     def subfolders(self) -> list[str]:
         """The sorted names of the folders directly in this one."""
-        filesystem, root = connect(self.url)
-        try:
-            entries = filesystem.ls(root, detail=True)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        return sorted(entry["name"].rstrip("/").rpartition("/")[2] for entry in entries if entry["type"] == "directory")
+        return sorted(name for name, details in Listing(self.url).entries().items() if details["type"] == "directory")
 
     def write(self, name: str, data: bytes | bytearray, *, exclusive: bool = False) -> StoredFile:
         """Writes a file. With `exclusive`, only the first writer succeeds and the others get FileExistsError."""
@@ -172,8 +188,8 @@ class Folder:
             shutil.rmtree(root, ignore_errors=True)
             return
         # One by one, because several S3-compatible servers reject botocore's bulk delete.
-        for path in filesystem.find(root):
-            with suppress(FileNotFoundError):
+        for path in [f"{root}/{inner}" for inner in Listing(self.url_of(name)).files()] or [root]:
+            with suppress(FileNotFoundError, NotADirectoryError):
                 filesystem.rm_file(path)
 
     @patient
@@ -188,9 +204,8 @@ class Folder:
             for upload in listing.get("Uploads", []):
                 filesystem.abort_mpu(bucket, upload["Key"], upload["UploadId"])
 
-    @patient
     def check_fence(self) -> None:
-        if self.fence and _is_file(self.fence):
+        if self.fence and Listing(self.fence).is_file():
             raise LeaseLostError(f"{self.url}: another driver has taken over, so this one writes nothing more")
 
     @patient
@@ -205,7 +220,7 @@ class Folder:
         except OSError as error:
             # s3fs knows the refusal only in Amazon's own wording, and gives EINVAL for that of other servers.
             refused = isinstance(error, FileExistsError) or error.errno == errno.EINVAL
-            if not (exclusive and refused and _is_file(url)):
+            if not (exclusive and refused and Listing(url).is_file()):
                 raise
             if filesystem.cat_file(path) != content:  # Equal when our own request went through and was retried.
                 raise FileExistsError(url) from None
@@ -214,29 +229,21 @@ class Folder:
     def _staged(self, url: str, exclusive: bool = False) -> Iterator[IO[bytes]]:
         path = connect(url)[1]
         folder = Path(path).parent if is_local(url) else Path(tempfile.gettempdir())
-        folder.mkdir(parents=True, exist_ok=True)
         partial = folder / f".{uuid.uuid4().hex}{_PARTIAL}"
-        try:
-            with partial.open("wb") as stream:
-                yield stream
-                stream.flush()
-                os.fsync(stream.fileno())
-            if not is_local(url):
-                self._send(url, partial, exclusive)
-                return
-            self.check_fence()
-            if exclusive:
-                os.link(partial, path)
-            else:
-                partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def _is_file(url: str) -> bool:
-    # fsspec's own `exists` answers "no" to an outage, which would turn a fault into a cache miss.
-    filesystem, path = connect(url)
-    try:
-        return filesystem.info(path)["type"] == "file"
-    except (FileNotFoundError, NotADirectoryError):
-        return False
+        with disk_of(url if is_local(url) else str(folder)):
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                with partial.open("wb") as stream:
+                    yield stream
+                    stream.flush()
+                    os.fsync(stream.fileno())
+                if not is_local(url):
+                    self._send(url, partial, exclusive)
+                    return
+                self.check_fence()
+                if exclusive:
+                    os.link(partial, path)
+                else:
+                    partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import io
 import os
 import time
@@ -15,11 +14,12 @@ from typing import IO, Any
 
 from platformdirs import user_cache_path
 
-from orchestrator.errors import InputError
-from orchestrator.store.filesystem import connect, is_local, scheme_of
+from orchestrator.errors import InputError, StoppedError
+from orchestrator.store.filesystem import at_commit, connect, is_local
 from orchestrator.store.folder import checksum, checksum_of_stream
+from orchestrator.store.listing import Details, Listing
 from orchestrator.store.remote import CHUNK_BYTES, RemoteFile, is_http
-from orchestrator.store.retries import patient
+from orchestrator.store.retries import first_contact, patient
 from orchestrator.store.uploads import original_digest
 
 # Smaller files are hashed faster than a cache entry is looked up and kept.
@@ -67,50 +67,39 @@ def find_files(pattern: str, key: str | None = None, *, without: Collection[str]
     `key` is the config key to blame when there are none. The files and folders in `without` are left out too, unless
     the pattern itself names them or starts inside them.
     """
-    skipped = _skipped(pattern, without)
     try:
-        files = _find_local(pattern, skipped) if is_local(pattern) else _find_remote(pattern, skipped)
-    except FileNotFoundError:
+        if is_http(pattern):
+            files = [_identify_on_server(pattern, patiently=False)]
+        else:
+            matches = _matches(pattern, without)
+            files = [_identify_on_disk(Path(url)) if is_local(url) else _identify(url, matches[url]) for url in matches]
+    except FileNotFoundError as error:
+        if is_local(pattern):
+            raise InputError(f"{error.filename} cannot be read: it is a broken link, or has just gone", key) from error
         files = []
+    except StoppedError:
+        raise
     except InputError as error:
         raise InputError(str(error), key) from error
     except Exception as error:  # Each fsspec back end raises its own client's errors.
-        raise InputError(f"{pattern} cannot be read: {getattr(error, 'strerror', None) or error}", key) from error
+        place = getattr(error, "filename", None) or pattern
+        raise InputError(f"{place} cannot be read: {getattr(error, 'strerror', None) or error}", key) from error
     if not files:
         raise InputError(f"no file matches {pattern}", key)
     return sorted(files, key=lambda file: file.url)
 
 
-def _is_hidden(relative_path: str) -> bool:
-    return any(part.startswith(".") or part == "__MACOSX" for part in relative_path.split("/"))
-
-
 def local_size(pattern: str, without: Collection[str] = ()) -> int:
     """The bytes that `find_files` would have to hash for a local pattern."""
-    return sum(path.stat().st_size for path in _local_paths(pattern, _skipped(pattern, without)))
+    return sum(details.get("size", 0) for details in _matches(pattern, without).values())
 
 
-def _skipped(pattern: str, without: Collection[str]) -> tuple[str, ...]:
-    return tuple(folder for place in without if not f"{pattern}/".startswith(folder := f"{place.rstrip('/')}/"))
-
-
-def _find_local(pattern: str, skipped: tuple[str, ...]) -> list[InputFile]:
-    return [_identify_on_disk(path) for path in _local_paths(pattern, skipped)]
-
-
-def _local_paths(pattern: str, skipped: tuple[str, ...]) -> list[Path]:
-    # Brackets in the part of the path that exists are a folder's name, not a pattern.
-    root = next(path for path in (Path(pattern), *Path(pattern).parents) if path.exists())
-    rest = os.path.relpath(pattern, root)
-    matches = [root] if rest == "." else [root / name for name in glob.glob(rest, root_dir=root, recursive=True)]
-    paths: set[Path] = set()
-    for match in matches:
-        if match.is_dir():
-            names = glob.glob("**", root_dir=match, recursive=True)
-            paths.update(match / name for name in names if not _is_hidden(name))
-        else:
-            paths.add(match)
-    return [path for path in paths if path.is_file() and not f"{path}/".startswith(skipped)]
+def _matches(pattern: str, without: Collection[str]) -> dict[str, Details]:
+    skipped = {place.rstrip("/") for place in without if not f"{pattern}/".startswith(f"{place.rstrip('/')}/")}
+    with first_contact(f"{pattern} cannot be read"):
+        listing = Listing(at_commit(pattern))
+        listing.root().details()
+    return listing.glob(skip=lambda found: found.url in skipped)
 
 
 def _identify_on_disk(path: Path) -> InputFile:
@@ -144,23 +133,6 @@ def _content_hash(path: Path) -> str:
             entry.parent.mkdir(parents=True, exist_ok=True)
             entry.write_text(digest)
     return digest
-
-
-def _find_remote(pattern: str, skipped: tuple[str, ...]) -> list[InputFile]:
-    if is_http(pattern):
-        return [_identify_on_server(pattern, patiently=False)]
-    filesystem, path = connect(pattern)
-    is_pattern = glob.has_magic(path) and not filesystem.exists(path)  # A name may hold brackets too.
-    matches = filesystem.glob(path, detail=True) if is_pattern else {path: filesystem.info(path)}
-    files: dict[str, dict[str, Any]] = {}
-    for match, details in matches.items():
-        if details["type"] == "directory":
-            below = filesystem.find(match, detail=True)
-            files.update({name: below[name] for name in below if not _is_hidden(name[len(match) :])})
-        else:
-            files[match] = details
-    urls = {f"{scheme_of(pattern)}://{name}": details for name, details in files.items() if not name.endswith("/")}
-    return [_identify(url, details) for url, details in urls.items() if not f"{url}/".startswith(skipped)]
 
 
 def _identify_on_server(url: str, patiently: bool) -> InputFile:

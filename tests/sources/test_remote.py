@@ -43,8 +43,10 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         name = next((name for name in FILES if path.endswith(name)), None)
-        if "/tree/main" in path:
-            folder = path.partition("/tree/main")[2].strip("/")
+        if "/resolve/main/" in path:  # As if there had been a push since the files were listed.
+            self.answer(b"Other text than was planned.")
+        elif "/tree/" in path:
+            folder = path.partition("/tree/")[2].partition("/")[2].strip("/")
             entries = [describe(name) for name in FILES if os.path.dirname(name) == folder]
             folders = [] if folder else [{"type": "directory", "path": "data", "oid": "0" * 40}]
             self.answer(json.dumps(entries + folders).encode())
@@ -89,7 +91,7 @@ def test_http(server, folder, name, target, monkeypatch):
     assert extract(f"{server}/{folder}/{name}").texts == TEXTS
 
 
-def test_a_hugging_face_dataset(server, tmp_path):
+def test_a_hugging_face_dataset_is_read_at_the_commit_that_was_planned(server, tmp_path):
     # In a process of its own, because huggingface_hub reads its address once, on import.
     code = "from tests.sources.helpers import extract; print(len(extract('hf://datasets/owner/set/data/*').texts))"
     environment = {"HF_ENDPOINT": server, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 _SLOW_DOWN = b"<Error><Code>SlowDown</Code><Message>Please reduce your request rate.</Message></Error>"
+_ERROR = b"<Error><Code>InternalError</Code><Message>Something went wrong.</Message></Error>"
 
 
 class FaultyProxy(ThreadingHTTPServer):
@@ -31,7 +32,7 @@ class FaultyProxy(ThreadingHTTPServer):
         self.server_close()
 
     def plan(self, faults):
-        """The next requests meet these: slow_down, cut_request, cut_response or None."""
+        """The next requests meet these: slow_down, error, cut_request, cut_response or None."""
         self._planned.extend(faults)
 
     def outage(self, seconds):
@@ -64,6 +65,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.cut()
         if fault == "slow_down":
             return self.answer(503, [("Content-Length", len(_SLOW_DOWN))], _SLOW_DOWN)
+        if fault == "error":
+            return self.answer(500, [("Content-Length", len(_ERROR))], _ERROR)
         upstream = http.client.HTTPConnection(self.server.upstream, timeout=60)
         headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
         upstream.request(self.command, self.path, body, headers)

@@ -1,0 +1,131 @@
+"""Lists folders and expands globs, on a disk or in an object store.
+
+fsspec's `find` and `glob`, like the standard library's, take a listing that failed for an empty folder. Here a failure
+is retried or raised, so that no file is ever left out unnoticed.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import glob
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.store.filesystem import connect, is_local, scheme_of
+from orchestrator.store.retries import patient
+
+Details = dict[str, Any]
+"""What fsspec tells of a file or folder: its `type`, its `size`, and an ETag where there is one."""
+
+_CLUTTER = ("__MACOSX", "lost+found")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
+
+
+@dataclass(frozen=True)
+class Listing:
+    url: str
+
+    def __truediv__(self, name: str) -> Listing:
+        return Listing(f"{self.url.removesuffix('/')}/{name}")
+
+    @patient
+    def details(self) -> Details | None:
+        """None when nothing is there. fsspec's own `exists` says so in an outage too."""
+        filesystem, path = connect(self.url)
+        try:
+            return filesystem.info(path)
+        except (FileNotFoundError, NotADirectoryError):
+            if is_local(self.url) and os.path.islink(path):
+                return {"type": "file"}  # A broken link, whose reader will say so.
+            return None
+
+    def is_file(self) -> bool:
+        return (self.details() or {}).get("type") == "file"
+
+    @patient
+    def entries(self) -> dict[str, Details]:
+        """What lies directly in this folder, by name. Links are followed."""
+        filesystem, root = connect(self.url)
+        try:
+            found = _by_name(filesystem.ls(root, detail=True), root)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        for name in [name for name, details in found.items() if details.get("islink") and is_local(self.url)]:
+            found[name] = (self / name).details() or found[name]
+            if os.path.commonpath([target := os.path.realpath(f"{root}/{name}"), os.path.realpath(root)]) == target:
+                del found[name]  # A link to a folder above it would be followed for ever.
+        return found
+
+    def files(self, skip: Callable[[Listing], bool] = lambda listing: False) -> dict[str, Details]:
+        """All files in this folder and below it, by relative name, but for the files and folders to `skip`."""
+        if scheme_of(self.url) in ("s3", "s3a"):
+            return {name: details for name, details in self._objects().items() if not self._skips(name, skip)}
+        found = {}
+        for name, details in self.entries().items():
+            if skip(self / name):
+                continue
+            if details["type"] == "directory":
+                found |= {f"{name}/{inner}": file for inner, file in (self / name).files(skip).items()}
+            elif details["type"] == "file":
+                found[name] = details
+        return found
+
+    def glob(self, skip: Callable[[Listing], bool]) -> dict[str, Details]:
+        """The files that this URL matches, and those in the folders that it matches, by URL.
+
+        As in a shell, a wildcard matches no hidden name. A part that exists as it is written is no pattern.
+        """
+
+        def passed_over(listing: Listing) -> bool:
+            return is_hidden(listing.url.rpartition("/")[2]) or skip(listing)
+
+        def expand(place: Listing, parts: list[str], details: Details | None) -> dict[str, Details]:
+            if details is None or skip(place) or (parts and details["type"] != "directory"):
+                return {}
+            if not parts and details["type"] == "directory":
+                return {(place / name).url: file for name, file in place.files(passed_over).items()}
+            if not parts:
+                return {place.url: details}
+            part, *rest = parts
+            if part == "**" and not rest:
+                return expand(place, [], details)
+            if not glob.has_magic(part):
+                return expand(place / part, rest, (place / part).details())
+            entries = place.entries()
+            if part in entries:
+                return expand(place / part, rest, entries[part])
+            found = expand(place, rest, details) if part == "**" else {}
+            for name in fnmatch.filter(entries, part):
+                if not is_hidden(name) or part.startswith("."):
+                    found |= expand(place / name, parts if part == "**" else rest, entries[name])
+            return found
+
+        root = self.root()
+        return expand(root, [part for part in self.url[len(root.url) :].split("/") if part], root.details())
+
+    def root(self) -> Listing:
+        """This URL up to its first part with a wildcard."""
+        parts = self.url.rstrip("/").split("/")
+        first = next((index for index, part in enumerate(parts) if glob.has_magic(part)), len(parts))
+        return Listing("/".join(parts[:first]) or "/")
+
+    @patient
+    def _objects(self) -> dict[str, Details]:
+        """S3 lists a whole tree in one series of requests, and s3fs raises when one of those fails."""
+        filesystem, root = connect(self.url)
+        objects = filesystem.find(root, detail=True)
+        return _by_name([details for name, details in objects.items() if not name.endswith("/")], root)
+
+    def _skips(self, name: str, skip: Callable[[Listing], bool]) -> bool:
+        parts = name.split("/")
+        return any(skip(self / "/".join(parts[:end])) for end in range(1, len(parts) + 1))
+
+
+def _by_name(entries: list[Details], root: str) -> dict[str, Details]:
+    named = {details["name"].strip("/").removeprefix(root.strip("/")).lstrip("/"): details for details in entries}
+    return {name: details for name, details in named.items() if name}
