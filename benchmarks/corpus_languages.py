@@ -1,4 +1,4 @@
-"""The funnel of the default filters for prose in each language, beside comparable English text.
+"""The funnel of the `fineweb` filters for prose in each language, beside comparable English text.
 
     python -m benchmarks.corpus_languages
 
@@ -14,7 +14,6 @@ from itertools import cycle
 import numpy as np
 
 from orchestrator.config.corpus import CorpusConfig
-from orchestrator.config.filters import single_filters
 from orchestrator.corpus.chain import Chain
 from orchestrator.corpus.characters import PUNCTUATION
 from orchestrator.corpus.context import Context
@@ -60,8 +59,8 @@ def cut_like(english, others):
 
 
 def funnel(texts, language):
-    chain = Chain(single_filters(CorpusConfig().filters), Context((language,)))
-    failures = [chain.failure(Document("", text), Counter()) for text in texts]
+    chain = Chain.of(CorpusConfig(filters=["fineweb"]), None, Context((language,)))
+    failures = [chain.failure(Document("", text)) for text in texts]
     counts = Counter(failure.rule.split(".")[0] if failure else "kept" for failure in failures)
     return {stage: counts[stage] / len(failures) for stage in STAGES}
 

@@ -48,7 +48,7 @@ def write_input(path, size):
 
 def build_without_ray(source):
     began = time.monotonic()
-    config = Config.model_validate({"corpus": {"sources": [str(source)]}})
+    config = Config.model_validate({"corpus": {"sources": [str(source)], "filters": ["fineweb"]}})
     build(corpus_step(config), config, tempfile.mkdtemp(dir=source.parent))
     return time.monotonic() - began
 
@@ -56,7 +56,9 @@ def build_without_ray(source):
 def run_on_two_workers(source):
     """The stage's seconds, and the peak resident memory of any worker in MB."""
     config = Path(tempfile.mkdtemp(dir=source.parent), "corpus.yaml")
-    config.write_text(json.dumps({"store": "store", "corpus": {"sources": [str(source)], "workers": 2}}))
+    config.write_text(
+        json.dumps({"store": "store", "corpus": {"sources": [str(source)], "filters": ["fineweb"], "workers": 2}})
+    )
     command = [sys.executable, "-m", "orchestrator", "run", config, "--json"]
     run, peak = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL), 0
     while run.poll() is None:

@@ -9,12 +9,12 @@ published:
     - How copies were removed.
   differences:
     - Text is extracted by trafilatura, not by Dragnet and Newspaper.
-    - Wikipedia stays in, unless you list it for url_blocklist.
+    - Wikipedia stays in, where the authors removed it. Add url_blocklist to corpus.filters to do so.
 
 # A `crawl` source with scored links makes a WebText of your own.
 corpus:
   languages: [en]
-  filters: [{url_blocklist: {lists: []}}]
+  filters: []  # [{url_blocklist: {lists: FILE}}] leaves out the sites in FILE
   dedup: [exact, minhash]
 tokenizer: {kind: byte_bpe, vocab_size: 50257}
 model: {architecture: gpt2, size: base}  # also medium, large and 1.5b

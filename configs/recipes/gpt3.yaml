@@ -10,11 +10,12 @@ published:
   differences:
     - The model is transformers' GPT-Neo, with a band of 256 tokens. It does not scale attention scores.
     - The rate reaches its floor at the end, not after 260 billion tokens.
+    - No quality classifier runs, since it needs text that you know to be good. Give your crawl the filter quality_classifier.
     - Set corpus.decontaminate to cut your benchmarks out of the text, as the authors did.
 
 corpus:
   languages: [en]
-  filters: [{quality_classifier: {trusted: [], pareto: 9}}]  # `trusted` takes text that you know to be good
+  filters: []  # [{quality_classifier: {trusted: FILES}}] on the crawl is the paper's filter
   dedup: [exact, minhash]
 tokenizer: {kind: byte_bpe, vocab_size: 50257}
 # The paper changes the batch and the rate with the size:

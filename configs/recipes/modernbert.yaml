@@ -9,11 +9,11 @@ published:
     - The score, the masking rate and the schedule's form. The architecture is checked against transformers.
   differences:
     - The budget, batch and rate are for the 50 billion tokens that a smaller language can afford, and are untested at that size.
-    - The corpus is cleaned as FineWeb is, and SentencePiece makes the vocabulary.
+    - Web pages are cleaned as FineWeb is, other text loses only junk and copies, and SentencePiece makes the vocabulary.
     - The optimiser is AdamW, not StableAdamW.
     - There is no last phase at 8,192 tokens, and packed documents see each other.
 
-corpus: {filters: [fix_unicode, fineweb], dedup: [exact, minhash]}
+corpus: {filters: [auto], dedup: [exact, minhash]}
 tokenizer: {kind: unigram, vocab_size: 50368}
 model: {architecture: modernbert, size: base}
 objective: {masking: dynamic, unit: subword, mask_rate: 0.3, sentence_task: none, input_format: packed}

@@ -8,10 +8,11 @@ published:
     - The rate rises linearly over the first 10,000 steps, where T5's is constant.
     - The input opens with [CLS], as our tokenizers write it.
     - The language's threshold is 0.65 of the text by CLD2, not a probability of 0.99.
+    - Pages with offensive words stay, since no list of those is shipped. Give c4 a word_blocklist to drop them.
 
 corpus:
   languages: [en]
-  filters: [{c4: {word_blocklist: {lists: []}}}]
+  filters: [c4]  # [{c4: {word_blocklist: {lists: FILE}}}] also drops pages with a word from FILE
   dedup: [span]
 tokenizer: {kind: unigram, vocab_size: 32100, sentinels: 100}
 model: {architecture: t5, size: base}  # also small, large, 3b and 11b

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from orchestrator.corpus.explanation import Fate
     from orchestrator.store.folder import StoredFile
 
+_SHOWN_CHANGES = 8
+
 
 def explain(
     config: ConfigArgument,
@@ -23,7 +25,7 @@ def explain(
     limit: Annotated[int | None, typer.Option(min=1, help="Read only this many documents.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show which rule drops each document of a file, with the value and the threshold."""
+    """Show which rule drops each document of a file, with the value and the threshold, and what is edited."""
     from orchestrator.config.loading import load
     from orchestrator.errors import InputError
     from orchestrator.store.filesystem import absolute
@@ -47,13 +49,14 @@ def explain(
 
 def _classifiers(config: Config) -> dict[str, StoredFile]:
     """A classifier is trained on the whole corpus, so it has to come from the finished stage."""
-    from orchestrator.config.filters import single_filters
+    from orchestrator.corpus.steps import check
     from orchestrator.errors import InputError
     from orchestrator.pipeline.planning import make_plan
 
     if config.corpus is None:
         raise InputError("is missing, so there are no filters to explain", "corpus")
-    keys = [key for name, _, key in single_filters(config.corpus.filters) if name == "quality_classifier"]
+    check(config)
+    keys = [key for name, _, key in config.corpus.all_filters() if name == "quality_classifier"]
     if not keys:
         return {}
     result = make_plan(config, "corpus").steps["corpus"].result
@@ -72,7 +75,11 @@ def _describe(fate: Fate, with_file: bool) -> str:
         verdict += f", edited by {', '.join(fate.edited_by)}"
     heading = f"{fate.file}, {fate.place}" if with_file else fate.place
     about = f"\n    [{fate.language} {fate.language_score:.2f}] {_show(fate.url or fate.start)}" if fate.start else ""
-    return f"{heading}: {verdict}{about}"
+    shown = fate.changes[:_SHOWN_CHANGES]
+    edits = [f"\n    {change.by}: {change.before!r:.100} → {change.after!r:.100}" for change in shown]
+    if more := len(fate.changes) - len(shown):
+        edits.append(f"\n    and {more:,} more, which --json lists")
+    return f"{heading}: {verdict}{about}{''.join(edits)}"
 
 
 def _show(value: float | str) -> str:

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, Field, ValidationInfo
 
 from orchestrator.config.dedup import Decontaminate, Dedup
 from orchestrator.config.edits import Files
-from orchestrator.config.filters import Filter
-from orchestrator.config.languages import LanguageCode, LanguageModel, embedded_languages
+from orchestrator.config.filters import Filter, ListedFilter, single_filters
+from orchestrator.config.languages import LanguageCode, LanguageModel, embedded_languages, iso_code
 from orchestrator.config.section import How, Location, Section, did_you_mean
 from orchestrator.config.sources import Source
 
@@ -20,8 +20,15 @@ def _check_language(code: str, info: ValidationInfo) -> str:
     known = embedded_languages()
     if code in known.values():
         return code
-    meant = known.get(code.lower(), code.replace("_", "-").split("-")[0])
-    raise ValueError(f"{code!r:.60} is not a known language code; {did_you_mean(meant, sorted(set(known.values())))}")
+    standard = known.get(code.lower()) or iso_code(code)
+    if standard and standard not in known.values():
+        raise ValueError(
+            f"{code!r:.60} is a valid language code, but the embedded detector, CLD2, lacks that language. Set "
+            "corpus.language_model to a fastText model that has it, such as cis-lmu/glotlid, or keep all text with "
+            "`languages: []`"
+        )
+    advice = did_you_mean(standard or code, sorted(set(known.values())))
+    raise ValueError(f"{code!r:.60} is not a known language code; {advice}")
 
 
 def _check_compared(corpora: list[str], info: ValidationInfo) -> list[str]:
@@ -41,8 +48,10 @@ class CorpusConfig(Section):
     """A fastText model to identify languages with: a path, a URL or a hub name. By default, the embedded CLD2."""
     languages: list[Annotated[LanguageCode, AfterValidator(_check_language)]] = []
     """The languages to keep, as ISO 639 codes such as `nl`. An empty list keeps all."""
-    filters: list[Filter] = cast(list[Filter], ["fineweb"])
-    """Presets or single filters, in order. An entry is a name, or `{name: {setting: value}}`."""
+    filters: list[Filter] = cast(list[Filter], ["auto"])
+    """Presets or single filters, in order, for sources that have no `filters` of their own. An entry is a name, or
+    `{name: {setting: value}}`.
+    """
     dedup: list[Dedup] = cast(list[Dedup], ["exact", "minhash"])
     """The kinds of copies to remove, in order. The copy that comes first in the sources survives."""
     dedup_against: Annotated[Files, AfterValidator(_check_compared)] = []
@@ -57,3 +66,15 @@ class CorpusConfig(Section):
     """
     workers: Annotated[int | None, How, Field(ge=1)] = None
     """The number of Ray actors. By default, one for each CPU of the cluster."""
+
+    def filters_for(self, source: int | None, *, web: bool) -> list[ListedFilter]:
+        """What runs on the web pages, or the other text, of the source with this index. None is any other text."""
+        if source is None or (own := self.sources[source].filters) is None:
+            return single_filters(self.filters, "corpus.filters", web=web)
+        return single_filters(own, f"corpus.sources.{source}.filters", web=web)
+
+    def all_filters(self) -> list[ListedFilter]:
+        """Every filter that may run on some document, once for each place that lists it."""
+        sources = range(len(self.sources)) or [None]
+        runs = (self.filters_for(source, web=web) for source in sources for web in (True, False))
+        return list({listed.key: listed for filters in runs for listed in filters}.values())

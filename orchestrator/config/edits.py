@@ -24,7 +24,7 @@ class NoSettings(Section):
 
 class Blocklist(Section):
     lists: Files
-    """Text files with one entry on each line, where `#` starts a comment. With `[]`, it is skipped with a warning."""
+    """Text files with one entry on each line, where `#` starts a comment."""
 
 
 class MaskPersonalData(Section):
@@ -34,6 +34,10 @@ class MaskPersonalData(Section):
     """What stands in for a phone number."""
     ip: str | None = "<ip>"
     """What stands in for a public IP address."""
+    iban: str | None = "<iban>"
+    """What stands in for an international bank account number with a valid checksum."""
+    card: str | None = "<card>"
+    """What stands in for a payment card's number with a valid checksum."""
 
 
 class FixUnicode(Section):
@@ -43,7 +47,7 @@ class FixUnicode(Section):
 
 class QualityClassifier(Section):
     trusted: Files
-    """Good text: a finished corpus, or files that a `path` source reads. With `[]`, it is skipped with a warning."""
+    """Good text: a finished corpus, or files that a `path` source reads."""
     text_field: Annotated[str, Field(min_length=1)] = "text"
     """The field or column of those files that holds the text."""
     pareto: Annotated[float, Field(gt=0)] | None = 9

@@ -22,6 +22,7 @@ from orchestrator.config.quality import (
     FinewebQuality,
     GopherQuality,
     GopherRepetition,
+    Junk,
     LongLines,
 )
 from orchestrator.config.section import Section
@@ -83,7 +84,16 @@ class FinbertPreset(Preset):
     """Drops text with too many capitals, digits, marks or foreign letters."""
 
 
+class Auto(Section):
+    fineweb: FinewebPreset | None = FinewebPreset.model_construct()
+    """For web pages: documents from HTML, WARC, WET and ARC files, and from crawls."""
+    junk: Junk | None = Junk.model_construct()
+    """For all other text."""
+
+
 class Filter(Choice):
+    auto: Auto | None = None
+    """The default: `fineweb` for web pages, and `junk` for all other text."""
     fineweb: FinewebPreset | None = None
     """Preset: Gopher's, C4's and FineWeb's own rules, as FineWeb ran them."""
     gopher: GopherPreset | None = None
@@ -102,6 +112,8 @@ class Filter(Choice):
     """The same, but a document's language is that of most of its bytes, or `mul` if several share them."""
     lines_in_language: LinesInLanguage | None = None
     """Keeps only the long lines that are in `corpus.languages`."""
+    junk: Junk | None = None
+    """Drops what is no text in any genre: bare symbols, undecodable bytes, and one thing repeated over and over."""
     gopher_repetition: GopherRepetition | None = None
     """Drops text with many repeated lines, paragraphs or phrases."""
     gopher_quality: GopherQuality | None = None
@@ -123,7 +135,7 @@ class Filter(Choice):
     quality_classifier: QualityClassifier | None = None
     """Keeps text that resembles a trusted corpus, as GPT-3's filter did."""
     mask_personal_data: MaskPersonalData | None = None
-    """Replaces e-mail addresses, phone numbers and IP addresses."""
+    """Replaces e-mail addresses, phone numbers, IP addresses, and bank account and card numbers."""
     fix_unicode: FixUnicode | None = None
     """Repairs text that was decoded wrongly, and removes control characters."""
     normalize_tweets: NoSettings | None = None
@@ -141,29 +153,31 @@ class ListedFilter(NamedTuple):
     """Where the config sets it."""
 
 
-def single_filters(entries: Sequence[Filter]) -> list[ListedFilter]:
-    """The filters that run, in order, with presets spelled out."""
-    filters = [listed for listed in _spell_out(entries) if not _lacking(listed)]
+def single_filters(entries: Sequence[Filter], key: str, *, web: bool) -> list[ListedFilter]:
+    """The filters that run on a web page, or on other text, in order and with presets spelled out."""
+    filters = [
+        listed
+        for index, entry in enumerate(entries)
+        for listed in _spell_out(ListedFilter(entry.name, entry.settings, f"{key}.{index}.{entry.name}"), web)
+    ]
     if not any(isinstance(listed.settings, Language) for listed in filters):
         filters.insert(0, ListedFilter("language", DocumentLanguage(), "corpus.languages"))
-    return filters
+    # The published presets were all run behind a threshold on the language's score.
+    lenient = not web and not any(isinstance(entry.settings, Preset) for entry in entries)
+    return [listed._replace(settings=_settled(listed.settings, lenient)) for listed in filters]
 
 
-def skipped_filters(entries: Sequence[Filter]) -> list[str]:
-    """A warning for each filter that a recipe lists, and cannot ship the files of."""
-    lacking = ((listed, _lacking(listed)) for listed in _spell_out(entries))
-    return [f"{listed.name} is skipped: set {listed.key}.{name} to use it" for listed, name in lacking if name]
+def _spell_out(listed: ListedFilter, web: bool) -> Iterator[ListedFilter]:
+    if not isinstance(listed.settings, Auto | Preset):
+        yield listed
+        return
+    for name, member in listed.settings:
+        if member and (isinstance(listed.settings, Preset) or web == (name == "fineweb")):
+            yield from _spell_out(ListedFilter(name, member, f"{listed.key}.{name}"), web)
 
 
-def _lacking(listed: ListedFilter) -> str | None:
-    fields = type(listed.settings).model_fields.items()
-    return next((name for name, field in fields if field.is_required() and getattr(listed.settings, name) == []), None)
-
-
-def _spell_out(entries: Sequence[Filter]) -> Iterator[ListedFilter]:
-    for index, entry in enumerate(entries):
-        key = f"corpus.filters.{index}.{entry.name}"
-        if isinstance(entry.settings, Preset):
-            yield from (ListedFilter(name, member, f"{key}.{name}") for name, member in entry.settings if member)
-        else:
-            yield ListedFilter(entry.name, entry.settings, key)
+def _settled(settings: Section, lenient: bool) -> Section:
+    if not isinstance(settings, DocumentLanguage) or settings.keep_unsure is not None:
+        return settings
+    has_threshold = bool(settings.min_score_of) or settings.min_score != Language().min_score
+    return settings.model_copy(update={"keep_unsure": lenient and not has_threshold})

@@ -39,6 +39,15 @@ def embedded_languages() -> dict[str, str]:
     return codes | {"unknown": UNKNOWN, "multilingual": MULTILINGUAL}
 
 
+def iso_code(code: str) -> str | None:
+    """The shortest ISO 639 code for a language tag such as `nld` or `pt-BR`, or None if it is no valid tag."""
+    import langcodes
+
+    if not langcodes.tag_is_valid(code):
+        return None
+    return standard_code(langcodes.Language.get(code).prefer_macrolanguage().language or code)
+
+
 class Language(Section):
     min_score: Share = 0.65
     """The lowest score at which a document counts as one of `corpus.languages`."""
@@ -47,6 +56,10 @@ class Language(Section):
 
 
 class DocumentLanguage(Language):
+    keep_unsure: bool | None = None
+    """Keeps short and mixed texts unless they are clearly in another language. By default it does so for all but web
+    pages, unless a threshold is set here or a published preset is listed.
+    """
     label_lines: bool = False
     """Also stores the language and score of each line."""
 

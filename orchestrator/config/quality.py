@@ -1,4 +1,4 @@
-"""Settings of the filters that judge a text's quality. The defaults are the published ones; `null` turns a rule off."""
+"""Settings of the filters that judge quality. Published rules have their published values; `null` turns a rule off."""
 
 from __future__ import annotations
 
@@ -11,6 +11,15 @@ from orchestrator.config.section import Section
 Share = Annotated[float, Field(ge=0, le=1)]
 Count = Annotated[int, Field(ge=0)]
 Ratio = Annotated[float, Field(ge=0)]
+
+
+class Junk(Section):
+    min_content: Share | None = 0.1
+    """The share of characters, white space aside, that are letters, digits or emoji."""
+    max_unreadable: Share | None = 0.3
+    """The share that are control characters, private-use characters or the replacement character U+FFFD."""
+    max_repeated: Share | None = 0.9
+    """The share that repeat the character before them, or that are in runs of ten words that came earlier."""
 
 
 class GopherRepetition(Section):

@@ -9,19 +9,18 @@ from __future__ import annotations
 from typing import Any
 
 from orchestrator.config.corpus import CorpusConfig
-from orchestrator.config.edits import QualityClassifier
-from orchestrator.config.filters import single_filters, skipped_filters
+from orchestrator.config.edits import MaskPersonalData, QualityClassifier
 from orchestrator.corpus import funnel
 from orchestrator.corpus.chain import Chain
 from orchestrator.corpus.classifier import Training, model_name
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.dedup.rounds import Rounds, methods_of
+from orchestrator.corpus.extracts import Extract
 from orchestrator.corpus.inputs import finished_corpus
 from orchestrator.corpus.passes import Filtering
 from orchestrator.corpus.pieces import Piece, pieces_of
 from orchestrator.corpus.rejects import write_samples
 from orchestrator.corpus.shuffling import shuffle_lines
-from orchestrator.corpus.steps import source_names
 from orchestrator.steps.job import Job
 
 
@@ -33,25 +32,26 @@ def build(job: Job) -> dict[str, Any]:
         for index, url in enumerate(corpus.dedup_against)
         for piece in pieces_of(finished_corpus(url, f"corpus.dedup_against.{index}"), index)
     ]
-    names = source_names(corpus)
-    own = [piece for index, result in enumerate(job.needs.values()) for piece in pieces_of(result, index, names[index])]
+    results, context = list(job.needs.values()), Context.of(job.config, job.inputs)
+    own = [piece for index, result in enumerate(results) for piece in pieces_of(result, index)]
     pieces = dict(enumerate(own, len(earlier)))
-    for warning in skipped_filters(corpus.filters):
-        job.progress.note(f"corpus: warning: {warning}")
-    chain = Chain(single_filters(corpus.filters), Context.of(job.config, job.inputs))
-    _train_classifiers(job, corpus, chain, own)
+    extracts = [Extract.of(corpus, index, result) for index, result in enumerate(results)]
+    chains = [Chain.of(corpus, index, context) for index in range(len(results))]
+    _train_classifiers(job, corpus, context, own)
 
-    rounds = Rounds(job, corpus, methods_of(corpus, chain.context), earlier, len(earlier) + len(own))
-    filtering, sizes = Filtering(chain, rounds.handover(0)), [piece.size for piece in own]
+    fields = list(dict.fromkeys(name for extract in extracts for name in extract.fields))
+    rounds = Rounds(job, corpus, methods_of(corpus, context), earlier, len(earlier) + len(own), fields)
+    filtering, sizes = Filtering(extracts, chains, rounds.handover(0)), [piece.size for piece in own]
     filtered = job.map("filtering", filtering, list(pieces.items()), workers=corpus.workers, sizes=sizes, unit="bytes")
     final = rounds.run(dict(zip(pieces, filtered, strict=True)))
-    sources = {shard: pieces[shard].origin for shard in final}
+    sources = {shard: piece.origin for shard, piece in pieces.items()}
     if corpus.shuffle_lines and final:
-        final = shuffle_lines(job, final, sources, corpus.workers)
+        final = shuffle_lines(job, final, sources, fields, corpus.workers)
 
-    stats = funnel.statistics(job, corpus, rounds.history, list(final.values()))
-    funnel.check(job, corpus, stats, set(sources.values()))
-    write_samples(job, rounds.history, chain.redact)
+    stats = funnel.statistics(job, corpus, rounds.history, list(final.values()), sources)
+    funnel.check(job, corpus, stats)
+    masks = [settings for _, settings, _ in corpus.all_filters() if isinstance(settings, MaskPersonalData)]
+    write_samples(job, rounds.history, masks)
     job.output.write_json("stats.json", stats)
     shards = [
         {
@@ -65,9 +65,13 @@ def build(job: Job) -> dict[str, Any]:
     return stats | {"shards": shards}
 
 
-def _train_classifiers(job: Job, corpus: CorpusConfig, chain: Chain, pieces: list[Piece]) -> None:
-    listed = (settings for _, settings, _ in chain.filters if isinstance(settings, QualityClassifier))
-    if wanted := {model_name(settings, chain.context): settings for settings in listed}:
-        training = Training(chain.context, pieces, corpus.extractor)
+def _train_classifiers(job: Job, corpus: CorpusConfig, context: Context, pieces: list[Piece]) -> None:
+    by_source = [
+        [settings for _, settings, _ in corpus.filters_for(index, web=True) if isinstance(settings, QualityClassifier)]
+        for index in range(len(corpus.sources))
+    ]
+    if wanted := {model_name(settings, context): settings for listed in by_source for settings in listed}:
+        # A source that is spared the classifier is no example of bad text. It may be the trusted text itself.
+        training = Training(context, [piece for piece in pieces if by_source[piece.origin]], corpus.extractor)
         for task in job.map("training the classifier", training, list(wanted.values()), workers=corpus.workers):
-            chain.context.classifiers |= task.files
+            context.classifiers |= task.files

@@ -2,43 +2,44 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 
-from orchestrator.config.edits import MaskPersonalData
+from orchestrator.config.corpus import CorpusConfig
 from orchestrator.config.filters import ListedFilter
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document
-from orchestrator.corpus.filters.mask_personal_data import mask
+
+OnEdit = Callable[[str, str, str], None]
+"""Takes the name of a filter that changed a text, and the text before and after."""
 
 
 @dataclass
 class Chain:
-    filters: list[ListedFilter]
+    """The filters of one source."""
+
+    for_web_pages: list[ListedFilter]
+    for_other_text: list[ListedFilter]
     context: Context
 
-    def failure(self, document: Document, edits: Counter[str]) -> Check | None:
-        """The rule that drops the document, named `filter.rule`, or None. `edits` counts the filters that change it."""
+    @classmethod
+    def of(cls, corpus: CorpusConfig, source: int | None, context: Context) -> Chain:
+        return cls(corpus.filters_for(source, web=True), corpus.filters_for(source, web=False), context)
+
+    def failure(self, document: Document, on_edit: OnEdit = lambda *_: None) -> Check | None:
+        """The rule that drops the document, named `filter.rule`, or None."""
         document.identify = self.context.identify
         try:
-            return next(self._failures(document, edits), None)
+            return next(self._failures(document, on_edit), None)
         finally:
             document.forget_words()
 
-    def redact(self, text: str) -> str:
-        """Masks in the text of a reject what would have been masked, had it got that far."""
-        for _, settings, _ in self.filters:
-            if isinstance(settings, MaskPersonalData):
-                text = mask(text, settings)
-        return text
-
-    def _failures(self, document: Document, edits: Counter[str]) -> Iterator[Check]:
+    def _failures(self, document: Document, on_edit: OnEdit) -> Iterator[Check]:
         if not document.text.strip():
             yield Check("empty", False)
-        for name, settings, _ in self.filters:
+        for name, settings, _ in self.for_web_pages if document.web else self.for_other_text:
             before = document.text
             for check in _filter_named(name)(document, settings, self.context) or ():
                 if not check.passed:
@@ -47,7 +48,7 @@ class Chain:
                 if not document.text.strip():
                     document.text = before
                     yield Check(f"{name}.nothing_left", False)
-                edits[name] += 1
+                on_edit(name, before, document.text)
 
 
 @cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-import unicodedata
 from functools import cache
 
 import numpy as np
@@ -19,8 +18,9 @@ IDEOGRAPHS = r"\p{Han}\p{Hiragana}\p{Katakana}ー"
 UNSPACED_LETTERS = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 UNSPACED_RANGES = r"\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
 """Roughly those two and Hangul, for the standard `re`."""
-# Vowel signs of Indic scripts are marks too, but they spell the word.
-_DIACRITICS = r"[\u0300-\u036f\u0591-\u05bd\u0640\u064b-\u065f\u0670\p{Cf}]"
+# Writers of Hebrew and Arabic may add these or leave them out. Other marks spell the word.
+_OPTIONAL_MARKS = r"[\u0591-\u05bd\u0640\u064b-\u065f\u0670\p{Cf}]"
+_SIGNS = r"[\p{Sm}\p{Sc}%&*/^\-]"
 # The planes above hold only tags, variation selectors and private use.
 _ASSIGNED = 0x40000
 
@@ -63,11 +63,11 @@ def members_of(pattern: str) -> np.ndarray:
     return table
 
 
-def _lower_case(*, plain: bool) -> np.ndarray:
+def _lower_case() -> np.ndarray:
     table = np.arange(sys.maxunicode + 1, dtype=np.uint32)
     for match in regex.finditer(r"\p{Cased}", _all_characters()):
-        letter = unicodedata.normalize("NFD", match[0]) if plain else match[0]
-        table[match.start()] = ord(letter.lower()[0])
+        table[match.start()] = ord(match[0].lower()[0])
+    table[ord("ς")] = ord("σ")
     classes = character_classes()
     table[(classes == IDEOGRAPH) | (classes == UNSPACED)] |= ALONE
     table[classes == SPACE] = BREAK
@@ -76,17 +76,17 @@ def _lower_case(*, plain: bool) -> np.ndarray:
 
 @cache
 def loose_folding() -> np.ndarray:
-    """For near-duplicates: case, diacritics, punctuation and the values of numbers make no difference."""
-    table = _lower_case(plain=True)
-    table[character_classes() == PUNCTUATION] = BREAK
-    table[character_classes() == DIGIT] = ord("0")
-    _assign(table, _DIACRITICS, SKIP)
+    """For near-duplicates: case, punctuation and optional marks make no difference. Numbers and accents do."""
+    table = _lower_case()
+    table[(character_classes() == PUNCTUATION) & ~members_of(_SIGNS)] = BREAK
+    table[members_of(_SIGNS)] |= ALONE
+    _assign(table, _OPTIONAL_MARKS, SKIP)
     return table
 
 
 @cache
 def case_folding(punctuation: int) -> np.ndarray:
     """Only case makes no difference. `punctuation` is SKIP or BREAK."""
-    table = _lower_case(plain=False)
+    table = _lower_case()
     table[character_classes() == PUNCTUATION] = punctuation
     return table

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from orchestrator.config.schema import Config
 from orchestrator.corpus.document import Label
-from orchestrator.corpus.identifiers import identify_with_cld2, load_fasttext
+from orchestrator.corpus.identifiers import Identifier, guess_with_cld2, load_fasttext
 from orchestrator.corpus.inputs import Input, inputs_by_place
 from orchestrator.store.folder import StoredFile
 from orchestrator.store.inputs import InputFile
@@ -47,10 +47,13 @@ class Context:
             self._loaded[key] = (load(settings, self), settings)  # Held, so that its id stays its own.
         return self._loaded[key][0]
 
+    def identify(self, text: str) -> Label:
+        return self.guess(text, ())[0]
+
     @cached_property
-    def identify(self) -> Callable[[str], Label]:
+    def guess(self) -> Identifier:
         if not self.language_model:
-            return identify_with_cld2
+            return guess_with_cld2
         return load_fasttext(self.files([self.language_model]), self.languages)
 
     @cached_property
@@ -58,4 +61,4 @@ class Context:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("identify", "_loaded")}
+        return {name: value for name, value in vars(self).items() if name not in ("guess", "_loaded")}

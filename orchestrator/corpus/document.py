@@ -39,6 +39,7 @@ def at_most(rule: str, value: float, threshold: float | None) -> Check:
 @dataclass(slots=True)
 class Document:
     id: str
+    """Its source's own id, if it has one, so two documents may have the same."""
     text: str
     """A filter may assign to it."""
     url: str | None = None
@@ -51,6 +52,10 @@ class Document:
     quality_score: float | None = None
     row: int = 0
     """Its place in its shard, which does not change when other documents go."""
+    fields: dict[str, str | None] = field(default_factory=dict)
+    """Its source's `keep_fields`."""
+    web: bool = False
+    """Whether it was taken from a web page. Known only while it is filtered."""
     identify: Callable[[str], Label] = field(default=lambda text: UNIDENTIFIED, repr=False, compare=False)
     _split: tuple[str, Words] | None = field(default=None, repr=False, compare=False)
 

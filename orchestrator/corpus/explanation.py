@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
+from functools import cache
 from itertools import islice
 
 from orchestrator.config.corpus import CorpusConfig
-from orchestrator.config.filters import single_filters
 from orchestrator.config.schema import Config
 from orchestrator.config.sources import PathSource
 from orchestrator.corpus.chain import Chain
+from orchestrator.corpus.changes import Change, changes
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.dedup.method import NOWHERE
 from orchestrator.corpus.dedup.rounds import methods_of
 from orchestrator.corpus.document import Document
-from orchestrator.corpus.inputs import Input, find_inputs
-from orchestrator.corpus.reading import read_documents
+from orchestrator.corpus.inputs import find_inputs
 from orchestrator.corpus.tables import to_table
-from orchestrator.sources.formats import Options
-from orchestrator.sources.records import Drop
+from orchestrator.errors import InputError
+from orchestrator.sources.convert import Converter
+from orchestrator.sources.kinds.path import Path
+from orchestrator.sources.records import Drop, Unreadable
+from orchestrator.sources.shards import utf8
 from orchestrator.store.folder import StoredFile
-from orchestrator.store.inputs import find_files
+from orchestrator.store.inputs import InputFile
 
 _SHOWN_CHARACTERS = 200
 
@@ -32,8 +34,11 @@ _SHOWN_CHARACTERS = 200
 class Fate:
     file: str
     place: str
+    id: str | None = None
+    """The document's own, if it has one."""
     url: str | None = None
     start: str = ""
+    """Of the text as it is kept, or as it was when it was dropped."""
     language: str | None = None
     language_score: float | None = None
     kept: bool = False
@@ -41,6 +46,12 @@ class Fate:
     value: float | str | None = None
     threshold: float | str | None = None
     edited_by: list[str] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+
+    def edit(self, name: str, before: str, after: str) -> None:
+        self.edited_by.append(name)
+        self.changes += changes(name, before, after)
+        self.start = after[:_SHOWN_CHARACTERS]
 
 
 def explain(config: Config, path: str, classifiers: Mapping[str, StoredFile], limit: int | None = None) -> list[Fate]:
@@ -48,23 +59,17 @@ def explain(config: Config, path: str, classifiers: Mapping[str, StoredFile], li
     corpus = config.corpus
     assert corpus
     context = replace(Context.of(config, find_inputs(corpus)), classifiers=dict(classifiers))
-    chain, options = Chain(single_filters(corpus.filters), context), _options_for(corpus, path)
-    records = (
-        (file.url, *record)
-        for file in find_files(path)
-        for record in read_documents(Input(file, ""), options, corpus.extractor)
-    )
+    chain_of = cache(lambda url: Chain.of(corpus, _source_of(corpus, url), context))
+    records = (record for file in _reader(config, path).find_inputs() for record in _read(config, file))
     fates, kept = [], []
-    for row, (file, place, outcome) in enumerate(islice(records, limit)):
-        if isinstance(outcome, Drop):
-            fates.append(Fate(file, place, rule=outcome.reason, value=outcome.cause or None))
-            continue
-        document = Document(place, outcome.text, outcome.url, row=row)
-        edits: Counter[str] = Counter()
-        failure = chain.failure(document, edits)
-        fate = Fate(file, place, outcome.url, outcome.text[:_SHOWN_CHARACTERS], *document.identified(), not failure)
-        fate.edited_by = list(edits)
+    for row, (fate, document) in enumerate(islice(records, limit)):
         fates.append(fate)
+        if document is None:
+            continue
+        document.row = row
+        failure = chain_of(fate.file).failure(document, fate.edit)
+        fate.language, fate.language_score = document.identified()
+        fate.kept = not failure
         if failure:
             fate.rule, _, fate.value, fate.threshold = failure
         else:
@@ -73,23 +78,64 @@ def explain(config: Config, path: str, classifiers: Mapping[str, StoredFile], li
     return fates
 
 
+def _read(config: Config, file: InputFile) -> Iterator[tuple[Fate, Document | None]]:
+    """Each record, with the document that extraction would store for it."""
+    assert config.corpus
+    reader = _reader(config, file.url)
+    options = reader.options()
+    convert = Converter(config.corpus.extractor, options)
+    try:
+        for record in reader.records(file, None):
+            fate = Fate(file.url, record.place)
+            try:
+                if isinstance(record, Drop):
+                    raise record
+                found = convert(record)
+            except Drop as drop:
+                fate.rule, fate.value = drop.reason, drop.cause or None
+                yield fate, None
+                continue
+            given = (found.url, *map(found.fields.get, options.metadata))
+            fate.url, fate.id, *values = (value and utf8(value).decode() for value in given)
+            text, fields = utf8(found.text).decode(), dict(zip(options.keep_fields, values, strict=True))
+            fate.start = text[:_SHOWN_CHARACTERS]
+            yield fate, Document(fate.id or fate.place, text, fate.url, fields=fields, web=found.web)
+    except Unreadable as error:
+        raise InputError(f"{file.url}: {error}") from None
+
+
 def _remove_copies(corpus: CorpusConfig, context: Context, kept: list[Document], fates: list[Fate]) -> None:
-    table = to_table(kept)
+    table, texts = to_table(kept), {document.row: document.text for document in kept}
     for method in methods_of(corpus, context):
-        found = method.judge(method.keys(table, 0))
-        table, _, dropped, originals = method.remove(table, found)
+        table, _, dropped, originals = method.remove(table, method.judge(method.keys(table, 0)))
         for document, original in zip(dropped, originals, strict=True):
             fate = fates[document.row]
             fate.kept, fate.rule = False, method.reason
             fate.value = None if original == NOWHERE else f"a copy of {fates[original].place}"
-        for row in set(found["position"].to_pylist()):
-            fates[row].edited_by += [method.reason] if fates[row].kept else []
+        for row, text in zip(table["row"].to_pylist(), table["text"].to_pylist(), strict=True):
+            if text != texts[row]:
+                fates[row].edit(method.reason, texts[row], text)
+                texts[row] = text
 
 
-def _options_for(corpus: CorpusConfig, path: str) -> Options:
-    """Those of the source that holds this file, or else of the first."""
-    sources = [source for source in corpus.sources if isinstance(source, PathSource)]
-    if not sources:
-        return Options()
-    source = max(sources, key=lambda source: fnmatch(path, f"{source.path}*"))
-    return Options(source.format, source.text_field, source.split, source.encoding)
+def _reader(config: Config, path: str) -> Path:
+    """Reads as the source that holds this path does, or else as the first source of files."""
+    assert config.corpus
+    sources = _sources_of_files(config.corpus)
+    holder = _source_of(config.corpus, path)
+    index = next(iter(sources), 0) if holder is None else holder
+    source = sources.get(index) or PathSource(path=path)
+    return Path(config, index, source.model_copy(update={"path": path}))
+
+
+def _source_of(corpus: CorpusConfig, path: str) -> int | None:
+    """The index of the source that names this path most closely, if any does."""
+    places = {index: source.path.rstrip("/") for index, source in _sources_of_files(corpus).items()}
+    holders = [
+        index for index, place in places.items() if path == place or fnmatch(path, place) or fnmatch(path, f"{place}/*")
+    ]
+    return max(holders, key=lambda index: len(places[index]), default=None)
+
+
+def _sources_of_files(corpus: CorpusConfig) -> dict[int, PathSource]:
+    return {index: source for index, source in enumerate(corpus.sources) if isinstance(source, PathSource)}

@@ -2,37 +2,60 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from orchestrator.config.corpus import CorpusConfig
-from orchestrator.config.filters import single_filters
 from orchestrator.corpus.steps import source_names
 from orchestrator.errors import InputError
 from orchestrator.steps.job import Done, Job
 
 _SUSPICIOUS_SHARE = 0.9
 
+Report = dict[str, Any]
 
-def statistics(job: Job, corpus: CorpusConfig, history: list[Done], final: list[Done]) -> dict[str, Any]:
-    extractions = [result.summary for result in job.needs.values()]
+
+def statistics(
+    job: Job, corpus: CorpusConfig, history: list[Done], final: list[Done], sources: dict[int, int]
+) -> dict[str, Any]:
+    """`sources` has the index of each shard's source."""
     stages = list(_keys_of_stages(corpus))
-    dropped = _sum([*extractions, *(task.value for task in history)], "dropped")
+    extractions = [result.summary for result in job.needs.values()]
+    passes, shards = [task.value for task in history], [task.value for task in final]
+    passes_of, shards_of = _by_source(passes, sources), _by_source(shards, sources)
+    return _funnel(extractions, passes, shards, stages) | {
+        "edited": _sum(passes, "edited"),
+        "languages": _sum(shards, "languages"),
+        "lines_shuffled": corpus.shuffle_lines,
+        "sources": [
+            {"name": name} | _funnel([extractions[index]], passes_of[index], shards_of[index], stages)
+            for index, name in enumerate(source_names(corpus))
+        ],
+    }
+
+
+def _by_source(reports: list[Report], sources: dict[int, int]) -> dict[int, list[Report]]:
+    grouped = defaultdict(list)
+    for report in reports:
+        grouped[sources[report["shard"]]].append(report)
+    return grouped
+
+
+def _funnel(extractions: list[Report], passes: list[Report], shards: list[Report], stages: list[str]) -> Report:
+    dropped = _sum([*extractions, *passes], "dropped")
     # The sort is stable, so within a filter the rule that dropped most comes first.
     order = sorted(dropped, key=lambda reason: stages.index(stage) if (stage := _stage(reason)) in stages else -1)
     return {
         "documents_in": sum(summary["documents_in"] for summary in extractions),
-        "documents_out": sum(task.value["documents"] for task in final),
+        "documents_out": sum(shard["documents"] for shard in shards),
+        "bytes_in": sum(shard["bytes"] for summary in extractions for shard in summary["shards"]),
+        "bytes_out": sum(shard["bytes"] for shard in shards),
         "dropped": {reason: dropped[reason] for reason in order},
-        "edited": _sum((task.value for task in history), "edited"),
-        "languages": _sum((task.value for task in final), "languages"),
-        "bytes_out": sum(task.value["bytes"] for task in final),
-        "lines_shuffled": corpus.shuffle_lines,
     }
 
 
-def check(job: Job, corpus: CorpusConfig, stats: dict[str, Any], surviving_sources: set[int]) -> None:
+def check(job: Job, corpus: CorpusConfig, stats: dict[str, Any]) -> None:
     keys = _keys_of_stages(corpus)
     dropped = Counter({reason: count for reason, count in stats["dropped"].items() if _stage(reason) in keys})
     advice = "`orchestrator explain CONFIG FILE` shows the values and thresholds"
@@ -46,14 +69,16 @@ def check(job: Job, corpus: CorpusConfig, stats: dict[str, Any], surviving_sourc
         job.progress.note(
             f"Cleaning dropped {share:.0%} of the documents, most as {judged.most_common(1)[0][0]}. {advice}"
         )
-    for index, name in enumerate(source_names(corpus)):
-        if index not in surviving_sources:
-            job.progress.note(f"No document of {name} is left after cleaning. {advice}")
+    for source in stats["sources"]:
+        if not source["documents_out"]:
+            job.progress.note(f"No document of {source['name']} is left after cleaning. {advice}")
 
 
 def _keys_of_stages(corpus: CorpusConfig) -> dict[str, str]:
     """The config key behind each stage of the funnel, in order."""
-    keys = {name: key for name, _, key in single_filters(corpus.filters)}
+    keys: dict[str, str] = {}
+    for name, _, key in corpus.all_filters():
+        keys.setdefault(name, key)
     keys |= {f"duplicate.{entry.name}": f"corpus.dedup.{index}" for index, entry in enumerate(corpus.dedup)}
     return keys | {"contaminated": "corpus.decontaminate"}
 
@@ -66,7 +91,7 @@ def _is_foreign(reason: str) -> bool:
     return reason.endswith(".other") and "language" in reason
 
 
-def _sum(reports: Iterable[dict[str, Any]], key: str) -> dict[str, int]:
+def _sum(reports: Iterable[Report], key: str) -> dict[str, int]:
     total: Counter[str] = Counter()
     for report in reports:
         total.update(report[key])

@@ -1,4 +1,4 @@
-"""Language identification: a function from a text to its language and a score from 0 to 1."""
+"""Language identification: guesses at the language of a text, each with a score from 0 to 1."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pycld2
 import regex
 
-from orchestrator.config.languages import MULTILINGUAL, UNKNOWN, standard_code
+from orchestrator.config.languages import MULTILINGUAL, UNKNOWN, iso_code, standard_code
 from orchestrator.config.section import did_you_mean
 from orchestrator.corpus.document import UNIDENTIFIED, Label
 from orchestrator.corpus.fasttext_file import labels_of
@@ -23,23 +23,29 @@ _REFUSED_BY_CLD2 = regex.compile(r"[\p{Cc}\p{Cs}\p{Noncharacter_Code_Point}]")
 # lid.176 has Wikipedia's codes, and in ISO 639 `als` is Tosk Albanian.
 _WIKIPEDIA_CODES = {"als": "gsw", "eml": "egl"}
 _STRETCHES, _STRETCH_CHARACTERS = 12, 250
+_GUESSES = 3
+
+Identifier = Callable[[str, Sequence[str]], list[Label]]
+"""From a text, and the languages that it is expected to be in, to at least one guess. The best comes first."""
 
 
-def identify_with_cld2(text: str) -> Label:
-    """The score is the share of the text that is in the language."""
-    text = _excerpt(text)
+def guess_with_cld2(text: str, expected: Sequence[str] = ()) -> list[Label]:
+    """A score is the share of the text that is in the language. Expected languages win where it is a close call."""
+    text, hint = _excerpt(text), {"hintLanguageHTTPHeaders": ",".join(expected)} if expected else {}
     try:
-        _, _, guesses = pycld2.detect(text, isPlainText=True)
+        _, _, guesses = pycld2.detect(text, isPlainText=True, **hint)
     except (pycld2.error, ValueError):
-        _, _, guesses = pycld2.detect(_REFUSED_BY_CLD2.sub(" ", text), isPlainText=True)
-    language = standard_code(guesses[0][1])
-    if language == "un" or language.startswith("xx"):
-        return UNIDENTIFIED
-    # Simplified and traditional Chinese are two guesses for one language.
-    return Label(language, sum(percent for _, code, percent, _ in guesses if standard_code(code) == language) / 100)
+        _, _, guesses = pycld2.detect(_REFUSED_BY_CLD2.sub(" ", text), isPlainText=True, **hint)
+    shares: dict[str, int] = {}
+    for _, code, percent, _ in guesses:  # Simplified and traditional Chinese are two guesses for one language.
+        shares[standard_code(code)] = shares.get(standard_code(code), 0) + percent
+    return [
+        UNIDENTIFIED if language == "un" or language.startswith("xx") else Label(language, percent / 100)
+        for language, percent in shares.items()
+    ]
 
 
-def load_fasttext(found: list[Input], wanted: Sequence[str]) -> Callable[[str], Label]:
+def load_fasttext(found: list[Input], wanted: Sequence[str]) -> Identifier:
     import fasttext
 
     given = found[0]
@@ -54,27 +60,27 @@ def load_fasttext(found: list[Input], wanted: Sequence[str]) -> Callable[[str], 
     known = sorted({*codes.values(), UNKNOWN, MULTILINGUAL})
     for index, language in enumerate(wanted):
         if language not in known:
-            advice = did_you_mean(code_of_label(language), known)
+            standard = iso_code(language)
+            advice = did_you_mean(standard or language, known)
+            if standard and standard not in known:
+                advice = "use a model that has it, such as cis-lmu/glotlid, or keep all text with `languages: []`"
             raise InputError(f"{given.file.url} has no label for '{language}'; {advice}", f"corpus.languages.{index}")
 
-    def identify(text: str) -> Label:
-        labels, scores = model.predict(_excerpt(text).replace("\n", " "))
-        return Label(codes[labels[0]], round(min(scores[0], 1.0), 4)) if labels and text.strip() else UNIDENTIFIED
+    def guess(text: str, expected: Sequence[str]) -> list[Label]:
+        labels, scores = model.predict(_excerpt(text).replace("\n", " "), k=_GUESSES) if text.strip() else ((), ())
+        guesses = [Label(codes[label], round(min(score, 1.0), 4)) for label, score in zip(labels, scores, strict=True)]
+        return guesses or [UNIDENTIFIED]
 
-    return identify
+    return guess
 
 
 def code_of_label(label: str) -> str:
     """The shortest ISO 639 code for a label such as `__label__nl` or GlotLID's `__label__nld_Latn`."""
-    import langcodes
-
     name = label.removeprefix("__label__")
     if name in _WIKIPEDIA_CODES:
         return _WIKIPEDIA_CODES[name]
     code = name.split("_")[0]
-    if len(code) == 3 and langcodes.tag_is_valid(code):
-        code = langcodes.Language.get(code).prefer_macrolanguage().language or code
-    return standard_code(code)
+    return (len(code) == 3 and iso_code(code)) or standard_code(code)
 
 
 def _excerpt(text: str) -> str:

@@ -5,6 +5,7 @@ Every path in the settings is found here, so a new filter's files enter the fing
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from orchestrator.errors import InputError
 from orchestrator.steps.result import Result
 from orchestrator.store.filesystem import scheme_of
 from orchestrator.store.inputs import InputFile, find_files
+
+_NOT_FOR_CLEANING = re.compile(r"corpus\.(from|sources\.\d+\.(?!filters\.))")
 
 
 class Input(NamedTuple):
@@ -51,7 +54,7 @@ def finished_corpus(url: str, key: str) -> Result:
 
 def _places(corpus: CorpusConfig) -> dict[str, str]:
     places = corpus.places("corpus")
-    return {key: place for key, place in places.items() if key.split(".")[1] not in ("sources", "from")}
+    return {key: place for key, place in places.items() if not _NOT_FOR_CLEANING.match(key)}
 
 
 def _files_at(place: str, key: str) -> list[InputFile]:

@@ -13,11 +13,12 @@ import pyarrow.compute as pc
 from orchestrator.corpus.chain import Chain
 from orchestrator.corpus.dedup.method import NOWHERE, Keys, Method, no_verdicts
 from orchestrator.corpus.dedup.survivors import ask, ledger
-from orchestrator.corpus.document import Check, Document
+from orchestrator.corpus.document import Check
 from orchestrator.corpus.exchange import Parcel, receive, send
+from orchestrator.corpus.extracts import Extract
 from orchestrator.corpus.pieces import Piece
 from orchestrator.corpus.rejects import Tally
-from orchestrator.corpus.tables import parquet_bytes, read_table, to_table
+from orchestrator.corpus.tables import finished, parquet_bytes, read_table, to_table
 from orchestrator.steps.job import WORK
 from orchestrator.store.folder import Folder, StoredFile
 
@@ -30,17 +31,19 @@ class Handover:
     shards: int
     next_method: Method | None
     is_last: bool
+    fields: list[str]
+    """The `keep_fields` of all sources."""
 
     def name(self, kind: str, shard: int) -> str:
         return f"{kind}/{self.number}-{shard}"
 
     def __call__(self, table: pa.Table, shard: int, tally: Tally, output: Folder) -> dict[str, Any]:
-        value = tally.report(output, f"{self.number}-{shard}") | describe(table)
+        value = tally.report(output, f"{self.number}-{shard}") | describe(table) | {"shard": shard}
         if not len(table):
             return value
         if self.is_last:
             value["file"] = f"documents/{shard:06d}.parquet"
-            output.write(value["file"], parquet_bytes(table.drop_columns("row")))
+            output.write(value["file"], parquet_bytes(finished(table, self.fields)))
         else:
             value["file"] = f"{WORK}/{self.name('documents', shard)}"
             output.write(value["file"], parquet_bytes(table, "lz4"))
@@ -74,22 +77,23 @@ def describe(table: pa.Table) -> dict[str, Any]:
 
 @dataclass
 class Filtering:
-    chain: Chain
+    extracts: list[Extract]
+    chains: list[Chain]
+    """One of each for each source."""
     handover: Handover
 
     def __call__(self, task: tuple[int, Piece], output: Folder) -> dict[str, Any]:
         shard, piece = task
-        tally, kept = Tally(), [to_table([])]
-        for batch in piece.read(["id", "text", "url"]).to_batches(max_chunksize=256):
-            documents = [Document(source=piece.name, **row) for row in batch.to_pylist()]
-            kept.append(to_table([document for document in documents if self._keeps(document, tally)]))
-        return self.handover(pa.concat_tables(kept), shard, tally, output)
-
-    def _keeps(self, document: Document, tally: Tally) -> bool:
-        failure = self.chain.failure(document, tally.edited)
-        if failure:
-            tally.drop(document, failure)
-        return not failure
+        tally, tables = Tally(), [to_table([])]
+        for batch in self.extracts[piece.origin].batches(piece):
+            kept = []
+            for document in batch:
+                if failure := self.chains[piece.origin].failure(document, tally.edit):
+                    tally.drop(document, failure)
+                else:
+                    kept.append(document)
+            tables.append(to_table(kept))
+        return self.handover(pa.concat_tables(tables), shard, tally, output)
 
 
 @dataclass
@@ -142,4 +146,5 @@ class Recalling:
     def __call__(self, task: tuple[int, Piece], output: Folder) -> dict[str, Any]:
         shard, piece = task
         table = piece.read(["id", "text", "url", "source"])
+        table = table.append_column("row", pa.array(np.arange(len(table), dtype=np.uint32)))
         return self.handover.write_ledger(ledger(table), shard, output) | self.handover.send_keys(table, shard, output)

@@ -25,18 +25,17 @@ class Piece(NamedTuple):
     size: int
     origin: int
     """The index of its source, or of its earlier corpus."""
-    name: str
 
-    def read(self, columns: list[str]) -> pa.Table:
+    def read(self, columns: list[str] | None = None) -> pa.Table:
         table = read_table(self.file, columns)
         if len(table) > len(self.rows):  # A copy, so that the rest of the file is freed.
             table = table.take(np.arange(self.rows.start, self.rows.stop))
-        return table.append_column("row", pa.array(np.arange(len(table), dtype=np.uint32)))
+        return table
 
 
-def pieces_of(result: Result, origin: int, name: str = "") -> Iterator[Piece]:
+def pieces_of(result: Result, origin: int) -> Iterator[Piece]:
     for shard in result.summary["shards"]:
         rows, size = shard["documents"], shard["bytes"]
         count = min(rows, max(-(-size // SHARD_BYTES), -(-rows // SHARD_DOCUMENTS)))
         for start, stop in pairwise(rows * index // count for index in range(count + 1)):
-            yield Piece(result.files[shard["name"]], range(start, stop), size // count, origin, name)
+            yield Piece(result.files[shard["name"]], range(start, stop), size // count, origin)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
+from orchestrator.config.edits import MaskPersonalData
 from orchestrator.corpus.document import Check, Document
+from orchestrator.corpus.filters.mask_personal_data import mask
 from orchestrator.steps.job import WORK, Done, Job
 from orchestrator.store.folder import Folder, StoredFile
 
@@ -25,6 +28,9 @@ class Tally:
         self.dropped: Counter[str] = Counter()
         self.edited: Counter[str] = Counter()
         self._samples: dict[str, list[dict[str, Any]]] = defaultdict(list)
+
+    def edit(self, name: str, before: str, after: str) -> None:
+        self.edited[name] += 1
 
     def drop(self, document: Document, check: Check) -> None:
         self.dropped[check.rule] += 1
@@ -50,7 +56,8 @@ class Tally:
         return {"dropped": self.dropped, "edited": self.edited, "rejects": file}
 
 
-def write_samples(job: Job, tasks: Sequence[Done], redact: Callable[[str], str]) -> None:
+def write_samples(job: Job, tasks: Sequence[Done], masks: Sequence[MaskPersonalData]) -> None:
+    """`masks` hide in the text of a reject what they would have hidden, had it got that far."""
     holders = defaultdict(list)
     for task in tasks:
         for reason in task.value["dropped"]:
@@ -58,20 +65,22 @@ def write_samples(job: Job, tasks: Sequence[Done], redact: Callable[[str], str])
     # A few shards from all over the corpus are enough to draw from.
     chosen = {reason: files[:: max(len(files) // SAMPLE_SIZE, 1)] for reason, files in holders.items()}
     if chosen:
-        job.call("sampling rejects", partial(_merge, redact), chosen)
+        job.call("sampling rejects", partial(_merge, masks), chosen)
 
 
-def _merge(redact: Callable[[str], str], chosen: dict[str, list[StoredFile]], output: Folder) -> None:
+def _merge(masks: Sequence[MaskPersonalData], chosen: dict[str, list[StoredFile]], output: Folder) -> None:
     samples: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for file in dict.fromkeys(file for files in chosen.values() for file in files):
         for reason, found in json.loads(file.read()).items():
             samples[reason] = _draw(samples[reason] + found)
     for reason, sample in samples.items():
-        for reject in sample:
-            reject.update({key: redact(reject[key]) for key in ("text", "value") if isinstance(reject[key], str)})
+        for reject, key, settings in product(sample, ("text", "value"), masks):
+            if isinstance(reject[key], str):
+                reject[key] = mask(reject[key], settings)
         lines = (json.dumps(reject, ensure_ascii=False) + "\n" for reject in sample)
         output.write(f"rejects/{reason}.jsonl", "".join(lines).encode())
 
 
 def _draw(rejects: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return sorted(rejects, key=lambda reject: xxh3_64_intdigest(reject["id"].encode()))[:SAMPLE_SIZE]
+    # Not by the id alone, which many documents may share.
+    return sorted(rejects, key=lambda reject: xxh3_64_intdigest((reject["id"] + reject["text"]).encode()))[:SAMPLE_SIZE]

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
@@ -18,7 +19,7 @@ from xxhash import xxh3_64_intdigest
 
 from orchestrator.corpus.exchange import Parcel, deliver, receive, send
 from orchestrator.corpus.passes import describe
-from orchestrator.corpus.tables import SCHEMA, parquet_bytes, read_table
+from orchestrator.corpus.tables import finished, parquet_bytes, read_table
 from orchestrator.steps.job import Done, Job
 from orchestrator.store.folder import Folder, StoredFile
 
@@ -26,7 +27,9 @@ Group = tuple[int, str]
 """A source and a language."""
 
 
-def shuffle_lines(job: Job, shards: dict[int, Done], sources: dict[int, int], workers: int | None) -> dict[int, Done]:
+def shuffle_lines(
+    job: Job, shards: dict[int, Done], sources: dict[int, int], fields: list[str], workers: int | None
+) -> dict[int, Done]:
     files = {shard: task.files[task.value["file"]] for shard, task in shards.items()}
     counted = job.map("counting lines", _count, list(files.values()), workers=workers)
     groups: dict[Group, dict[int, int]] = defaultdict(dict)
@@ -37,7 +40,10 @@ def shuffle_lines(job: Job, shards: dict[int, Done], sources: dict[int, int], wo
     dealt = job.map("dealing lines", _Dealing(groups, max(files) + 1, job.config.data_seed), tasks, workers=workers)
     mail = deliver(job, "lines", dealt, "lines", workers)
     gathered = job.map(
-        "shuffling lines", _gather, [(shard, files[shard], mail[shard]) for shard in files], workers=workers
+        "shuffling lines",
+        partial(_gather, fields),
+        [(shard, files[shard], mail[shard]) for shard in files],
+        workers=workers,
     )
     return dict(zip(files, gathered, strict=True))
 
@@ -83,7 +89,7 @@ class _Dealing:
         }
 
 
-def _gather(task: tuple[int, StoredFile, list[Parcel]], output: Folder) -> dict[str, Any]:
+def _gather(fields: list[str], task: tuple[int, StoredFile, list[Parcel]], output: Folder) -> dict[str, Any]:
     shard, file, parcels = task
     table, arrived = read_table(file), receive(parcels).sort_by("rank")
     pools = defaultdict(list)
@@ -91,9 +97,10 @@ def _gather(task: tuple[int, StoredFile, list[Parcel]], output: Folder) -> dict[
         pools[language].append(line)
     supplies = {language: iter(pool) for language, pool in pools.items()}
     texts = ["\n".join(islice(supplies[language], len(lines))) for language, lines in _lines_by_document(table)]
-    # Addresses, scores and annotations described the text that a document had before.
-    columns = {name: pa.nulls(len(table), SCHEMA.field(name).type) for name in SCHEMA.names}
+    # Addresses, scores, annotations and fields described the text that a document had before.
+    schema = finished(table, fields).schema
+    columns = {column.name: pa.nulls(len(table), column.type) for column in schema}
     columns |= {name: table[name] for name in ("id", "language", "source")} | {"text": texts}
-    shuffled, name = pa.table(columns, schema=SCHEMA), f"documents/{shard:06d}.parquet"
+    shuffled, name = pa.table(columns, schema=schema), f"documents/{shard:06d}.parquet"
     output.write(name, parquet_bytes(shuffled))
-    return describe(shuffled) | {"file": name}
+    return describe(shuffled) | {"file": name, "shard": shard}

@@ -6,8 +6,10 @@ from functools import partial
 
 from orchestrator.config.corpus import CorpusConfig
 from orchestrator.config.edits import PythonFilter
+from orchestrator.config.filters import Annotations, ListedFilter
 from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import find_inputs
+from orchestrator.errors import InputError
 from orchestrator.sources.steps import source_steps
 from orchestrator.steps.step import Step
 from orchestrator.store.filesystem import is_local
@@ -18,16 +20,19 @@ def corpus_step(config: Config) -> Step:
     assert corpus
     settings = corpus.identity("corpus", without=("sources", "extractor"))
     settings |= {f"corpus.sources.{index}.name": name for index, name in enumerate(source_names(corpus))}
+    for index, source in enumerate(corpus.sources):
+        if source.filters is not None:
+            settings[f"corpus.sources.{index}.filters"] = [entry.identity("") for entry in source.filters]
     return Step(
         name="corpus",
         stage="corpus",
         kind="corpus",
-        version=1,
+        version=2,
         settings=settings | {"data_seed": config.data_seed},
         build="orchestrator.corpus.build:build",
         needs=() if corpus.from_ else tuple(source_steps(config)),
         find_inputs=partial(find_inputs, corpus),
-        check=partial(_check, config),
+        check=partial(check, config),
         adopted_from=corpus.from_,
     )
 
@@ -36,11 +41,14 @@ def source_names(corpus: CorpusConfig) -> list[str]:
     return [source.name or f"source-{index}" for index, source in enumerate(corpus.sources)]
 
 
-def _check(config: Config) -> None:
-    """Loads the user's model and code now, so that a mistake in them does not wait for hours of extraction."""
+def check(config: Config) -> None:
+    """Checks the filters' files, model and code now, so that a mistake does not wait for hours of extraction."""
     corpus = config.corpus
     assert corpus
-    functions = [entry.settings for entry in corpus.filters if isinstance(entry.settings, PythonFilter)]
+    filters = corpus.all_filters()
+    for listed in filters:
+        _check_files(listed)
+    functions = [listed.settings for listed in filters if isinstance(listed.settings, PythonFilter)]
     model = corpus.language_model if corpus.language_model and is_local(corpus.language_model) else None
     if functions or model:
         from orchestrator.corpus.context import Context
@@ -51,3 +59,12 @@ def _check(config: Config) -> None:
             load_function(settings, context)
         if model:
             context.identify("")
+
+
+def _check_files(listed: ListedFilter) -> None:
+    name, settings, key = listed
+    for setting, field in type(settings).model_fields.items():
+        if field.is_required() and getattr(settings, setting) == []:
+            raise InputError(f"is empty, so {name} could do nothing: name a file, or leave it out", f"{key}.{setting}")
+    if isinstance(settings, Annotations) and "adult" in settings.drop and not settings.adult_lists:
+        raise InputError("has `adult`, which no page can be while `adult_lists` is empty", f"{key}.drop")

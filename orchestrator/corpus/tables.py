@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from orchestrator.corpus.document import UNIDENTIFIED, Document, Label
@@ -24,6 +25,8 @@ SCHEMA = pa.schema(
         "quality_score": pa.float64(),
     }
 )
+"""The columns that every corpus has. The sources' `keep_fields` follow them."""
+_WORKING_SCHEMA = pa.schema([*SCHEMA, ("row", pa.uint32()), ("fields", pa.map_(pa.string(), pa.string()))])
 
 
 def read_table(file: StoredFile, columns: list[str] | None = None) -> pa.Table:
@@ -38,7 +41,7 @@ def parquet_bytes(table: pa.Table, compression: str = "zstd") -> bytes:
 
 
 def to_table(documents: Sequence[Document]) -> pa.Table:
-    """The columns of `SCHEMA`, and `row`."""
+    """The columns of `SCHEMA`, `row`, and `fields` as one map, so that no name of the user's can clash with ours."""
     lines = [_labels_of_lines(document) for document in documents]
     columns = [
         [document.id for document in documents],
@@ -53,16 +56,26 @@ def to_table(documents: Sequence[Document]) -> pa.Table:
         [document.annotations for document in documents],
         [document.quality_score for document in documents],
         [document.row for document in documents],
+        [document.fields for document in documents],
     ]
-    return pa.table(columns, schema=SCHEMA.append(pa.field("row", pa.uint32())))
+    return pa.table(columns, schema=_WORKING_SCHEMA)
+
+
+def finished(table: pa.Table, fields: Sequence[str]) -> pa.Table:
+    """A shard as users get it. It has a column for the fields of every source, so that all shards load as one table."""
+    result = table.select(SCHEMA.names)
+    for name in fields:
+        result = result.append_column(name, pc.map_lookup(table["fields"], pa.scalar(name), "first"))
+    return result
 
 
 def to_documents(table: pa.Table) -> list[Document]:
     documents = []
-    for row in zip(*(column.to_pylist() for column in table.columns), strict=True):
-        id_, text, url, language, source, score, line_languages, line_scores, annotations, quality, place = row
+    for *values, row, fields in zip(*(column.to_pylist() for column in table.columns), strict=True):
+        id_, text, url, language, source, score, line_languages, line_scores, annotations, quality = values
         lines = line_languages and dict(zip(text.split("\n"), map(Label, line_languages, line_scores), strict=True))
-        documents.append(Document(id_, text, url, source, Label(language, score), lines, annotations, quality, place))
+        label = Label(language, score)
+        documents.append(Document(id_, text, url, source, label, lines, annotations, quality, row, dict(fields)))
     return documents
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from orchestrator.config.compatibility import missing_files
-from orchestrator.config.filters import skipped_filters
 from orchestrator.config.schema import Config
 from orchestrator.pipeline.planning import Plan, blaming, make_plan
 
@@ -27,8 +26,6 @@ def forecast(config: Config, until: str | None = None) -> dict[str, Any]:
             finished = {name: planned.result for name, planned in plan.steps.items()}
             result |= size_up(config, finished)
     result["warnings"] += lacking
-    if config.corpus and not config.corpus.from_:
-        result["warnings"] += skipped_filters(config.corpus.filters)
     if warning := plan.abandoned_work():
         result["warnings"].append(warning)
     return result

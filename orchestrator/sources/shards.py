@@ -32,9 +32,9 @@ class ShardWriter:
         self._bytes = self._count = 0
 
     def add(self, document: Document) -> None:
-        text = _utf8(document.text)
+        text = utf8(document.text)
         values = (document.url or None, *map(document.fields.get, self._metadata))
-        url, own_id, *kept = (None if value is None else _utf8(value) for value in values)
+        url, own_id, *kept = (None if value is None else utf8(value) for value in values)
         identifier = own_id or f"{xxhash.xxh3_64_hexdigest(text)}-{self._task}-{self._count}"
         self._rows.append((identifier, text, url, document.web, *kept))
         self._count += 1
@@ -71,7 +71,7 @@ def _write(output: Folder, name: str, table: pa.Table, text_bytes: int) -> Shard
     return {"name": name, "documents": len(table), "bytes": text_bytes}
 
 
-def _utf8(text: str) -> bytes:
+def utf8(text: str) -> bytes:
     try:
         return text.encode()
     except UnicodeEncodeError:  # JSON can spell half of a surrogate pair, as in a tweet that was cut inside an emoji.

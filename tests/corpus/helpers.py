@@ -4,14 +4,12 @@ import gzip
 import importlib.util
 import json
 import tempfile
-from collections import Counter
 from functools import cache
 from itertools import islice
 from pathlib import Path
 
 import pyarrow.parquet as pq
 
-from orchestrator.config.filters import single_filters
 from orchestrator.config.schema import Config
 from orchestrator.corpus.chain import Chain
 from orchestrator.corpus.context import Context
@@ -60,17 +58,17 @@ def config_of(sources=("unused",), data_seed=0, **corpus):
 def cleaner(*filters, **corpus):
     """A function from a text to the document and the check that drops it, if any."""
     config = config_of(filters=list(filters), **corpus)
-    chain = Chain(single_filters(config.corpus.filters), Context.of(config, find_inputs(config.corpus)))
+    chain = Chain.of(config.corpus, 0, Context.of(config, find_inputs(config.corpus)))
 
-    def clean(text, url=None):
-        document = Document("1", text, url)
-        return document, chain.failure(document, Counter())
+    def clean(text, url=None, web=False):
+        document = Document("1", text, url, web=web)
+        return document, chain.failure(document)
 
     return clean
 
 
-def rule_that_drops(text, *filters, url=None, **corpus):
-    failure = cleaner(*filters, **corpus)(text, url)[1]
+def rule_that_drops(text, *filters, url=None, web=False, **corpus):
+    failure = cleaner(*filters, **corpus)(text, url, web)[1]
     return failure and failure.rule
 
 

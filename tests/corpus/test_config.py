@@ -6,7 +6,7 @@ import pytest
 from pydantic import ValidationError
 
 from orchestrator.config.dedup import Dedup
-from orchestrator.config.filters import Filter, Preset, single_filters
+from orchestrator.config.filters import Filter, Preset
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
 from orchestrator.corpus.dedup.rounds import METHODS
@@ -35,6 +35,8 @@ def fingerprint(**corpus):
         ({"languages": ["en", "Dutch"]}, "languages.1", "did you mean 'nl'"),
         ({"languages": ["pt-BR"]}, "languages.0", "did you mean 'pt'"),
         ({"languages": ["nld"]}, "languages.0", "did you mean 'nl'"),
+        *(({"languages": [code]}, "languages.0", "is a valid language code, but") for code in ("gsw", "ckb", "nds")),
+        ({"languages": ["pap"]}, "languages.0", "Set corpus.language_model"),
     ],
 )
 def test_a_mistake_names_its_key_and_the_nearest_name(settings, place, advice):
@@ -56,7 +58,7 @@ def test_a_file_gets_its_line_blamed_and_no_is_norwegian(tmp_path):
 
 def test_a_preset_takes_settings_for_its_members_and_keeps_its_own():
     config = config_of(filters=[{"fineweb": {"gopher_repetition": None, "c4_quality": {"min_sentences": 1}}}])
-    filters = {name: settings for name, settings, _ in single_filters(config.corpus.filters)}
+    filters = {name: settings for name, settings, _ in config.corpus.filters_for(0, web=False)}
     assert list(filters) == ["language", "gopher_quality", "c4_quality", "fineweb_quality"]
     assert (filters["c4_quality"].min_sentences, filters["c4_quality"].sentence_lines_only) == (1, False)
     again = Config.model_validate_json(config.model_dump_json())
@@ -66,6 +68,8 @@ def test_a_preset_takes_settings_for_its_members_and_keeps_its_own():
 def test_every_name_has_its_code():
     assert set(Dedup.model_fields) == set(METHODS)
     for name, field in Filter.model_fields.items():
+        if name == "auto":  # Its members are among the other names.
+            continue
         settings = field.annotation.__args__[0]
         for single in settings.model_fields if issubclass(settings, Preset) else [name]:
             assert callable(import_module(f"orchestrator.corpus.filters.{single}").apply)
@@ -83,6 +87,34 @@ def test_files_count_by_their_content_and_role_and_not_by_their_place(tmp_path):
     assert of(["a", "b"], ["a"]) != of(["a"], ["b", "a"])
 
 
+def test_the_filters_of_a_source_and_their_files_change_the_corpus_and_not_the_extract(tmp_path):
+    def source(filters):
+        return {"sources": [{"path": "unused", "filters": filters}]}
+
+    listed = source([{"word_blocklist": {"lists": str(tmp_path / "list")}}])
+    prints = [fingerprint(), fingerprint(**source([])), fingerprint(**source(["auto"]))]
+    for word in ("one", "other"):
+        (tmp_path / "list").write_text(word)
+        prints.append(fingerprint(**listed))
+    assert len(set(prints)) == 5
+    assert corpus_step(config_of(**listed)).needs[0].settings == corpus_step(config_of()).needs[0].settings
+
+
+@pytest.mark.parametrize(
+    ("entry", "key"),
+    [
+        ({"url_blocklist": {"lists": []}}, "url_blocklist.lists"),
+        ({"c4": {"word_blocklist": {"lists": []}}}, "c4.word_blocklist.lists"),
+        ({"quality_classifier": {"trusted": []}}, "quality_classifier.trusted"),
+        ({"annotations": {"drop": ["adult"]}}, "annotations.drop"),
+    ],
+)
+def test_a_filter_without_its_files_is_refused(entry, key):
+    with pytest.raises(InputError, match="is empty") as raised:
+        corpus_step(config_of(sources=[{"path": "unused", "filters": [entry]}])).check()
+    assert raised.value.key == f"corpus.sources.0.filters.0.{key}"
+
+
 def test_the_source_of_a_python_filter_enters_the_fingerprint(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prints = set()
@@ -93,7 +125,7 @@ def test_the_source_of_a_python_filter_enters_the_fingerprint(tmp_path, monkeypa
 
 
 def test_settings_count_unless_they_say_only_how():
-    assert fingerprint() == fingerprint(workers=3, filters=[{"fineweb": {}}], dedup=["exact", {"minhash": None}])
+    assert fingerprint() == fingerprint(workers=3, filters=[{"auto": {}}], dedup=["exact", {"minhash": None}])
     changes = [{}, {"languages": ["nl"]}, {"dedup": ["minhash", "exact"]}, {"shuffle_lines": True}, {"data_seed": 1}]
     changes += [{"sources": [{"path": "unused", "name": "books"}]}, {"dedup": ["exact", {"minhash": {"bands": 9}}]}]
     assert len({fingerprint(**change) for change in changes}) == len(changes)

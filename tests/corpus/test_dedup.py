@@ -1,11 +1,21 @@
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from orchestrator.config.dedup import Dedup
 from orchestrator.config.dedup import MinHash as MinHashSettings
+from orchestrator.corpus.characters import code_points, loose_folding
 from orchestrator.corpus.context import Context
+from orchestrator.corpus.dedup.method import Keys, Method
 from orchestrator.corpus.dedup.minhash import MinHash
+from orchestrator.corpus.dedup.rounds import METHODS
+from orchestrator.corpus.document import Document
+from orchestrator.corpus.shingles import folded_words, shingles
+from orchestrator.corpus.tables import to_table
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH
 
@@ -21,7 +31,8 @@ ALPHABETS = {
 
 
 def bands(text, seed=0):
-    return set(MinHash("minhash", MinHashSettings(), Context(seed=seed)).hashes(text, None)[0])
+    keys = MinHash("minhash", MinHashSettings(), Context(seed=seed)).hashes(text, None)[0]
+    return {keys[start : start + 16] for start in range(0, len(keys), 16)}
 
 
 def random_words(draw, count, script="latin"):
@@ -31,7 +42,6 @@ def random_words(draw, count, script="latin"):
 @pytest.mark.parametrize("script", ALPHABETS)
 def test_minhash_follows_its_curve(script):
     draw, space, pairs = random.Random(script), "" if script in ("han", "thai") else " ", 150
-    method = MinHash("minhash", MinHashSettings(), Context())
     for changed in (2, 4, 7, 10, 14, 20):
         matches = expected = variance = 0
         for _ in range(pairs):
@@ -42,15 +52,51 @@ def test_minhash_follows_its_curve(script):
             a, b = ({tuple(words[start : start + 5]) for start in range(196)} for words in (first, second))
             chance = 1 - (1 - (len(a & b) / len(a | b)) ** 8) ** 14
             expected, variance = expected + chance, variance + chance * (1 - chance)
-            matches += (method.hashes(space.join(first), None)[0] == method.hashes(space.join(second), None)[0]).any()
+            matches += bool(bands(space.join(first)) & bands(space.join(second)))
         assert abs(matches - expected) <= 3 * variance**0.5 + 1, (changed, matches, expected)
 
 
-def test_minhash_ignores_case_marks_and_numbers_but_not_vowel_signs_or_the_seed():
-    assert bands("Één café, 12 jaar oud: ΝΑΊ hoor!") == bands("een  CAFE 3456\njaar oud ναι hoor")
+def test_minhash_ignores_case_punctuation_and_optional_marks_but_not_vowel_signs_or_the_seed():
+    assert bands("Één café, 12 jaar oud: ΝΑΊ hoor!") == bands("e\u0301én  CAFÉ 12\njaar oud ναί hoor")
     assert bands("كَتَبَ الوَلَدُ") == bands("كتب الولد")
     assert not bands("किताब") & bands("कतब")
     assert not bands(ENGLISH) & bands(ENGLISH, seed=1)
+
+
+def test_normalising_does_not_make_different_texts_alike(corpus):
+    draw = random.Random(0)
+    rows = ["".join(f"\n{month} {draw.randrange(999)} {draw.random():.2f}" for month in range(12)) for _ in range(2)]
+    texts = [f"Rainfall and sunshine by month{table}" for table in rows]
+    texts += ["Der Zug fährt um 8 Uhr", "Der Zug fährt um 17 Uhr", "x = a + b", "x = a - b", "-5 °C", "5 °C"]
+    texts += ["Tôi mua dưa", "Tôi mua dừa", "Él sí", "El si", "Это мой", "Это мои"]
+    assert corpus(texts, dedup=["exact", "minhash"]).texts == texts
+
+
+def test_short_texts_whose_runs_agree_in_32_bits_share_no_band():
+    words = [f"w{number}" for number in range(400_000)]
+    low = shingles(folded_words(code_points(" ".join(words)), loose_folding())[0], 1).astype(np.uint32)
+    order = np.argsort(low)
+    twins = np.flatnonzero(np.diff(low[order]) == 0)
+    assert len(twins)
+    for index in twins:
+        assert not bands(words[order[index]]) & bands(words[order[index + 1]])
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_both_halves_of_a_key_depend_on_the_text(name):
+    method = METHODS[name](name, getattr(Dedup.model_validate(name), name), Context())
+    keys = method.keys(to_table([Document("", ENGLISH, "http://a/"), Document("", DUTCH, "http://b/")]), 0)
+    assert len({*keys.key.tolist(), *keys.check.tolist()}) == 2 * len(keys.key) >= 4
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.integers(0, 2), st.integers(0, 2)), max_size=20))
+def test_keys_match_only_if_both_halves_do(halves):
+    key, check = np.array(halves, np.uint64).reshape(-1, 2).T
+    keys = Keys(key, check, np.arange(len(halves)), np.zeros(len(halves), np.uint32))
+    found = Method("exact", None, Context()).judge(keys).to_pylist()
+    expected = {index: halves.index(pair) for index, pair in enumerate(halves) if halves.index(pair) < index}
+    assert {row["position"]: row["original"] for row in found} == expected
 
 
 def test_short_and_wordless_texts_are_not_copies_of_each_other(corpus):

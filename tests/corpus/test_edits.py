@@ -1,6 +1,8 @@
 import gzip
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, edited, real_texts, rule_that_drops, write_jsonl
@@ -14,6 +16,15 @@ from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, edited, real_texts, ru
         ("Bel +31 (0)20 123 4567 of 06-12345678.", "Bel <phone> of <phone>."),
         ("Call (212) 555-0142, 1-800-555-0199 or 01 23 45 67 89", "Call <phone>, <phone> or <phone>"),
         ("From 93.184.216.34:80, 1.1.1.1 and 2606:4700::1111.", "From <ip>:80, <ip> and <ip>."),
+        ("Het IP-adres is 4.2.1.3.", "Het IP-adres is <ip>."),
+        ("Op NL91 ABNA 0417 1643 00 EN NL91ABNA0417164300 t.n.v. Jan", "Op <iban> EN <iban> t.n.v. Jan"),
+        ("BE68 5390 0754 7034 DE89 3704 0044 0532 0130 00", "<iban> <iban>"),
+        ("fr14\u00a02004\u00a01010\u00a00505\u00a00001\u00a03m02\u00a0606, merci", "<iban>, merci"),
+        ("账号GB82WEST12345698765432。", "账号<iban>。"),
+        (
+            "Card 4111 1111 1111 1111 12/27, 5555555555554444 or 3782-822463-10005.",
+            "Card <card> 12/27, <card> or <card>.",
+        ),
     ],
 )
 def test_personal_data_is_masked(text, masked):
@@ -26,10 +37,21 @@ def test_personal_data_is_masked(text, masked):
         "On 01.02.2024 10:30 and 2024-02-01 it cost 1 000 000 000 or 1,234,567,890 in 1990-2000.",
         "ISBN 978-0-306-40615-7, version 1.2.3.4.5, at 127.0.0.1, 192.168.1.1 and 999.1.1.1, pi 3.0141592653",
         "Ask @user about std::vector at 12:30:45, a +3.5% rise",
+        "Zie paragraaf 4.2.1.3 en 4.2.1.4, Abschnitt 12.1.10.2, § 45.2.1.3, 第3.1.2.1节 and version 2.6.32.5.",
+        "Order GB83WEST12345698765432 or 4111 1111 1111 1112, in the years 2001 2002 2003 2005",
     ],
 )
 def test_what_only_looks_like_personal_data_stays(text):
     assert edited(text, "mask_personal_data") == text
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.from_regex(r"([A-Z]{4}[0-9]{10}|[0-9]{12,26})", fullmatch=True), st.sampled_from(["", " "]))
+def test_every_iban_with_a_valid_checksum_is_masked_whole(account, gap):
+    digits = "".join(str(int(character, 36)) for character in f"{account}NL00")
+    number = f"NL{98 - int(digits) % 97:02d}{account}"
+    written = gap.join(number[start : start + 4] for start in range(0, len(number), 4))
+    assert edited(f"Naar {written} graag.", "mask_personal_data") == "Naar <iban> graag."
 
 
 def test_masks_can_be_chosen_or_left_out():

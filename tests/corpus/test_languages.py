@@ -4,7 +4,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from orchestrator.corpus.identifiers import code_of_label, identify_with_cld2
+from orchestrator.corpus.identifiers import code_of_label, guess_with_cld2
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, lid176, real_texts, rule_that_drops
 
@@ -42,17 +42,18 @@ def test_only_wanted_languages_are_kept(model):
 
 def test_a_threshold_can_differ_by_language():
     mixed = f"{DUTCH}\n{ENGLISH}"
-    assert rule_that_drops(mixed, languages=["nl"]) == "language.min_score"
+    assert rule_that_drops(mixed, languages=["nl"], web=True) == "language.min_score"
     assert rule_that_drops(mixed, {"language": {"min_score_of": {"nl": 0.5}}}, languages=["nl"]) is None
+    assert rule_that_drops(mixed, {"language": {"min_score": 0.9}}, languages=["nl"]) == "language.min_score"
 
 
 @pytest.mark.parametrize("character", ["\x00", "\x07", "\x7f", "\x9f", "\ufdd0", "\uffff", "\U0001fffe"])
 def test_characters_that_cld2_refuses(character):
-    assert identify_with_cld2(DUTCH.replace(",", character)).language == "nl"
+    assert guess_with_cld2(DUTCH.replace(",", character))[0].language == "nl"
 
 
 def test_a_long_text_is_not_judged_by_its_start():
-    assert identify_with_cld2(ENGLISH * 10 + DUTCH * 50).language == "nl"
+    assert guess_with_cld2(ENGLISH * 10 + DUTCH * 50)[0].language == "nl"
 
 
 def test_labels_become_iso_codes():
@@ -84,6 +85,8 @@ def test_a_language_that_the_model_lacks_is_refused():
     with pytest.raises(InputError, match="no label for 'nld'; did you mean 'nl'") as raised:
         cleaner(language_model=str(lid176()), languages=["en", "nld"])(DUTCH)
     assert raised.value.key == "corpus.languages.1"
+    with pytest.raises(InputError, match="no label for 'pap'; use a model that has it"):
+        cleaner(language_model=str(lid176()), languages=["pap"])(DUTCH)
 
 
 def test_oscar_trims_the_ends_only_and_annotates(model):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.corpus.filters.gopher_repetition import _ngram_characters
+from orchestrator.corpus.filters.gopher_repetition import ngram_characters
 from orchestrator.corpus.sentences import sentence_starts
 from orchestrator.corpus.words import split_words
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, edited, real_texts, rule_that_drops
@@ -40,14 +40,14 @@ def test_the_ngram_kernel_matches_plain_python(words, n):
     hashes, lengths, _ = split_words(" ".join(words))
     grams = [" ".join(words[start : start + n]) for start in range(len(words) - n + 1)]
     top, count = Counter(grams).most_common(1)[0] if grams else ("", 0)
-    assert _ngram_characters(hashes, lengths, n, True) == len(top) * count
+    assert ngram_characters(hashes, lengths, n, True) == len(top) * count
     seen, start, repeated = set(), 0, 0
     while start < len(grams):
         repeats = grams[start] in seen
         seen.add(grams[start])
         repeated += repeats * (len(grams[start]) - n + 1)
         start += n if repeats else 1
-    assert _ngram_characters(hashes, lengths, n, False) == repeated
+    assert ngram_characters(hashes, lengths, n, False) == repeated
 
 
 @pytest.mark.parametrize(

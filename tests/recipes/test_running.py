@@ -61,10 +61,6 @@ def test_from_scratch(shrunk, name):
     assert_loads_with_equal_logits(shrunk(name))
 
 
-def test_a_filter_that_lacks_its_input_is_skipped_with_a_warning(shrunk):
-    assert any("set corpus.filters.0.quality_classifier.trusted" in note for note in shrunk("gpt3").notes)
-
-
 @pytest.mark.parametrize(
     ("name", "start", "text"), [("biobert", "bert", "en-biomedical"), ("chinese-bert-wwm", "mbert", "zh-wikipedia")]
 )

@@ -28,10 +28,17 @@ class Contamination(Method):
     reason = "contaminated"
     finds_copies = False
 
-    def hashes(self, text: str, url: str | None) -> tuple[np.ndarray, np.ndarray]:
-        runs = _runs(text, self.settings)
-        matches = np.flatnonzero(are_among(runs, self.context.once(_load, self.settings)))
-        return runs[matches], matches
+    def hashes(self, text: str, url: str | None) -> tuple[bytes, list[int]]:
+        known, known_halves = self.context.once(_load, self.settings)
+        words, _, _, checks = folded_words(code_points(text), case_folding(SKIP))
+        runs = shingles(words, self.settings.words)
+        matches = np.flatnonzero(are_among(runs, known_halves))
+        if not len(matches):
+            return b"", []
+        # Only the few runs whose first half is known are looked up in full.
+        keys = _whole(runs[matches], shingles(checks, self.settings.words)[matches])
+        confirmed = are_among(keys, known)
+        return keys[confirmed].tobytes(), matches[confirmed].tolist()
 
     def judge_shard(self, keys: Keys) -> tuple[Keys, pa.Table]:
         # One document more than the limit proves a stock phrase, so the rest need not travel.
@@ -45,7 +52,7 @@ class Contamination(Method):
 
     def cut(self, document: Document, parts: list[int]) -> str:
         text, margin = document.text, self.settings.margin
-        _, starts, ends = folded_words(code_points(text), case_folding(SKIP))
+        _, starts, ends, _ = folded_words(code_points(text), case_folding(SKIP))
         resumes = [0, *(int(ends[part + self.settings.words - 1]) + margin for part in parts)]
         stops = [*(int(starts[part]) - margin for part in parts), len(text)]
         pieces = [text[start:stop].strip() for start, stop in zip(resumes, stops, strict=True) if start < stop]
@@ -61,16 +68,24 @@ def _rank_documents(keys: Keys) -> tuple[Keys, np.ndarray, np.ndarray]:
     return keys, changes - changes[firsts] + 1, firsts
 
 
+def _whole(keys: np.ndarray, checks: np.ndarray) -> np.ndarray:
+    """Keys of 16 bytes, which can be sorted and searched."""
+    return np.column_stack([keys, checks]).view("S16").ravel()
+
+
 def _runs(text: str, settings: Decontaminate) -> np.ndarray:
-    return shingles(folded_words(code_points(text), case_folding(SKIP))[0], settings.words)
+    words, _, _, checks = folded_words(code_points(text), case_folding(SKIP))
+    return _whole(shingles(words, settings.words), shingles(checks, settings.words))
 
 
-def _load(settings: Decontaminate, context: Context) -> np.ndarray:
+def _load(settings: Decontaminate, context: Context) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted keys of the evaluation files, and their sorted first halves."""
     files = context.files(settings.against)
     runs = [found for given in files for text in _texts_of(given) if len(found := _runs(text, settings))]
     if not runs:
         raise files[0].error(f"no text in the evaluation files has {settings.words} words, so nothing could match")
-    return np.unique(np.concatenate(runs))
+    known = np.unique(np.concatenate(runs))
+    return known, np.sort(known.view(np.uint64)[0::2])
 
 
 def _texts_of(given: Input) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from urllib.parse import urlsplit
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_128_digest
 
 from orchestrator.corpus.dedup.method import Method
 
@@ -12,13 +12,13 @@ _TRACKING = ("utm_", "fbclid=", "gclid=")
 
 
 class Exact(Method):
-    def hashes(self, text: str, url: str | None) -> tuple[list[int], list[int]]:
-        return [xxh3_64_intdigest(text.encode())], [0]
+    def hashes(self, text: str, url: str | None) -> tuple[bytes, list[int]]:
+        return xxh3_128_digest(text.encode()), [0]
 
 
 class Url(Method):
-    def hashes(self, text: str, url: str | None) -> tuple[list[int], list[int]]:
-        return ([xxh3_64_intdigest(_page_of(url).encode())], [0]) if url else ([], [])
+    def hashes(self, text: str, url: str | None) -> tuple[bytes, list[int]]:
+        return (xxh3_128_digest(_page_of(url).encode()), [0]) if url else (b"", [])
 
 
 def _page_of(url: str) -> str:

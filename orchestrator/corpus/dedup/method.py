@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -27,9 +28,10 @@ class Removal(NamedTuple):
 
 
 class Keys(NamedTuple):
-    """Hashes of whole documents or of their parts."""
+    """128-bit hashes of whole documents or of their parts. `key` and `check` are the two halves."""
 
     key: np.ndarray
+    check: np.ndarray
     position: np.ndarray
     part: np.ndarray
 
@@ -47,8 +49,10 @@ class Keys(NamedTuple):
         is_first[1:] = keys.key[1:] != keys.key[:-1]
         # Most keys are alone, and need not take part in the slower sort.
         shared = np.flatnonzero(~is_first | np.append(~is_first[1:], False)[: len(is_first)])
-        order = shared[np.lexsort((keys.part[shared], keys.position[shared], keys.key[shared]))]
-        keys.position[shared], keys.part[shared] = keys.position[order], keys.part[order]
+        order = shared[np.lexsort((keys.part[shared], keys.position[shared], keys.check[shared], keys.key[shared]))]
+        for column in (keys.check, keys.position, keys.part):
+            column[shared] = column[order]
+        is_first[1:] |= keys.check[1:] != keys.check[:-1]
         return keys, np.maximum.accumulate(np.where(is_first, np.arange(len(is_first)), 0))
 
 
@@ -57,7 +61,7 @@ def verdicts(keys: Keys, originals: np.ndarray) -> pa.Table:
 
 
 def no_verdicts() -> pa.Table:
-    return verdicts(Keys(*np.empty((3, 0), np.int64)), np.empty(0, np.int64))
+    return verdicts(Keys(*np.empty((4, 0), np.int64)), np.empty(0, np.int64))
 
 
 @dataclass
@@ -73,8 +77,8 @@ class Method:
     def reason(self) -> str:
         return f"duplicate.{self.name}"
 
-    def hashes(self, text: str, url: str | None) -> tuple[Sequence[int] | np.ndarray, Sequence[int] | np.ndarray]:
-        """The 64-bit keys of a document, and for each the number of the part that it stands for."""
+    def hashes(self, text: str, url: str | None) -> tuple[bytes, Sequence[int]]:
+        """The keys of a document, 16 bytes each, and for each the number of the part that it stands for."""
         raise NotImplementedError
 
     def cut(self, document: Document, parts: list[int]) -> str:
@@ -103,13 +107,14 @@ class Method:
         return Removal(rest, len(edited), dropped, originals)
 
     def keys(self, table: pa.Table, shard: int) -> Keys:
-        keys, parts = [np.empty(0, np.uint64)], [np.empty(0, np.uint32)]
+        keys, parts, counts = bytearray(), array("I"), []
         for text, url in _texts(table):
             hashes, numbers = self.hashes(text, url)
-            keys.append(np.asarray(hashes, np.uint64))
-            parts.append(np.asarray(numbers, np.uint32))
-        positions = table["row"].to_numpy().astype(np.int64) + (shard << 32)
-        return Keys(np.concatenate(keys), np.repeat(positions, list(map(len, keys[1:]))), np.concatenate(parts))
+            keys += hashes
+            parts.extend(numbers)
+            counts.append(len(numbers))
+        halves, positions = np.frombuffer(keys, np.uint64), table["row"].to_numpy().astype(np.int64) + (shard << 32)
+        return Keys(halves[0::2], halves[1::2], np.repeat(positions, counts), np.asarray(parts, np.uint32))
 
     def judge_shard(self, keys: Keys) -> tuple[Keys, pa.Table]:
         """The keys that other shards must see, and the verdicts that this one can reach alone.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from itertools import pairwise
 
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_128_digest
 
 from orchestrator.corpus.dedup.method import Method
 from orchestrator.corpus.document import Document
@@ -20,10 +20,10 @@ class Lines(Method):
     def split(self, text: str) -> list[str]:
         return text.split("\n")
 
-    def hashes(self, text: str, url: str | None) -> tuple[list[int], list[int]]:
+    def hashes(self, text: str, url: str | None) -> tuple[bytes, list[int]]:
         pieces = [piece.strip() for piece in self.split(text)]
         numbers = [number for number, piece in enumerate(pieces) if piece]
-        return [xxh3_64_intdigest(pieces[number].encode()) for number in numbers], numbers
+        return b"".join([xxh3_128_digest(pieces[number].encode()) for number in numbers]), numbers
 
     def cut(self, document: Document, parts: list[int]) -> str:
         gone = set(parts)
@@ -39,11 +39,12 @@ class Paragraphs(Lines):
 
 
 class Spans(Method):
-    def hashes(self, text: str, url: str | None) -> tuple[list[int], range]:
+    def hashes(self, text: str, url: str | None) -> tuple[bytes, range]:
         sentences = [" ".join(sentence.lower().split()) for line in text.split("\n") for sentence in _sentences(line)]
         width = self.settings.sentences
         starts = range(len(sentences) - width + 1)
-        return [xxh3_64_intdigest(" ".join(sentences[start : start + width]).encode()) for start in starts], starts
+        keys = [xxh3_128_digest(" ".join(sentences[start : start + width]).encode()) for start in starts]
+        return b"".join(keys), starts
 
     def cut(self, document: Document, parts: list[int]) -> str:
         gone = {start + offset for start in parts for offset in range(self.settings.sentences)}

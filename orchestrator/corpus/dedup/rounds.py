@@ -41,13 +41,14 @@ class Rounds:
     earlier: list[Piece]
     """The shards of earlier corpora. They have the lowest numbers, so their text always survives."""
     shards: int
+    fields: list[str]
     history: list[Done] = field(default_factory=list)
     _ledgers: dict[int, list[StoredFile]] = field(default_factory=lambda: defaultdict(list))
 
     def handover(self, number: int) -> Handover:
         """For the pass that ends round `number`. Filtering is round 0."""
         following = self.methods[number] if number < len(self.methods) else None
-        return Handover(number, self.shards, following, not (following or self.corpus.shuffle_lines))
+        return Handover(number, self.shards, following, not (following or self.corpus.shuffle_lines), self.fields)
 
     def run(self, filtered: dict[int, Done]) -> dict[int, Done]:
         """Returns the last pass of each shard that still has documents."""

@@ -30,9 +30,9 @@ def apply(document: Document, settings: GopherRepetition, context: Context) -> I
     yield at_most("max_repeated_line_characters", characters / size, settings.max_repeated_line_characters)
     hashes, lengths, _ = document.words
     for n, limit in sorted(settings.max_top_ngram.items()):
-        yield at_most(f"max_top_ngram.{n}", _ngram_characters(hashes, lengths, n, True) / size, limit)
+        yield at_most(f"max_top_ngram.{n}", ngram_characters(hashes, lengths, n, True) / size, limit)
     for n, limit in sorted(settings.max_repeated_ngrams.items()):
-        if not (characters := _ngram_characters(hashes, lengths, n, False)):
+        if not (characters := ngram_characters(hashes, lengths, n, False)):
             break  # No longer run can repeat either.
         yield at_most(f"max_repeated_ngrams.{n}", characters / size, limit)
 
@@ -44,7 +44,7 @@ def repeats(pieces: list[str]) -> tuple[int, int]:
 
 
 @njit(cache=True)
-def _ngram_characters(hashes: np.ndarray, lengths: np.ndarray, n: int, top_only: bool) -> int:
+def ngram_characters(hashes: np.ndarray, lengths: np.ndarray, n: int, top_only: bool) -> int:
     """The characters in all uses of the commonest n-gram, or else in n-grams that repeat one before them."""
     bits = 4
     while 1 << bits < 2 * len(hashes):

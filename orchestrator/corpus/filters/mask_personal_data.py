@@ -1,22 +1,22 @@
-"""Replaces e-mail addresses, phone numbers and public IP addresses. Names and street addresses stay."""
+"""Replaces e-mail addresses, phone numbers, public IP addresses, IBANs and card numbers. Names and streets stay."""
 
 from __future__ import annotations
 
-import ipaddress
 import re
 
 from orchestrator.config.edits import MaskPersonalData
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
-from orchestrator.corpus.patterns import EMAIL, replace_phone_numbers
-
-_IP = re.compile(
-    r"(?<![A-Za-z0-9_])(?<![0-9]\.)"
-    r"(?:[0-9]{1,3}(?:\.[0-9]{1,3}){3}|[23][0-9a-fA-F]{3}(?::[0-9a-fA-F]{0,4}){1,6}:[0-9a-fA-F]{1,4})"
-    r"(?![A-Za-z0-9_]|\.[0-9])"
+from orchestrator.corpus.patterns import EMAIL
+from orchestrator.corpus.personal_numbers import (
+    replace_cards,
+    replace_ibans,
+    replace_ip_addresses,
+    replace_phone_numbers,
 )
+
 # Most lines hold nothing to mask, and this finds the others far faster than the patterns would.
-_SUSPECT = re.compile(r"[0-9][0-9 ()./:a-fA-F-]{5}[0-9 ()./:a-fA-F-]*[0-9a-fA-F]")
+_SUSPECT = re.compile(r"[0-9][0-9 \u00a0\u202f()./:a-fA-F-]{5,}[0-9a-fA-F]")
 
 
 def apply(document: Document, settings: MaskPersonalData, context: Context) -> None:
@@ -28,18 +28,15 @@ def mask(text: str, settings: MaskPersonalData) -> str:
 
 
 def _mask_line(line: str, settings: MaskPersonalData) -> str:
-    email, phone, ip = settings.email, settings.phone, settings.ip
-    if email is not None and "@" in line:
+    if (email := settings.email) is not None and "@" in line:
         line = EMAIL.sub(lambda _: email, line)
-    if not _SUSPECT.search(line):
-        return line
-    if ip is not None:
-        line = _IP.sub(lambda match: ip if _is_public(match[0]) else match[0], line)
-    return line if phone is None else replace_phone_numbers(line, phone)
-
-
-def _is_public(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_global
-    except ValueError:
-        return False
+    if _SUSPECT.search(line):
+        # Numbers with a checksum go first, since a part of one can look like a phone number.
+        for replace, replacement in (
+            (replace_ibans, settings.iban),
+            (replace_cards, settings.card),
+            (replace_ip_addresses, settings.ip),
+            (replace_phone_numbers, settings.phone),
+        ):
+            line = line if replacement is None else replace(line, replacement)
+    return line

@@ -16,7 +16,7 @@ from orchestrator.corpus.shingles import are_among, folded_words, shingles
 
 
 def apply(document: Document, settings: Blocklist, context: Context) -> Iterator[Check]:
-    words, starts, ends = folded_words(code_points(document.text), case_folding(BREAK))
+    words, starts, ends, _ = folded_words(code_points(document.text), case_folding(BREAK))
     for length, phrases in context.once(_load, settings).items():
         for start in np.flatnonzero(are_among(shingles(words, length), phrases)):
             yield Check("listed", False, document.text[starts[start] : ends[start + length - 1]])
