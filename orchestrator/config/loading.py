@@ -12,10 +12,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from orchestrator.config import yaml_reader
-from orchestrator.config.conflicts import ALTERNATIVES, find_conflicts
+from orchestrator.config.conflicts import ALTERNATIVES, Conflict, find_conflicts
 from orchestrator.config.origins import Origins
 from orchestrator.config.schema import Config
 from orchestrator.config.section import did_you_mean
+from orchestrator.config.unused import unused_settings
 from orchestrator.errors import InputError
 from orchestrator.store.filesystem import absolute, is_local
 from orchestrator.store.inputs import open_input
@@ -80,6 +81,7 @@ class Layers:
             except InputError as error:
                 raise InputError(f"{shown}:{document.lines.get('extends', 1)}: extends: {error}") from None
         self._merge(self.data, document.value, "")
+        self.origins.layer += 1
         self.origins.places |= {key: f"{shown}:{line}" for key, line in document.lines.items()}
 
     def add_override(self, override: str) -> None:
@@ -116,6 +118,7 @@ class Layers:
             for key in set(alternatives) - set(layer):
                 target.pop(key, None)
         for key, value in layer.items():
+            self.origins.layers[f"{prefix}.{key}".lstrip(".")] = self.origins.layer
             if value is None:
                 target.pop(key, None)
             elif isinstance(value, Mapping):
@@ -175,7 +178,8 @@ def read_config(url: str, shown: str) -> str:
     return yaml_reader.decode(data, shown)
 
 
-def validate(layers: Layers) -> Config:
+def validate(layers: Layers, is_final: bool = True) -> Config:
+    """A config that is not final, such as a study's base, may have settings that only its variants use."""
     config, wrong = None, []
     try:
         config = Config.model_validate(layers.data)
@@ -185,7 +189,12 @@ def validate(layers: Layers) -> Config:
         with suppress(ValidationError):
             config = Config.model_validate(_without(layers.data, {key for key, _ in wrong}, ""))
     doubtful = [key for key, _ in wrong]
-    for conflict in find_conflicts(config) if config else ():
+    unused = [
+        Conflict(key, f"has no effect, since {reason}. Remove it", causes)
+        for key, reason, causes in (unused_settings(config) if config and is_final else ())
+        if not layers.origins.is_overruled(key, causes)
+    ]
+    for conflict in [*find_conflicts(config), *unused] if config else ():
         if not any(_related(key, other) for key in (conflict.key, *conflict.rests_on) for other in doubtful):
             wrong.append((conflict.key, conflict.message))
     problems = list(dict.fromkeys(layers.problems + [layers.origins.blame(key, message) for key, message in wrong]))

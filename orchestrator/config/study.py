@@ -127,6 +127,7 @@ def read_study(name: str, overrides: Iterable[str] | None = None) -> StudyFile:
 def derive(config: Config, changes: Mapping[str, Any], places: Mapping[str, str]) -> Config:
     """`config` with dotted keys set, at `places`. A `*` in a key stands for every entry of `corpus.sources`."""
     layers = Layers(copy.deepcopy(config._origins))
+    layers.origins.layer += 1
     layers.data = config.model_dump(exclude_unset=True) | {"store": config.store}
     count = len(config.corpus.sources) if config.corpus else 0
     for key, value in changes.items():
@@ -151,6 +152,7 @@ def _load_base(base: Any, overrides: list[str], origins: Origins, within: tuple[
     layers.origins.file = layers.origins.file or origins.file
     for key, value in written.items():
         layers.set(key, value, origins.places.get(f"base.{key}", origins.file))
+    layers.origins.layer += 1
     for override in overrides:
         layers.add_override(override)
-    return validate(layers)
+    return validate(layers, is_final=False)
