@@ -20,7 +20,7 @@ from orchestrator.cli import (
     submit,
     sweep,
 )
-from orchestrator.errors import OrchestratorError, StoppedError
+from orchestrator.errors import DamagedError, OrchestratorError, StoppedError
 from orchestrator.steps.stopping import interruptible
 from orchestrator.store.filesystem import without_secrets
 
@@ -57,5 +57,7 @@ def main() -> None:
         print(without_secrets(f"{error}. The same command resumes the run."), file=sys.stderr)
         sys.exit(error.exit_status)
     except OrchestratorError as error:
-        print(without_secrets(f"error: {error}"), file=sys.stderr)
+        in_a_step = isinstance(error, DamagedError) and error.url and "/checkpoints/" not in error.url
+        remedy = ". `orchestrator run CONFIG --repair`, with the config that made it, builds it again"
+        print(without_secrets(f"error: {error}{remedy if in_a_step else ''}"), file=sys.stderr)
         sys.exit(error.exit_status)

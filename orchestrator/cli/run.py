@@ -13,6 +13,9 @@ from orchestrator.errors import InputError, StoppedError
 Restart = Annotated[
     bool, typer.Option("--restart", help="Give up an unfinished run's lock, and its training if need be.")
 ]
+Repair = Annotated[
+    bool, typer.Option("--repair", help="Check every file of the finished stages, and build damaged ones again.")
+]
 StoredCorpus = Annotated[
     bool, typer.Option("--stored-corpus", help="Refuse to build a corpus, as on machines whose GPUs would idle.")
 ]
@@ -23,6 +26,7 @@ def run(
     overrides: Overrides = None,
     until: Until = None,
     restart: Restart = False,
+    repair: Repair = False,
     stored_corpus: StoredCorpus = False,
     as_json: Json = False,
 ) -> None:
@@ -34,7 +38,7 @@ def run(
         from orchestrator.cli.summary import summarise
         from orchestrator.pipeline.running import Run
 
-        invocation = Run(loaded, until, restart)
+        invocation = Run(loaded, until, restart, repair)
         if stored_corpus and any(planned.step.name == "corpus" for planned in invocation.plan.missing):
             raise InputError("this config's corpus is not in the store. Build it first, with --until corpus")
         result = drive(invocation)

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from orchestrator.config.pretrained import is_hub_name
+from orchestrator.export.privacy import WITHHELD, for_publishing
 from orchestrator.export.tables import Table, tables_of, title_of
 
 CARD = "README.md"
@@ -24,6 +25,7 @@ _LEAST_LANGUAGE_SHARE = 0.01
 
 
 def model_card(facts: Mapping[str, Any]) -> str:
+    facts = for_publishing(facts)
     task, recipe = _PIPELINES.get(facts.get("objective", {}).get("kind"), "feature-extraction"), facts["recipe"]
     origin = "Trained further" if (facts["model"] or {}).get("pretrained") else "Pretrained from scratch"
     following = f" Its config starts from the recipe of {_text(recipe['citation'])}." if recipe else ""
@@ -33,9 +35,11 @@ def model_card(facts: Mapping[str, Any]) -> str:
         f"---\n{yaml.safe_dump(_metadata(facts, task), sort_keys=False)}---",
         f"# {_text(title_of(facts))}",
         f"{origin} with orchestrator.{following} {_CHECKS[facts['export']['checked']]}",
+        *(f"**Warning:** {_text(warning)}." for warning in facts["warnings"]),
         f"```python\n{_usage(facts, task)}\n```",
         *map(_table, tables_of(facts)),
-        "## Config\n\nSaved as a file, this repeats the run under `orchestrator run`. Other keys have their defaults.",
+        "## Config",
+        f"With each {WITHHELD} filled in, this repeats the run under `orchestrator run`. Other keys are defaults.",
         f"{fence}yaml\n{config}{fence}",
     ]
     return "\n\n".join(parts) + "\n"

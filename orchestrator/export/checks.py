@@ -7,15 +7,10 @@ from typing import Any
 
 import psutil
 import torch
-import transformers
 
 from orchestrator.checkpoints.model_folder import EXPORTED, exported_shapes
 from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
-from orchestrator.config.compatibility import OBJECTIVES_OF
 from orchestrator.errors import OrchestratorError
-from orchestrator.models.architectures import ARCHITECTURES
-from orchestrator.models.building import architecture_name
-from orchestrator.models.own import OWN_MODELS
 from orchestrator.store.folder import StoredFile, checksum
 from orchestrator.store.inputs import open_input
 from orchestrator.store.tensors import FLOAT_BYTES, read_header, view_tensors
@@ -36,19 +31,6 @@ def check_ids(tokenizer: Any, samples: list[dict[str, Any]]) -> None:
             raise OrchestratorError(
                 f"the exported tokenizer gives other ids than training saw for {sample['text']!r:.200}"
             )
-
-
-def for_examples(folder: str) -> Any:
-    """The export as a model that fills masks or continues text, or None where it does neither."""
-    config = transformers.AutoConfig.from_pretrained(folder)
-    if config.architectures[0] in OWN_MODELS:
-        return None
-    name = architecture_name(config.to_dict(), "model")
-    architecture = ARCHITECTURES[name]
-    headed = (architecture.model_class, architecture.sentence_head and architecture.sentence_head.model_class)
-    if OBJECTIVES_OF[name][0] not in ("mlm", "clm") or config.architectures[0] not in headed:
-        return None
-    return getattr(transformers, architecture.model_class).from_pretrained(folder)
 
 
 def check_logits(model: Any, probe: bytes, precision: str) -> float:

@@ -25,9 +25,7 @@ def build(job: Job) -> dict[str, Any]:
         job.progress.note(
             "export: the model is too large for one worker, so tensor checksums were compared, not logits"
         )
-    card = model_card(facts_of(job.config.run_url) | {"export": summary})
-    # Past the manifest, because the `report` stage adds the scores, which come later.
-    Folder(job.output.url, job.output.fence).write(CARD, card.encode())
+    job.output.write(CARD, model_card(facts_of(job.config.run_url) | {"export": summary}).encode())
     return summary
 
 
@@ -35,7 +33,7 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
     with heavy_imports():
         import transformers
 
-        from orchestrator.export import checks, examples
+        from orchestrator.export import checks
         from orchestrator.models.loading import load_export
 
     train, tokens = needs
@@ -52,13 +50,10 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
     with downloaded(output.written, with_weights=loads) as scratch:
         tokenizer = transformers.AutoTokenizer.from_pretrained(scratch)
         checks.check_ids(tokenizer, samples)
-        summary: dict[str, Any] = {"checked": "logits" if loads else "checksums", "examples": []}
+        summary: dict[str, Any] = {"checked": "logits" if loads else "checksums"}
         if loads:
             model = load_export(scratch)
             summary["logit_difference"] = checks.check_logits(model, train.files[PROBE].read(), facts["precision"])
-            del model
-            if model := checks.for_examples(scratch):
-                summary["examples"] = examples.try_out(model, tokenizer, samples)
         else:
             checks.check_checksums(checkpoint, output.written)
     return summary

@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from orchestrator.checkpoints.catalog import MODEL_FILES
 from orchestrator.config.schema import Config
+from orchestrator.config.unused import unused_settings
 from orchestrator.steps.lock import Lock, step_url
 from orchestrator.steps.result import Result
 from orchestrator.steps.step import STAGES
@@ -29,6 +30,7 @@ _MASKING = ("masking", "unit", "mask_rate", "sentence_task", "input_format")
 _UNMASKED = ("clm", "both_ways", "reasoning")
 _COMPUTE = ("steps", "tokens", "flops", "workers", "device", "zero_stage", "precision", "non_finite_steps")
 _LOSSES = ("loss", "validation_loss", "unigram_loss", "bits_per_byte")
+_LEAST_GAIN = 0.01
 
 
 def urls_of(run: str, lock: Lock) -> dict[str, str]:
@@ -61,6 +63,7 @@ def facts_of(run: str) -> dict[str, Any]:
         "tokenizer": _tokenizer(settings["tokenizer"], done["tokenizer"]) if "tokenizer" in done else None,
         "model": _model(config, urls, done) if {"train", "pretrained"} & set(done) else None,
         **(_training(config, settings["train"], done["train"], Folder(urls["train"])) if "train" in done else {}),
+        "warnings": warnings_of(done.get("train", {})),
         "export": done.get("export") or None,
         "scores": done.get("evaluate") or None,
         "baseline": (config.get("evaluate") or {}).get("baseline"),
@@ -69,6 +72,17 @@ def facts_of(run: str) -> dict[str, Any]:
         "reasons": config.get("reasons", {}),
         "config": _reproducing(config),
     }
+
+
+def warnings_of(train: Mapping[str, Any]) -> list[str]:
+    """What a user must know of a finished training, from its summary, before relying on the model."""
+    loss, unigram = train.get("validation_loss"), train.get("unigram_loss")
+    if loss is None or unigram is None or loss < (1 - _LEAST_GAIN) * unigram:
+        return []
+    return [
+        f"The model has learnt no context: its validation loss of {loss:.2f} is not clearly below the {unigram:.2f} of "
+        "guessing each token by its frequency. It needs more steps, or another learning rate"
+    ]
 
 
 def thinned_metrics(training: Folder, most: int) -> list[Line]:
@@ -151,9 +165,13 @@ def _training(
 
 
 def _reproducing(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the defaults, and without what only says where this run is kept."""
+    """Without the defaults, what had no effect, and what only says where this run is kept."""
     try:
-        short = Config.model_validate(config).model_dump(mode="json", exclude_defaults=True)
+        whole = Config.model_validate(config)
     except ValidationError:  # A secret was taken out of it.
         short = dict(config)
+    else:
+        short = whole.model_dump(mode="json", exclude_defaults=True)
+        for section, _, key in (unused.key.partition(".") for unused in unused_settings(whole)):
+            short.get(section, {}).pop(key, None)
     return {key: value for key, value in short.items() if key not in ("name", "store", "published", "reasons")}

@@ -10,7 +10,7 @@ def export_step(train: Step, tokens: Step) -> Step:
         name="export",
         stage="export",
         kind="export",
-        version=1,
+        version=2,
         settings={},
         build="orchestrator.export.exporting:build",
         needs=(train, tokens),

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from orchestrator.config.pretrained import is_hub_name
+
 _TITLES = {
     "dedup": "Deduplication",
     "documents_in": "Documents read",
@@ -79,7 +81,7 @@ def _tables(facts: Mapping[str, Any]) -> Iterator[Table]:
 
 
 def _source(source: Mapping[str, Any]) -> str:
-    origin = source["kind"] if source["origin"] is True else f"{source['kind']} {show(source['origin'])}"
+    origin = source["kind"] if source["origin"] in (True, None) else f"{source['kind']} {show(source['origin'])}"
     return f"{source['name']}: {origin}" if source["name"] else origin
 
 
@@ -111,5 +113,7 @@ def title_of(facts: Mapping[str, Any]) -> str:
     if not model:
         return "A corpus"
     if model["pretrained"]:
-        return f"{model['pretrained']['source']}{', trained further' if 'train' in facts['stages'] else ''}"
+        name = model["pretrained"]["source"]
+        name = name if is_hub_name(name) else f"A pretrained {model['architecture'] or 'model'}"
+        return f"{name}{', trained further' if 'train' in facts['stages'] else ''}"
     return f"{model['architecture']}, size {model['size']}"

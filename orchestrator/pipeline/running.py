@@ -10,10 +10,11 @@ from typing import Any
 
 from orchestrator.config.compatibility import require_files
 from orchestrator.config.schema import Config
-from orchestrator.errors import InputError
+from orchestrator.errors import DamagedError, InputError
 from orchestrator.pipeline.building import build_step
 from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone
 from orchestrator.pipeline.preflight import check_cluster
+from orchestrator.pipeline.repair import find_damage, withdraw
 from orchestrator.pipeline.waves import build_side_by_side, waves
 from orchestrator.steps.job import Compute
 from orchestrator.steps.lock import Lock
@@ -47,8 +48,9 @@ def build_alone(config: Config, step: Step, compute: Compute, progress: Progress
 class Run:
     """One invocation of a config."""
 
-    def __init__(self, config: Config, until: str | None = None, restart: bool = False) -> None:
-        self.config, self.restart = config, restart
+    def __init__(self, config: Config, until: str | None = None, restart: bool = False, repair: bool = False) -> None:
+        """With `repair`, every file of the finished steps is checked first, and not only when a step reads it."""
+        self.config, self.restart, self._repair = config, restart, repair
         self.plan: Plan = make_plan(config, until, restart)
         self._seconds: dict[str, float] = defaultdict(float)
         self._built: set[str] = set()
@@ -62,6 +64,8 @@ class Run:
         """Returns what `run --json` prints. With nothing to build, it starts no cluster."""
         with blaming(self.config):
             self._check()
+            if self._repair and (damage := find_damage(self.plan)):
+                self._withdraw(damage, progress)
             for stage, planned in self.plan.stages.items():
                 if planned.result:
                     progress.stage_finished(stage, cached=True, seconds=0)
@@ -107,17 +111,34 @@ class Run:
     def _build_missing(
         self, folder: Folder, progress: Progress, cluster: Callable[[], AbstractContextManager[Compute]]
     ) -> None:
-        missing = self.plan.missing
         self.plan.lock(unfinished=True).write(folder)
         try:
             progress.begin("starting Ray")
             with cluster() as compute, interruptible():
                 check_cluster(self.plan, compute)
-                for wave in waves(missing):
-                    self._build_wave(wave, compute, progress)
+                self._build_waves(compute, progress)
         except InputError:
             self._final_lock().write(folder)  # The user will mend the input, and the next run must see that.
             raise
+
+    def _build_waves(self, compute: Compute, progress: Progress) -> None:
+        """A step that turns out to be damaged is built again, once."""
+        rebuilt: set[str] = set()
+        while missing := self.plan.missing:
+            try:
+                for wave in waves(missing):
+                    self._build_wave(wave, compute, progress)
+            except DamagedError as error:
+                damage = find_damage(self.plan, error.url) if error.url else {}
+                if not damage.keys() - rebuilt:
+                    raise
+                rebuilt |= damage.keys()
+                self._withdraw(damage, progress)
+
+    def _withdraw(self, damage: dict[str, DamagedError], progress: Progress) -> None:
+        self.plan = withdraw(self.plan, damage, lambda: make_plan(self.config, self.plan.until, self.restart))
+        for fault in damage.values():
+            progress.note(f"{fault}. It is built again")
 
     def _build_wave(self, wave: list[Planned], compute: Compute, progress: Progress) -> None:
         first, started = wave[0].step, time.monotonic()

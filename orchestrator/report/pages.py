@@ -1,4 +1,4 @@
-"""A report as its two files. The page has no script and loads nothing, and all text in it is escaped."""
+"""A report as its files. The page has no script and loads nothing, and all text in it is escaped."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import jinja2
 
-from orchestrator.export.card import config_text
+from orchestrator.export.card import config_text, model_card
 from orchestrator.export.tables import show, tables_of, title_of
 from orchestrator.report import charts, words
 from orchestrator.store.filesystem import redacted
@@ -15,6 +15,8 @@ from orchestrator.store.folder import to_json
 
 FORMAT = 1
 PAGE = "report.html"
+MODEL_CARD = "model-card.md"
+"""The export's card with the scores. Not README.md, which `report --output .` would overwrite."""
 
 
 def report_files(report: Mapping[str, Any]) -> dict[str, bytes]:
@@ -31,4 +33,5 @@ def report_files(report: Mapping[str, Any]) -> dict[str, bytes]:
         charts=charts, words=words, tables_of=tables_of, title_of=title_of, config_text=config_text
     )
     page = environment.get_template(f"{report['kind']}.html").render(report=report)
-    return {"report.json": to_json(report), PAGE: page.replace("\0", "\ufffd").encode(errors="replace")}
+    card = {MODEL_CARD: model_card(report).encode()} if report.get("export") else {}
+    return {"report.json": to_json(report), PAGE: page.replace("\0", "\ufffd").encode(errors="replace"), **card}

@@ -8,38 +8,55 @@ from typing import Any
 
 from orchestrator.config.recipes import recipes
 from orchestrator.errors import InputError
-from orchestrator.export.card import CARD, model_card
 from orchestrator.export.facts import facts_of, thinned_metrics, urls_of
 from orchestrator.report.pages import report_files
+from orchestrator.steps.importing import heavy_imports
 from orchestrator.steps.job import Job
 from orchestrator.steps.lock import Lock
 from orchestrator.steps.result import Result
 from orchestrator.store.folder import Folder
+from orchestrator.store.scratch import downloaded
+from orchestrator.tokenization.encoding import SAMPLES
 
 _POINTS, _EXAMPLES, _EXAMPLE_CHARACTERS = 300, 3, 400
 _CURVES = ("step", "tokens", "loss", "validation_loss", "unigram_loss", "tokens_per_second")
 
 
 def build(job: Job) -> dict[str, Any]:
-    report = report_of(job.config.run_url)
+    run, export = job.config.run_url, job.needs.get("export")
+    report = report_of(run)
+    # The examples are text from the corpus, so they are made here and not in the export, which is for publishing.
+    if export and export.summary["checked"] == "logits" and (tokens := Result.open(_urls(run)["tokens"])):
+        report["export"] |= {"examples": job.call("trying the model", _try_model, (export, tokens)).value}
     for name, content in report_files(report).items():
         job.output.write(name, content)
-    if export := job.needs.get("export"):
-        card = model_card(report).encode()
-        job.output.write(CARD, card)
-        if CARD not in export.files:  # An earlier release's manifest vouches for the card as it is.
-            Folder(export.url).write(CARD, card)
-    return {}
+    return {"examples": (report["export"] or {}).get("examples", [])}
+
+
+def _try_model(needs: tuple[Result, Result], output: Folder) -> list[dict[str, Any]]:
+    with heavy_imports():
+        from orchestrator.report.examples import examples_of
+
+    export, tokens = needs
+    with downloaded(export.files) as folder:
+        return examples_of(folder, json.loads(tokens.files[SAMPLES].read()))
+
+
+def _urls(run: str) -> dict[str, str]:
+    return urls_of(run, Lock.read(run))
 
 
 def report_of(run: str) -> dict[str, Any]:
     """As far as the run has come."""
-    urls = urls_of(run, Lock.read(run))
+    urls = _urls(run)
     if not urls:
         raise InputError(
             f"{run} is no run or study. Their addresses are <store>/runs/<name> and <store>/studies/<name>"
         )
     facts = facts_of(run)
+    if facts["export"]:
+        finished = Result.open(urls["report"]) if "report" in urls else None
+        facts["export"] = {"examples": []} | facts["export"] | (finished.summary if finished else {})
     corpus = Result.open(urls["corpus"]) if "corpus" in urls else None
     lines = thinned_metrics(Folder(urls["train"]), _POINTS) if "train" in urls else []
     return {

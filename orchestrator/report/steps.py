@@ -14,7 +14,7 @@ def report_step(config: Config, stages: Iterable[Step]) -> Step:
         name="report",
         stage="report",
         kind="report",
-        version=1,
+        version=2,
         settings={"reasons": config.reasons, "published": config.published and config.published.citation},
         build="orchestrator.report.runs:build",
         needs=tuple(step for step in stages if step.name in ("export", "evaluate")),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from orchestrator.errors import InputError
+from orchestrator.errors import DamagedError, InputError
 from orchestrator.store.folder import Folder, StoredFile
 
 MANIFEST = "manifest.json"
@@ -39,7 +39,10 @@ class Result:
     @classmethod
     def open(cls, url: str) -> Result | None:
         """The result at `url`, or None while it is unfinished."""
-        manifest = Folder(url).read_json(MANIFEST)
+        try:
+            manifest = Folder(url).read_json(MANIFEST)
+        except DamagedError as error:
+            raise DamagedError(f"{error}. Remove that file, and the step is built again") from None
         if manifest is None:
             return None
         check_format(f"{url}/{MANIFEST}", manifest.get("format"), MANIFEST_FORMAT)

@@ -19,9 +19,12 @@ from orchestrator.training.parts import Engine, Feed, Group, Journal, Objective,
 from orchestrator.training.state import State
 from orchestrator.training.timeline import Timeline
 
+# A loss this many times both the first step's and blind guessing's has diverged, unless it is a spike that passes.
+_DIVERGED_FACTOR, _LONGEST_SPIKE_STEPS = 1.5, 100
+
 
 def _advise_branching(finding: str) -> InputError:
-    remedy = "Branch off with train.continue_from, at a lower rate or with train.skip_steps"
+    remedy = "Lower it and pass --restart, or branch off with train.continue_from at a lower rate or with skip_steps"
     return InputError(f"{finding}. {remedy}", "train.learning_rate")
 
 
@@ -40,11 +43,13 @@ class Loop:
     validate: Callable[[int], dict[str, float]]
     state: State
     on_divergence: Callable[[str], Exception] = _advise_branching
+    chance_loss: float = math.inf
+    """The loss of guessing blindly. Without it, only a loss that is not finite counts as diverged."""
 
     def run(self) -> bool:
         """Trains from `state` on. Returns whether it reached the end, or else left as the driver asked."""
         train, state = self.train, self.state
-        skipped, bad_in_a_row, last_saved = set(train.skip_steps), 0, time.monotonic()
+        skipped, bad_in_a_row, high_in_a_row, last_saved = set(train.skip_steps), 0, 0, time.monotonic()
         for step, passes in self.journal.timed(prefetched(self._batches())):
             stretch, rate = self.timeline.at(step), self.timeline.learning_rate(step)
             own_loss, norm = (math.nan, None) if step in skipped else self._learn(step, passes, rate)
@@ -55,6 +60,8 @@ class Loop:
             state.step, state.tokens = step, state.tokens + stretch.tokens_per_step
             if norm is not None:
                 state.updates, bad_in_a_row = state.updates + 1, 0
+                state.first_loss = loss if state.first_loss is None else state.first_loss
+                high_in_a_row = high_in_a_row + 1 if loss > self._highest_sound_loss else 0
             elif step not in skipped:
                 state.non_finite_steps += 1
                 # In fp16 the gradient overflows by design, while the loss scale is finding its level.
@@ -67,6 +74,8 @@ class Loop:
             last = step == self.timeline.steps
             scores = self.validate(stretch.sequence_length) if last or step % train.validate_every == 0 else None
             self.journal.record(state, stretch, loss, norm, rate, scores)
+            if last or high_in_a_row >= _LONGEST_SPIKE_STEPS:
+                self._refuse_divergence(step, scores, loss if high_in_a_row else 0)
 
             self.saver.check()
             planned = last or step % self.checkpoint.every_steps == 0 or step in self.checkpoint.milestones
@@ -77,6 +86,19 @@ class Loop:
                     break
         self.saver.wait()
         return state.step == self.timeline.steps
+
+    @property
+    def _highest_sound_loss(self) -> float:
+        return _DIVERGED_FACTOR * max(self.chance_loss, self.state.first_loss or 0)
+
+    def _refuse_divergence(self, step: int, scores: dict[str, float] | None, training_loss: float) -> None:
+        name, loss = ("validation", scores["validation_loss"]) if scores else ("training", training_loss)
+        if not loss <= self._highest_sound_loss:
+            self.saver.wait()
+            raise self.on_divergence(
+                f"training has diverged: the {name} loss is {loss:.4g} at step {step}, "
+                f"and the loss began at {self.state.first_loss or math.nan:.4g}"
+            )
 
     def _batches(self) -> Iterator[tuple[int, list[Batch]]]:
         first, tokens = self.state.step + 1, self.state.tokens

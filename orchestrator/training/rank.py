@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import gc
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -89,6 +90,7 @@ class Rank:
             journal=journal,
             validate=self._validation(self.feed),
             state=state,
+            chance_loss=math.log(self.objective.vocabulary.size),
         )
         try:
             if loop.run():

@@ -34,6 +34,8 @@ class State:
     updates: int = 0
     """Steps that were not skipped, which is the optimiser's own count."""
     non_finite_steps: int = 0
+    first_loss: float | None = None
+    """What a later loss is compared with, to tell whether training has diverged."""
     loss_scale: dict[str, float] = field(default_factory=dict)
 
 

@@ -23,11 +23,11 @@ from orchestrator.tokenization.cutting import SentencePieceCutter
     ],
 )
 def test_pipelines_use_the_export(workshop, architecture, how):
-    outcome = workshop.train(f"model.architecture={architecture}", f"train={how}", "train.steps=3", until="export")
+    outcome = workshop.train(f"model.architecture={architecture}", f"train={how}", "train.steps=3", until=None)
     export = outcome.result("export")
     assert export.summary["checked"] == "logits"
     assert export.summary["logit_difference"] < (0.02 if "bf16" in how else 1e-5)
-    assert len(export.summary["examples"]) == 3
+    assert len(outcome.result("report").summary["examples"]) == 3
     assert {"config.json", "model.safetensors", "tokenizer.json", "tokenizer.model"} <= set(export.files)
     if architecture == "gpt2":
         (written,) = transformers.pipeline("text-generation", export.url)("Returns the", max_new_tokens=3)

@@ -1,16 +1,25 @@
 import json
 import re
 import shutil
+import socket
 from pathlib import Path
 
 import lxml.html
 import pytest
+import yaml
 from huggingface_hub import ModelCard
 
 import orchestrator
 from orchestrator.cli.report import report as report_command
+from orchestrator.cli.summary import summarise
 from orchestrator.errors import InputError
+from orchestrator.export.card import config_text
+from orchestrator.export.facts import facts_of, warnings_of
+from orchestrator.export.privacy import for_publishing
 from orchestrator.pipeline.planning import make_plan
+from orchestrator.report.pages import MODEL_CARD as CARD
+from orchestrator.steps.lock import Lock
+from orchestrator.store.folder import Folder
 
 
 def read(outcome, stage, name):
@@ -31,8 +40,46 @@ def test_the_json_says_what_ran(reported):
     assert {"BERTje", "RoBERTa base"} <= {model["title"] for model in report["published"]}
 
 
-def test_the_exports_card_has_the_scores_and_a_config_that_repeats_the_run(reported, tmp_path):
-    card = ModelCard(read(reported, "export", "README.md"))
+def test_the_report_leaves_the_export_as_its_manifest_has_it(reported):
+    export = reported.result("export")
+    assert {path.name for path in Path(export.url).iterdir()} == {*export.files, "manifest.json"}
+    assert export.files["README.md"].read()
+
+
+def test_no_path_host_or_text_of_the_corpus_leaves_with_an_export(reported, tmp_path_factory):
+    samples = json.loads(read(reported, "tokens", "samples.json"))
+    examples = reported.result("report").summary["examples"]
+    assert examples
+    private = [str(tmp_path_factory.getbasetemp()), "pages.jsonl", "task.jsonl", socket.gethostname(), "/tmp/"]
+    private += [sample["text"][:40] for sample in samples] + [example["text"] for example in examples]
+    for path in [*Path(reported.stages["export"]["url"]).iterdir(), Path(reported.stages["report"]["url"], CARD)]:
+        assert [text for text in private if len(text) > 4 and text.encode() in path.read_bytes()] == [], path
+
+
+def test_a_card_names_public_origins_only(tmp_path):
+    sources = [
+        {"crawl": {"seeds": ["https://intranet.example/"], "user_agent": "bot (me@intranet.example)"}},
+        {"commoncrawl": "CC-MAIN-2024-22"},
+        {"path": "s3://intranet-bucket/notes.csv", "text_field": "intranet_body", "name": "notes"},
+    ]
+    overrides = {"store": tmp_path, "corpus.sources": sources, "train.wandb.project": "intranet"}
+    config = orchestrator.load("modernbert", overrides)
+    Lock(config=config.model_dump(mode="json"), steps={}).write(Folder(config.run_url))
+    shown = config_text(for_publishing(facts_of(config.run_url)))
+    assert "intranet" not in shown
+    assert all(word in shown for word in ("CC-MAIN-2024-22", "notes", "modernbert", "wsd"))
+
+
+def test_a_model_that_has_learnt_no_context_says_so_everywhere(reported):
+    train = reported.result("train").summary
+    assert train["validation_loss"] > train["unigram_loss"]
+    places = [read(reported, "export", "README.md"), read(reported, "report", "report.html")]
+    assert all("learnt no context" in text for text in (*places, summarise(make_plan(reported.config))))
+    assert not warnings_of(train | {"validation_loss": 0.9 * train["unigram_loss"]})
+
+
+def test_the_reports_card_has_the_scores_and_its_config_repeats_the_run(reported, tmp_path):
+    card = ModelCard(read(reported, "report", CARD))
     scores = json.loads(read(reported, "evaluate", "scores.json"))["mood"]
     assert (card.data.pipeline_tag, card.data.language) == ("fill-mask", ["en"])
     assert {result.metric_type: result.metric_value for result in card.data.eval_results} == scores
@@ -40,7 +87,9 @@ def test_the_exports_card_has_the_scores_and_a_config_that_repeats_the_run(repor
     prose, _, config = re.fullmatch(r"(?s)(.*)\n(`{3,})yaml\n(.*)\2\n", card.text).groups()
     assert not re.search(r"(?<!\\)(<script|\[a\]\()", prose)
 
-    (tmp_path / "again.yaml").write_text(config)
+    whole = json.loads(read(reported, "report", "report.json"))["config"]
+    assert yaml.safe_load(config)["train"] == whole["train"]
+    (tmp_path / "again.yaml").write_text(config_text({"config": whole}))
     again = make_plan(orchestrator.load(tmp_path / "again.yaml", {"store": reported.config.store}), until="evaluate")
     assert not again.missing
 

@@ -63,9 +63,9 @@ class Outcome:
         return [line.get(key) for line in read_metrics(self.training)]
 
 
-def execute(config, until=None, restart=False, compute=None):
+def execute(config, until=None, restart=False, compute=None, repair=False):
     progress = Notes()
-    report = Run(config, until, restart).execute(progress, cluster=lambda: nullcontext(compute or InProcess()))
+    report = Run(config, until, restart, repair).execute(progress, cluster=lambda: nullcontext(compute or InProcess()))
     return Outcome(config, report, progress.notes)
 
 

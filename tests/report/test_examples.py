@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from orchestrator.config.tokenizer import Kind
-from orchestrator.export.examples import try_out
+from orchestrator.report.examples import try_out
 from tests.tokenization.helpers import learnt
 
 TEXT = "Het grootste deel van de bevolking woont in het westen."

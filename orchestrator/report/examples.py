@@ -6,9 +6,33 @@ import re
 from typing import Any
 
 import torch
+import transformers
+
+from orchestrator.config.compatibility import OBJECTIVES_OF
+from orchestrator.models.architectures import ARCHITECTURES
+from orchestrator.models.building import architecture_name
+from orchestrator.models.own import OWN_MODELS
 
 _COUNT, _GUESSES, _NEW_TOKENS = 3, 3, 12
 _WORDS = range(7, 15)
+
+
+def examples_of(folder: str, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Empty for an export that neither fills masks nor continues text."""
+    model = _with_head(folder)
+    return try_out(model, transformers.AutoTokenizer.from_pretrained(folder), samples) if model else []
+
+
+def _with_head(folder: str) -> Any:
+    config = transformers.AutoConfig.from_pretrained(folder)
+    if config.architectures[0] in OWN_MODELS:
+        return None
+    name = architecture_name(config.to_dict(), "model")
+    architecture = ARCHITECTURES[name]
+    headed = (architecture.model_class, architecture.sentence_head and architecture.sentence_head.model_class)
+    if OBJECTIVES_OF[name][0] not in ("mlm", "clm") or config.architectures[0] not in headed:
+        return None
+    return getattr(transformers, architecture.model_class).from_pretrained(folder)
 
 
 def try_out(model: Any, tokenizer: Any, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
