@@ -76,11 +76,11 @@ def _with_and_without_facts(store, example, task, metric):
 
 
 def ernie(store):
-    _with_and_without_facts(store, "small-ernie", "relations", "accuracy")
+    _with_and_without_facts(store, "benchmarks/knowledge/ernie.yaml", "relations", "accuracy")
 
 
 def kagnet(store):
-    _with_and_without_facts(store, "small-kagnet", "commonsense", "accuracy")
+    _with_and_without_facts(store, "benchmarks/knowledge/kagnet.yaml", "commonsense", "accuracy")
 
 
 def _pass_memory(architecture, length, attention):

@@ -2,11 +2,11 @@
 name: quickstart
 
 corpus:
-  sources:
-    - docstrings: true          # the long docstrings of the installed libraries
+  sources:                                         # State of the Union addresses, which come with the package
+    - {path: "demo://pages.warc", name: pages}     # as a crawl, with menus, copies and junk
+    - {path: "demo://speeches.jsonl", name: text}  # as clean text
+  extractor: fast
   languages: [en]
-  filters: [gopher_repetition]  # the other web filters would take code examples for boilerplate
-  dedup: [exact, minhash]
 
 tokenizer:
   vocab_size: 4000

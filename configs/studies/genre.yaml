@@ -3,7 +3,7 @@ question: Does a mix of genres beat either alone? All arms are scored on held-ou
 base:
   extends: quickstart
   corpus:
-    sources: [{docstrings: [torch], max_bytes: 1MB}, {docstrings: [transformers], max_bytes: 1MB}]
+    sources: [{path: "demo://speeches.jsonl", max_bytes: 1MB}, {docstrings: [torch], max_bytes: 1MB}]
 variants:
   both: {corpus.sources.*.sample: 0.5}
   first: {corpus.sources.1: null}

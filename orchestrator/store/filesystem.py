@@ -62,6 +62,8 @@ def connect(url: str) -> tuple[AbstractFileSystem, str]:
     import fsspec
 
     scheme = scheme_of(url)
+    if scheme == "demo":
+        fsspec.register_implementation(scheme, "orchestrator.store.demo.DemoFileSystem")
     try:
         kind = fsspec.get_filesystem_class(scheme)
         filesystem = kind(**kind._get_kwargs_from_urls(url), **_options(scheme))

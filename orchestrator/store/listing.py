@@ -9,6 +9,7 @@ from __future__ import annotations
 import fnmatch
 import glob
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -110,9 +111,9 @@ class Listing:
 
     def root(self) -> Listing:
         """This URL up to its first part with a wildcard."""
-        parts = self.url.rstrip("/").split("/")
-        first = next((index for index, part in enumerate(parts) if glob.has_magic(part)), len(parts))
-        return Listing("/".join(parts[:first]) or "/")
+        wildcard = re.search(r"[*?[]", self.url)
+        folder = self.url[: self.url.rindex("/", 0, wildcard.start()) + 1] if wildcard else self.url
+        return Listing(folder if folder == "/" or folder.endswith("://") else folder.rstrip("/"))
 
     @patient
     def _objects(self) -> dict[str, Details]:

@@ -1,7 +1,7 @@
 """Runs the manual's commands, for a few steps and with the ranks on gloo in place of Ray.
 
-The tutorial runs as it is written. The other pages' commands then take its run and its files for the ones that they
-name, and `submit` stops at a dry run. tests/cluster takes `submit` and `doctor` to real clusters.
+The tutorial runs as it is written, with one override. The other pages' commands then take its run and its files for
+the ones that they name, and `submit` stops at a dry run. tests/cluster takes `submit` and `doctor` to real clusters.
 """
 
 import csv
@@ -10,18 +10,16 @@ import itertools
 import json
 import re
 import shutil
-from contextlib import chdir, nullcontext
-from unittest import mock
+from contextlib import chdir
 
 import pytest
 
-from orchestrator.cli.main import app
 from tests.docs.pages import blocks, commands
-from tests.support.jobs import InProcess
+from tests.support.cli import status_of
 from tests.support.ranks import ROOT
 from tests.support.shared import shared_data
 
-TUTORIAL = ROOT / "docs/tutorial.md"
+TUTORIAL, README = ROOT / "docs/tutorial.md", ROOT / "README.md"
 STAND_INS = {
     r".*/runs/[\w-]+": "store/runs/mine",
     r"(dutch|corpus|scores)\.yaml": "mine.yaml",
@@ -35,13 +33,10 @@ STAND_INS = {
 ADDED = {"submit": ["store=s3://models/demo", "--dry-run"], "sweep": ["seeds=[0]", "base=small.yaml"]}
 
 
-def in_fewer_steps(text):
-    return re.sub(r"(steps[:=] ?)(\d+)000\b", r"\1\2", text)
-
-
-def status_of(words):
-    with mock.patch("orchestrator.compute.cluster.connect", lambda: nullcontext(InProcess(ranks=1))):
-        return app([in_fewer_steps(word) for word in words], standalone_mode=False) or 0
+def in_fewer_steps(words):
+    """A thousandth of the steps that a command names, or else 2."""
+    named = [int(word.partition("=")[2]) // 1000 for word in words if word.startswith("train.steps=")]
+    return [*words, f"train.steps={max([2, *named])}"] if words[0] in ("run", "sweep") else words
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +53,7 @@ def folder(tmp_path_factory):
         with (folder / name).open("w") as file:
             csv.writer(file).writerows([("text", "label"), *part])
     (config,) = (text for page, text in blocks("yaml") if page == TUTORIAL)
-    (folder / "mine.yaml").write_text(in_fewer_steps(config))
+    (folder / "mine.yaml").write_text(config)
     (folder / "small.yaml").write_text("{extends: mine.yaml, evaluate: null, train: {batch_size: 2}}")
     with chdir(folder):
         yield folder
@@ -67,7 +62,7 @@ def folder(tmp_path_factory):
 def test_the_tutorial(folder, capfd):
     printed = []
     for words in (words for page, words in commands() if page == TUTORIAL):
-        assert status_of(words) == 0
+        assert status_of(in_fewer_steps(words)) == 0
         printed.append("".join(capfd.readouterr()))
     planned, explained, ran, filled, classified, longer = printed
     assert "parameters" in planned
@@ -79,13 +74,15 @@ def test_the_tutorial(folder, capfd):
 
 
 @pytest.mark.parametrize(
-    "words", [words for page, words in commands() if page != TUTORIAL and words[0] != "doctor"], ids=" ".join
+    "words",
+    [words for page, words in commands() if page not in (TUTORIAL, README) and words[0] != "doctor"],
+    ids=" ".join,
 )
 def test_a_command_of_another_page(folder, capfd, words):
     if not (folder / "store/runs/mine").exists():
-        status_of(["run", "mine.yaml"])
+        status_of(in_fewer_steps(["run", "mine.yaml"]))
     for pattern, stand_in in STAND_INS.items():
         words = [match.expand(stand_in) if (match := re.fullmatch(pattern, word)) else word for word in words]
     shutil.rmtree(folder / "model", ignore_errors=True)
-    assert status_of([*words, *ADDED.get(words[0], [])]) == 0
+    assert status_of(in_fewer_steps([*words, *ADDED.get(words[0], [])])) == 0
     assert capfd.readouterr().out.strip()

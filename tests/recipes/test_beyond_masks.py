@@ -12,25 +12,26 @@ from orchestrator.checkpoints.catalog import checkpoint_folder
 from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
 from orchestrator.errors import InputError
 from tests.evaluation.helpers import evaluate
-from tests.recipes.helpers import SHRUNK, sources
+from tests.recipes.helpers import sources
+from tests.support.ranks import ROOT
 from tests.support.resuming import resumes_as_unbroken
 from tests.support.shared import shared_data
 from tests.support.training import execute
 
 QUICK = (
-    *SHRUNK,
+    "model.size=tiny",
     "train={steps: 4, batch_size: 3, sequence_length: 32, workers: 2, precision: fp32, log_every: 1, max_restarts: 0}",
 )
 PARTITIONED = "train={zero_stage: 3, deepspeed: {zero_optimization: {stage3_param_persistence_threshold: 0}}}"
-SENTIMENT = "evaluate.tasks.sentiment={train_limit: 32, limit: 16, epochs: 1}"
+CENTURY = "evaluate.tasks.century={train_limit: 32, limit: 16, epochs: 1}"
 HOW = {
-    "electra": [PARTITIONED, SENTIMENT],
-    "distilbert": [PARTITIONED, SENTIMENT],
-    "tinybert": [PARTITIONED, SENTIMENT],
-    "t5": [PARTITIONED, SENTIMENT, "train={optimizer: adamw, learning_rate: 1e-3}"],
-    "xlnet": [PARTITIONED, SENTIMENT],
-    "reformer": ["evaluate.tasks.lambada.limit=4"],
-    "elmo": [PARTITIONED, SENTIMENT],
+    "electra": [PARTITIONED, CENTURY],
+    "distilbert": [PARTITIONED, CENTURY],
+    "tinybert": [PARTITIONED, CENTURY],
+    "t5": [PARTITIONED, CENTURY, "train={optimizer: adamw, learning_rate: 1e-3}"],
+    "xlnet": [PARTITIONED, CENTURY],
+    "reformer": ["evaluate.tasks.held_out.limit=1"],
+    "elmo": [PARTITIONED, CENTURY],
     "ernie": [PARTITIONED, "knowledge.epochs=1", "evaluate.tasks.relations={train_limit: 32, limit: 64, epochs: 1}"],
     "kagnet": [PARTITIONED, "knowledge.epochs=1", "evaluate.tasks.commonsense.limit=40"],
 }
@@ -44,21 +45,23 @@ def small(tmp_path_factory):
     for name, lines in {
         "commonsenseqa/train_rand_split.jsonl": 30,
         "conceptnet/train.txt": 8000,
-        "sst2/train.tsv": 200,
     }.items():
         with gzip.open(shared_data(f"tasks/{name}.gz")) as stream:
             (folder / name.partition("/")[0]).write_bytes(b"".join(itertools.islice(stream, lines)))
 
     def run(name):
-        own = [f"evaluate.tasks.sentiment.train={folder}/sst2"] * (SENTIMENT in HOW[name])
+        own = [] if name in ("distilbert", "tinybert") else ["tokenizer.vocab_size=2000"]
         if name == "kagnet":
             own += [f"objective.questions={folder}/commonsenseqa", f"knowledge.triples={folder}/conceptnet"]
         if name in ("distilbert", "tinybert"):
-            teacher = execute(orchestrator.load("bert", [*common, "train.workers=1"]), until="export")
-            keys = ["objective", *["evaluate.tasks.sentiment.distillation"] * (name == "tinybert")]
+            teacher = execute(
+                orchestrator.load("bert", [*common, "tokenizer.vocab_size=2000", "train.workers=1"]), until="export"
+            )
+            keys = ["objective", *["evaluate.tasks.century.distillation"] * (name == "tinybert")]
             own += [f"{key}.teacher={teacher.config.run_url}" for key in keys]
         if name not in outcomes:
-            outcomes[name] = resumes_as_unbroken(orchestrator.load(f"small-{name}", [*common, *HOW[name], *own]))
+            config = ROOT / f"benchmarks/knowledge/{name}.yaml" if name in ("ernie", "kagnet") else f"small-{name}"
+            outcomes[name] = resumes_as_unbroken(orchestrator.load(config, [*common, *HOW[name], *own]))
         return outcomes[name]
 
     return run
@@ -89,8 +92,8 @@ def test_kagnet_shows_the_paths_behind_an_answer(small):
 
 
 def test_a_task_that_the_model_cannot_serve_is_refused(small, tmp_path):
-    with pytest.raises(InputError, match=r"sentiment\.frozen: ELMo is used through a mix of its layers"):
-        orchestrator.load("small-elmo", ["evaluate.tasks.sentiment.frozen=false"])
+    with pytest.raises(InputError, match=r"century\.frozen: ELMo is used through a mix of its layers"):
+        orchestrator.load("small-elmo", ["evaluate.tasks.century.frozen=false"])
     (tmp_path / "facts.tsv").write_text("text\thead\ttail\tlabel\na b\ta\tb\tx\nb a\tb\ta\ty\n")
     task = {"kind": "relation", "train": tmp_path / "facts.tsv", "test": tmp_path / "facts.tsv", "frozen": True}
     for name, reason in {"elmo": "no table of its tokens", "kagnet": "only the task that it was made for"}.items():

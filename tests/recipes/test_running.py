@@ -9,6 +9,7 @@ import orchestrator
 from orchestrator.checkpoints.catalog import PROBE, checkpoint_folder
 from orchestrator.errors import InputError
 from tests.recipes.helpers import SHRUNK, sources
+from tests.support.cli import status_of
 from tests.support.training import execute
 
 TEXTS = {
@@ -36,8 +37,15 @@ def shrunk(tmp_path_factory):
 
     def run(name, *overrides, texts=None, until="export"):
         if (name, overrides) not in outcomes:
-            given = [*SHRUNK, sources(folder, *(texts or TEXTS[name])), f"store={folder}/store", *overrides]
-            outcomes[name, overrides] = execute(orchestrator.load(name, [*given, "train.precision=fp32"]), until)
+            brought = any(key.startswith(("model.pretrained", "tokenizer.")) for key in overrides)
+            sizes = (
+                ("model.size", "tokenizer.") if any("model.pretrained" in key for key in overrides) else "tokenizer."
+            )
+            given = [key for key in SHRUNK if not (brought and key.startswith(sizes))]
+            given += [sources(folder, *(texts or TEXTS[name])), f"store={folder}/store", "train.precision=fp32"]
+            if not overrides:
+                assert status_of(["run", name, *given]) == 0
+            outcomes[name, overrides] = execute(orchestrator.load(name, [*given, *overrides]), until)
         return outcomes[name, overrides]
 
     return run
@@ -53,6 +61,7 @@ def assert_loads_with_equal_logits(outcome):
     tokenizer = transformers.AutoTokenizer.from_pretrained(url)
     assert model(**tokenizer("one text", "and another", return_tensors="pt")).logits.isfinite().all()
     assert summary["steps"] == 20
+    assert summary["validation_loss"]
     assert summary["tokens"] <= 20 * 8 * 64
 
 

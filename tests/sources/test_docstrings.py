@@ -34,3 +34,10 @@ def test_a_library_that_is_not_installed():
     with pytest.raises(InputError, match="did you mean 'numpy'") as error:
         extract({"docstrings": ["numpi"]})
     assert error.value.key == "corpus.sources.0.docstrings"
+
+
+def test_the_partial_copy_of_a_library_that_ray_brings_to_its_workers_is_passed_over(monkeypatch):
+    expected = extract({"docstrings": ["colorama", "psutil"]}).texts
+    monkeypatch.syspath_prepend(str(metadata.distribution("ray").locate_file("ray/thirdparty_files")))
+    assert "thirdparty_files" in str(metadata.distribution("colorama").locate_file(""))
+    assert extract({"docstrings": ["colorama", "psutil"]}).texts == expected

@@ -32,3 +32,9 @@ def attempts_to_leave():
     """How often anything in this network has asked for an address beyond loopback, as the kernel counts it."""
     names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
     return int(values[names.index("OutNoRoutes")])
+
+
+if __name__ == "__main__":
+    if not isolate():
+        sys.exit("could not make a network namespace")
+    os.execvp(sys.argv[1], sys.argv[1:])

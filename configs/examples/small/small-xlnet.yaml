@@ -1,14 +1,14 @@
 # The recipe xlnet, small enough for a few minutes on two CPUs.
 extends: xlnet
 corpus:
-  sources: [{path: ../../../../shared/data/corpus/en-news-abc.jsonl.gz, max_bytes: 2MB}]
+  sources: [{path: "demo://speeches.jsonl", max_bytes: 2MB}]
 tokenizer: {vocab_size: 4000}
 model: {size: tiny}
 train: {steps: 200, batch_size: 16, sequence_length: 64, learning_rate: 1e-3}
 evaluate:
   tasks:
-    sentiment:
+    century:
       kind: classification
-      train: ../../../../shared/data/tasks/sst2/train.tsv.gz
-      test: ../../../../shared/data/tasks/sst2/dev.tsv.gz
+      train: demo://century-train.jsonl
+      test: demo://century-test.jsonl
       train_limit: 2000

@@ -5,9 +5,11 @@ from __future__ import annotations
 import csv
 import inspect
 import re
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.config.section import did_you_mean
@@ -34,7 +36,7 @@ class Docstrings(Kind[DocstringsSource]):
 
     def find_inputs(self) -> list[InputFile]:
         installed: dict[str, tuple[str, metadata.Distribution]] = {}
-        for library in metadata.distributions():
+        for library in metadata.distributions(path=_library_folders()):
             header = (library.read_text("METADATA") or "")[:2000]
             fields = dict(reversed(re.findall(r"^(Name|Version): *(\S+)", header, re.M)))
             if len(fields) == 2 and (name := _normalise(fields["Name"])) not in installed:
@@ -55,7 +57,7 @@ class Docstrings(Kind[DocstringsSource]):
 
     def records(self, file: InputFile, span: Span | None) -> Records:
         name, version = file.url.split("==")
-        library = next(iter(metadata.distributions(name=name)), None)
+        library = next(iter(metadata.distributions(name=name, path=_library_folders())), None)
         if library is None or library.version != version:
             raise Unreadable("a worker does not have this version of the library", "docstrings")
         start, stop = span or (0, file.size)
@@ -68,6 +70,11 @@ class Docstrings(Kind[DocstringsSource]):
                 except OSError as error:
                     yield Damage(error.strerror or str(error), module)
             offset += size
+
+
+def _library_folders() -> list[str]:
+    """Ray and setuptools put partial copies of other libraries on the path, in folders within their own packages."""
+    return [folder for folder in sys.path if not Path(folder).absolute().parent.joinpath("__init__.py").exists()]
 
 
 def _normalise(name: str) -> str:

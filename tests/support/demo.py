@@ -1,0 +1,36 @@
+"""Checks finished demos: `python -m tests.support.demo STORE…`."""
+
+import sys
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import xxhash
+
+from orchestrator.export.facts import urls_of
+from orchestrator.steps.lock import Lock
+from orchestrator.steps.result import Result
+
+CORPUS = "dd64ddfdc44d8075"
+"""A hash of the demo's documents, which are the same on every machine."""
+
+
+def hash_of(corpus):
+    texts = (text for file in corpus.files_under("documents/") for text in pq.read_table(file.url)["text"].to_pylist())
+    return xxhash.xxh3_64_hexdigest("\0".join(texts).encode())
+
+
+def check(store):
+    run = f"{Path(store).absolute()}/runs/quickstart"
+    results = {name: Result.open(url) for name, url in urls_of(run, Lock.read(run)).items()}
+    train = results["train"].summary
+    assert hash_of(results["corpus"]) == CORPUS
+    assert (train["workers"], train["zero_stage"]) == (2, 2)
+    assert train["validation_loss"] < train["unigram_loss"] - 1, train
+    assert results["export"].summary["checked"] == "logits"
+    assert results["report"].summary["examples"]
+    print(f"{store}: validation loss {train['validation_loss']:.2f}, unigram loss {train['unigram_loss']:.2f}")
+
+
+if __name__ == "__main__":
+    for store in sys.argv[1:]:
+        check(store)
