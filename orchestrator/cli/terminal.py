@@ -36,7 +36,9 @@ class Lines(Progress):
             return
         rate = (done - self._first) / max(time.monotonic() - self._started, 1e-6)
         parts = [f"{done / self._total:.0%}"]
-        if self._unit:
+        if self._total == 1 and not done:  # A single task has no share that is done.
+            parts = [f"{duration(time.monotonic() - self._started)} so far"]
+        elif self._unit:
             counted = size(done) if self._unit == "bytes" else format(done, ",")
             parts = [f"{counted} of {amount(self._total, self._unit)}", *[f"{amount(rate, self._unit)}/s"] * bool(rate)]
         if rate:

@@ -26,7 +26,7 @@ class TokenizerConfig(Section):
     lowercase: Annotated[bool, AddedLater(False)] = False
     """Lower-cases all text."""
     strip_accents: Annotated[bool, AddedLater(False)] = False
-    """Decomposes letters and drops their non-spacing marks, as uncased BERT does."""
+    """Drops Latin and Greek accents, and Hebrew and Arabic vowel points. Marks that are letters, as in Hindi, stay."""
     split_cjk: Annotated[bool | None, AddedLater(None)] = None
     """Keeps each Chinese character a piece of its own. By default, true for the WordPiece kinds and `word_bpe`."""
     language_exponent: Annotated[float, Field(ge=0, le=1), AddedLater(1.0)] = 1.0

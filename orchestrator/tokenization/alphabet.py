@@ -10,6 +10,7 @@ import numpy as np
 
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.errors import InputError
+from orchestrator.tokenization.normalizing import JOINERS
 
 CJK = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ceaf\U0002f800-\U0002fa1f"
 """The ideographs that BERT splits, for use in a character class."""
@@ -40,7 +41,7 @@ def choose_alphabet(
     needed = np.searchsorted(np.cumsum(-np.sort(-counts)), settings.character_coverage * counts.sum()) + 1
     wanted = by_count[:needed]
     if not settings.keeps_spaces:  # With no bytes to fall back on, a rare "Q" or "%" would be lost.
-        wanted += [character for character in by_count[needed:] if character.isascii()]
+        wanted += [character for character in by_count[needed:] if character.isascii() or character in JOINERS]
     fitting = np.searchsorted(np.cumsum([cost(each) for each in wanted]), int(room * _MOST_CHARACTERS_SHARE), "right")
     kept = wanted[:fitting]
     replacement = np.full(0x110000, ord("\n"), np.uint32)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from orchestrator.tokenization.normalizing import JOINERS
 from orchestrator.tokenization.special import SPACE
 from orchestrator.tokenization.words import SPACELESS
 
@@ -18,7 +19,8 @@ _BYTE = re.compile(r"<0x([0-9A-F]{2})>")
 
 def _stands_alone(character: str) -> bool:
     """Punctuation is a word of its own, as in BERT."""
-    return bool(_SPACELESS.match(character)) or unicodedata.category(character)[0] in "PSZC"
+    is_sign = unicodedata.category(character)[0] in "PSZC" and character not in JOINERS
+    return is_sign or bool(_SPACELESS.match(character))
 
 
 class Boundaries:

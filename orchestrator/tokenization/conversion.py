@@ -11,6 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.store.folder import to_json
+from orchestrator.tokenization.normalizing import normalizers_of
 from orchestrator.tokenization.special import SPACE, SPELLINGS, Vocabulary, sentinel_spellings
 
 ORIGIN = "origin.json"
@@ -20,29 +21,6 @@ ORIGIN = "origin.json"
 # spellings, at places that no learnt piece spans because letters and punctuation never share one.
 _RESERVED_SPELLING = rf"\[(?={'|'.join(re.escape(text[1:]) for text in SPELLINGS.values())})|<0(?=x[0-9A-F]{{2}}>)"
 _SENTINEL_SPELLING = r"|<(?=extra_id_\d+>)"
-# The normaliser keeps 16 bytes of offsets for each byte of its input.
-_NORMALIZED_AT_ONCE = 1 << 20
-
-
-def normalizer_of(settings: TokenizerConfig) -> Any:
-    if settings.keeps_spaces and not (settings.lowercase or settings.strip_accents):
-        return None
-    return normalizers.BertNormalizer(
-        clean_text=not settings.keeps_spaces,
-        handle_chinese_chars=settings.splits_cjk and not settings.keeps_spaces,
-        strip_accents=settings.strip_accents,
-        lowercase=settings.lowercase,
-    )
-
-
-def normalize(text: str, settings: TokenizerConfig) -> str:
-    """`text` as the tokenizer will see it, but with its line breaks."""
-    if (normalizer := normalizer_of(settings)) is None:
-        return text
-    if not settings.keeps_spaces:
-        return "\n".join(map(normalizer.normalize_str, text.split("\n")))
-    starts = range(0, len(text), _NORMALIZED_AT_ONCE)
-    return "".join(normalizer.normalize_str(text[start : start + _NORMALIZED_AT_ONCE]) for start in starts)
 
 
 def add_special_tokens(tokenizer: Tokenizer, sentinels: int) -> None:
@@ -112,8 +90,8 @@ def convert(model: bytes, settings: TokenizerConfig) -> Tokenizer:
     else:
         numbers = {piece.piece: number for number, piece in enumerate(proto.pieces)}
         tokenizer = Tokenizer(models.BPE(numbers, _merges(proto), unk_token=SPELLINGS["unk"], byte_fallback=True))
-    spaces, casing = normalizers.Replace(" ", SPACE), normalizer_of(settings)
-    tokenizer.normalizer = normalizers.Sequence([casing, spaces]) if casing else spaces
+    spaces, casing = normalizers.Replace(" ", SPACE), normalizers_of(settings)
+    tokenizer.normalizer = normalizers.Sequence([*casing, spaces]) if casing else spaces
     reserved = _RESERVED_SPELLING + (_SENTINEL_SPELLING if settings.sentinels else "")
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(reserved), "merged_with_previous")
     tokenizer.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])

@@ -7,15 +7,18 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.tokenization.alphabet import CJK, check_size, choose_alphabet, lines_of
-from orchestrator.tokenization.conversion import add_special_tokens, normalize, normalizer_of
+from orchestrator.tokenization.conversion import add_special_tokens
+from orchestrator.tokenization.normalizing import normalize, normalizers_of
 from orchestrator.tokenization.sentence_piece import run_trainer
 from orchestrator.tokenization.special import SPACE, SPELLINGS, sentinel_spellings
 
 _INSIDE, _END = "##", "</w>"
+# WordPiece gives up on a word of over 100 characters, which in Thai is a sentence. A letter keeps its marks.
+_AT_MOST_100 = r".{1,100}(?!\p{M})|.{1,100}"
 
 Merges = list[tuple[str, str]]
 
@@ -23,7 +26,8 @@ Merges = list[tuple[str, str]]
 def learn(text: str, settings: TokenizerConfig) -> Tokenizer:
     room = settings.vocab_size - len(SPELLINGS) - settings.sentinels
     tokenizer = (_byte_level if settings.kind == "byte_bpe" else _word_level)(text, settings, room)
-    tokenizer.normalizer = normalizer_of(settings)
+    if steps := normalizers_of(settings):
+        tokenizer.normalizer = normalizers.Sequence(steps)
     add_special_tokens(tokenizer, settings.sentinels)
     return tokenizer
 
@@ -41,7 +45,8 @@ def _byte_level(text: str, settings: TokenizerConfig, room: int) -> Tokenizer:
 
 
 def _word_level(text: str, settings: TokenizerConfig, room: int) -> Tokenizer:
-    cutting, forms = pre_tokenizers.BertPreTokenizer(), _forms_of(settings)
+    cuts = [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Split(Regex(_AT_MOST_100), "isolated")]
+    cutting, forms = pre_tokenizers.Sequence(cuts), _forms_of(settings)
     alphabet = choose_alphabet(normalize(text, settings), settings, room, lambda character: len(forms(character)))
     symbols = [form for character in alphabet.kept for form in forms(character)]
     alone = [character for character in alphabet.kept if len(forms(character)) == 1]
@@ -66,7 +71,11 @@ def _word_level(text: str, settings: TokenizerConfig, room: int) -> Tokenizer:
     else:
         tokenizer = Tokenizer(models.WordPiece(numbers, unk_token=SPELLINGS["unk"]))
         tokenizer.decoder = decoders.WordPiece()
-    tokenizer.pre_tokenizer = cutting
+        # It also gives up on a whole word for one unknown character, unless that is a word of its own.
+        known = (piece for piece in numbers if len(piece) == 1 and all(form in numbers for form in forms(piece)))
+        escaped = "".join(rf"\x{{{ord(character):x}}}" for character in sorted(known))
+        cuts.append(pre_tokenizers.Split(Regex(f"[^{escaped}]+"), "isolated"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(cuts)
     return tokenizer
 
 

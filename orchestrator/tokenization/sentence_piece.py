@@ -11,7 +11,7 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.errors import InputError
 from orchestrator.tokenization.alphabet import IDEOGRAPH, check_size, choose_alphabet, lines_of
-from orchestrator.tokenization.conversion import normalize, normalizer_of
+from orchestrator.tokenization.normalizing import decompositions, normalize, normalizers_of
 from orchestrator.tokenization.special import SPELLINGS, Vocabulary, sentinel_spellings
 
 _RESERVED_PIECES = len(SPELLINGS) + 256 + 1  # The specials, the bytes and the newline.
@@ -51,7 +51,7 @@ def train_sentencepiece(text: str, settings: TokenizerConfig) -> bytes:
         piece.score = round(piece.score * _SCORE_GRID) / _SCORE_GRID
     for spelling in sentinel_spellings(settings.sentinels):
         proto.pieces.add(piece=spelling, type=ModelProto.SentencePiece.CONTROL)
-    if normalizer_of(settings):
+    if normalizers_of(settings):
         proto.normalizer_spec.name = "user_defined"
         proto.normalizer_spec.precompiled_charsmap = _character_map(settings)
     return proto.SerializeToString()
@@ -83,5 +83,8 @@ def _character_map(settings: TokenizerConfig) -> bytes:
     characters = [chr(point) for points in _MAY_CHANGE for point in points]
     normal = normalize("\n".join(characters), settings).split("\n")
     rules = [(before, after) for before, after in zip(characters, normal, strict=True) if before != after]
+    if settings.strip_accents:  # Which also puts together what was typed in parts.
+        changes = dict(rules)
+        rules += [(parts, changes.get(whole, whole)) for whole, parts in decompositions().items()]
     compiled = sentencepiece.SentencePieceNormalizer(norm_map=rules).serialized_model_proto()
     return ModelProto.FromString(compiled).normalizer_spec.precompiled_charsmap
