@@ -6,6 +6,7 @@ import math
 
 from orchestrator.checkpoints.catalog import MODEL_FILES
 from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
+from orchestrator.steps.recorded import recorded_files
 from orchestrator.store.folder import Folder
 from orchestrator.store.tensors import FLOAT_BYTES, float_layout
 
@@ -40,5 +41,7 @@ def write_model_folder(training: Folder, checkpoint: Checkpoint, output: Folder)
         file_of |= dict.fromkeys(shapes, file)
     if len(shards) > 1:
         output.write_json("model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": file_of})
-    for name in (training / MODEL_FILES).names():
-        output.write(name, training.read(f"{MODEL_FILES}/{name}"))
+    model = training / MODEL_FILES
+    recorded = recorded_files(model.url)  # A training has its manifest only once it is finished.
+    for name in recorded or model.names():
+        output.write(name, recorded[name].read() if recorded else model.read(name))

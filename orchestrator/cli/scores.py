@@ -27,9 +27,14 @@ def describe_scores(details: dict[str, Any], store: str) -> Iterator[str]:
     for task, entry in tasks.items():
         if entry["cut"]:
             yield f"  {task}: {entry['cut']:,} of {entry['examples']:,} test examples were cut to fit `max_length`"
+        if constant := entry.get("constant_trials"):
+            seeds = f", with {constant} of {len(entry['trials'])} seeds" * (len(entry["trials"]) > 1)
+            yield f"  {task}: the model gave one and the same answer throughout{seeds}, so it has not learnt the task"
     if tuned := {task: entry["fine_tuned"] for task, entry in tasks.items() if entry["fine_tuned"]}:
         yield "\nFine-tuned models"
-        yield from (f"  {task}: {store.rstrip('/')}/{path}" for task, path in tuned.items())
+        for task, path in tuned.items():
+            limit = " (transformers has no class for its head: use `predict`)" * (tasks[task].get("checked") == "ids")
+            yield f"  {task}: {store.rstrip('/')}/{path}{limit}"
 
 
 def _figure(value: float, sign: str = "") -> str:

@@ -75,7 +75,7 @@ class FineTuning(Section):
     frozen: bool = False
     """Keeps the model as it is, and trains a mix of its layers and a BiLSTM on top, as ELMo did."""
     group_by_length: bool = True
-    """Puts examples of like length in one batch, which saves most of the padding."""
+    """Runs each random batch in passes of like length, which saves padding and gives the same gradient."""
     export: bool = True
     """Keeps the fine-tuned model in the store."""
     precision: Annotated[Literal["auto", "fp32", "bf16"], How] = "auto"
@@ -111,13 +111,13 @@ class TaskConfig(Prompting, FineTuning, TaskFiles):
     seeds: Annotated[Seeds | None, How] = None
     """By default, `evaluate.seeds`."""
     max_length: Annotated[int | None, Field(ge=16)] = None
-    """Tokens in an input. By default 128, 384 for `question_answering`, and the model's most where nothing trains."""
+    """Tokens in an input. By default 128; 384 for answers, 512 for tags, and the model's most where nothing trains."""
     stride: Annotated[int, Field(ge=0)] = 128
     """`question_answering`, `perplexity`: the tokens that a window shares with the one before, up to half of it."""
     max_answer_length: Count = 30
     """`question_answering`: the most tokens in an answer."""
     symmetric: bool | None = None
-    """Reads a pair in both orders and adds the scores. By default a decoder does, for similarity and paraphrase."""
+    """Learns a pair in both orders, as a decoder does by default for similarity. With no `train`, adds their scores."""
     positive: str | None = None
     """The label that `f1` is about. By default, `1` or `true` of two labels. Otherwise `f1` is the mean over labels."""
     negative: str | None = None

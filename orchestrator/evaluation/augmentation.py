@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import regex
 import torch
 
 from orchestrator.errors import InputError
@@ -18,7 +18,8 @@ from orchestrator.objectives.randomness import mix
 
 CANDIDATES, PERCENT_REPLACED = 15, 40
 
-_WORD = re.compile(r"(\w+)")
+# The standard `re` would cut a Hindi word at each of its vowel signs.
+_WORD, _LETTERS = regex.compile(r"(\w+)"), regex.compile(r"\p{L}[\p{L}\p{M}\u200c\u200d]*")
 # In place of a list of English stop words: the commonest words, until they make up this share of the text.
 _STOP_WORD_SHARE = 0.35
 
@@ -35,7 +36,7 @@ class Augmenter:
         }
         spelt = [tokenizer.decode([piece]).strip() for piece in range(len(tokenizer))]
         again = language.framer.pieces([f" {word}" for word in spelt])
-        whole = [piece for piece, word in enumerate(spelt) if word.isalpha() and again[piece] == [piece]]
+        whole = [piece for piece, word in enumerate(spelt) if _LETTERS.fullmatch(word) and again[piece] == [piece]]
         self._whole, self._words = torch.tensor(whole, device=language.device), [spelt[piece] for piece in whole]
         self._table = language.model.get_input_embeddings().weight.detach()
         self._directions = torch.nn.functional.normalize(self._table[self._whole], dim=1)
@@ -43,7 +44,9 @@ class Augmenter:
     def candidates(self, parts: list[str]) -> dict[int, list[str]]:
         """For a word of one piece, the best guesses under a mask. For another, its nearest input embeddings."""
         framer, found, queries = self._language.framer, {}, []
-        chosen = [at for at, part in enumerate(parts) if part.isalpha() and part.lower() not in self.stop_words]
+        chosen = [
+            at for at, part in enumerate(parts) if _LETTERS.fullmatch(part) and part.lower() not in self.stop_words
+        ]
         for at, pieces in zip(chosen, framer.pieces([f" {parts[at]}" for at in chosen]), strict=True):
             if len(pieces) > 1:
                 found[at] = self._best(self._directions @ self._table[pieces].mean(0))

@@ -62,6 +62,8 @@ def _of_subject(tasks: dict[str, list[Result]]) -> Entry:
             "trials": [_in_store(result) for result in results],
             "best_trial": _in_store(best),
             "fine_tuned": f"{_in_store(best)}/{MODEL}" if best.files_under(f"{MODEL}/") else None,
+            "checked": best.summary.get("checked"),
+            "constant_trials": sum(all("constant" in one for one in own.summary["tests"].values()) for own in results),
         }
         entries |= {f"{task}/{name}": _of_tests(results, [name]) for name in tests if name}
     # As in GLUE: each task counts once, with the mean of its metrics and of its test sets.

@@ -14,6 +14,7 @@ from orchestrator.config.training import CheckpointConfig, TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.evaluation.data.dataset import Dataset
 from orchestrator.evaluation.data.examples import Example
+from orchestrator.evaluation.divergence import LossWatch
 from orchestrator.evaluation.embeddings import learning_only
 from orchestrator.evaluation.kinds.supervised import Lesson, Supervised
 from orchestrator.evaluation.lessons import Course, Learner
@@ -42,10 +43,14 @@ def fine_tune(
     lessons: Sequence[Lesson] = (),
 ) -> dict[str, Any]:
     """Leaves `kind` with the weights and the threshold of the best epoch, and returns the training's record."""
-    learner = Learner(kind)
-    course = Course(kind, lessons or kind.lessons(data.train), seed, with_language=learner.output_matrix is not None)
+    lessons = lessons or kind.lessons(data.train)
+    watch = LossWatch(len(lessons), kind.task.batch_size)
+    learner = Learner(kind, watch)
+    course = Course(kind, lessons, seed, with_language=learner.output_matrix is not None)
     rates = {"learning_rate": peak_rate(kind.task, kind.config), "warmup_share": kind.task.warmup_share}
-    return run_loop(kind, learner, course, kind.task.epochs, rates, data.dev, score_of, report)
+    record = run_loop(kind, learner, course, kind.task.epochs, rates, data.dev, score_of, report)
+    watch.check(record["best_epoch"])
+    return record
 
 
 def run_loop(

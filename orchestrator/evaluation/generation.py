@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from orchestrator.errors import InputError
+from orchestrator.evaluation.divergence import require_finite
 from orchestrator.evaluation.framing import by_length, padded
 from orchestrator.evaluation.language_model import LanguageModel
 from orchestrator.objectives.randomness import mix
@@ -44,6 +45,18 @@ class Writer:
             on_progress(len(texts) / len(rows))
         return [texts[index] for index in range(len(rows))]
 
+    def settings(self) -> GenerationConfig:
+        """In place of the model's own, which may ask for beams or penalties."""
+        config, tokenizer = self.language.model.config, self.language.tokenizer
+        return GenerationConfig(
+            max_new_tokens=self.max_new_tokens,
+            do_sample=False,
+            pad_token_id=config.pad_token_id,
+            eos_token_id=tokenizer.eos_token_id,
+            decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
+            suppress_tokens=list(range(len(tokenizer), config.vocab_size)) or None,  # These spell nothing.
+        )
+
     def _write_batch(self, rows: list[list[int]], numbers: list[int]) -> list[str]:
         model, device = self.language.model, self.language.device
         pad, is_causal = model.config.pad_token_id, self.language.style == "causal"
@@ -55,6 +68,7 @@ class Writer:
         first = ids.shape[1] if is_causal else 1
 
         def choose(so_far: Tensor, scores: Tensor) -> Tensor:
+            require_finite(scores)
             # Gumbel noise from the seed, the example and the step: no draw depends on who shares the batch.
             best, places = scores[:, : len(self.language.tokenizer)].topk(min(self.top_k, len(self.language.tokenizer)))
             bits = mix(self.seed, np.array(numbers)[:, None], so_far.shape[1] - first, np.arange(best.shape[1]))
@@ -65,15 +79,7 @@ class Writer:
             texts = self._decode(so_far[:, first:])
             return torch.tensor([any(mark in text.lstrip() for mark in self.stop) for text in texts], device=device)
 
-        # In place of the model's own, which may ask for beams or penalties.
-        plain = GenerationConfig(
-            max_new_tokens=self.max_new_tokens,
-            do_sample=False,
-            pad_token_id=pad,
-            eos_token_id=self.language.tokenizer.eos_token_id,
-            decoder_start_token_id=getattr(model.config, "decoder_start_token_id", None),
-        )
-        with mock.patch.object(model, "generation_config", plain):
+        with mock.patch.object(model, "generation_config", self.settings()):
             written = model.generate(
                 ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[has_stopped]
             )

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from orchestrator.errors import InputError
+from orchestrator.evaluation.divergence import require_finite
 from orchestrator.evaluation.framing import Framer, by_length, padded, windows
 from orchestrator.evaluation.loading import load_config, load_model, load_tokenizer, longest_input, style_of
 
@@ -113,7 +114,9 @@ class LanguageModel:
         positions = [position for _, query in asked for position in query.positions]
         layer = self.model.get_output_embeddings()
         with layer.register_forward_pre_hook(lambda _, given: given[0][lines, positions][None]):
-            return self.model(**inputs, **({} if self.style == "masked" else {"use_cache": False})).logits[0]
+            logits = self.model(**inputs, **({} if self.style == "masked" else {"use_cache": False})).logits[0]
+        require_finite(logits)
+        return logits
 
     def _padded(self, rows: list[Any]) -> dict[str, Tensor]:
         arrays = {

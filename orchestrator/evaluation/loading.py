@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import processors
+from tokenizers import AddedToken, processors
 from transformers.models.auto import modeling_auto
 
 import orchestrator.models.own  # noqa: F401  (It registers the models that transformers lacks.)
@@ -20,18 +21,23 @@ from orchestrator.store.filesystem import connect, is_local
 from orchestrator.store.scratch import downloaded
 
 START, DELIMITER, EXTRACT = "<|start|>", "<|delimiter|>", "<|extract|>"
+SETUP = "orchestrator_task"
+"""The key of a fine-tuned model's config.json that holds what it needs of its task."""
 
 _LONGEST_UNSTATED = 1024
+_GENERIC = "PreTrainedTokenizerFast"
 # Parts of a task's head that transformers keeps inside the base model.
 _ON_TOP = re.compile("pooler|qa_outputs")
 
 
 @contextmanager
 def local_folder(result: Result, prefix: str = "") -> Iterator[str]:
-    """The files of `result` under `prefix`. In a local store they are used where they lie."""
+    """The checked files of `result` under `prefix`. In a local store they are used where they lie."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if is_local(result.url):
+        for file in result.files_under(prefix):
+            file.verify()
         yield str(Path(connect(result.url)[1], prefix))
         return
     with downloaded({file.url.rpartition("/")[2]: file for file in result.files_under(prefix)}) as scratch:
@@ -65,7 +71,23 @@ def load_tokenizer(folder: str, config: Any) -> Any:
         tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
     if getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = tokenizer.pad_token_id
+    # A fine-tuned model's tokenizer cuts where its task did, and another task may want more.
+    tokenizer.model_max_length = getattr(config, SETUP, {}).get("longest_input", tokenizer.model_max_length)
     return tokenizer
+
+
+def save_tokenizer(tokenizer: Any, folder: str, **settings: Any) -> None:
+    """`settings` become the defaults of the saved tokenizer. `folder` has the model's config.json already."""
+    tokenizer.save_pretrained(folder)
+    path = Path(folder, "tokenizer_config.json")
+    settings = json.loads(path.read_bytes()) | settings
+    if type(tokenizer) is transformers.PreTrainedTokenizerFast:
+        settings["tokenizer_class"] = _GENERIC  # The name that every release of transformers knows.
+        # For a few models, such as Qwen2, transformers heeds that name only beside an `auto_map`.
+        again = transformers.AutoTokenizer.from_pretrained(folder)
+        if str(again.backend_tokenizer.pre_tokenizer) != str(tokenizer.backend_tokenizer.pre_tokenizer):
+            settings["auto_map"] = {"AutoTokenizer": [None, f"transformers.{_GENERIC}"]}
+    path.write_text(json.dumps(settings, indent=1))
 
 
 def load_model(auto_class: Any, folder: str, config: Any, new_head: bool = False) -> Any:
@@ -98,7 +120,7 @@ def add_tokens(model: Any, tokenizer: Any, spellings: Sequence[str]) -> None:
         raise InputError(f"the model has no table of its tokens, so it cannot learn {' or '.join(new)}")
     known = model.get_input_embeddings().weight[: len(tokenizer)]
     drawn = known.mean(0) + known.std(0) * torch.randn(len(new), known.shape[1])
-    tokenizer.add_tokens(new, special_tokens=True)
+    tokenizer.add_tokens([AddedToken(one, lstrip=True, normalized=False, special=True) for one in new])
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     model.get_input_embeddings().weight[tokenizer.convert_tokens_to_ids(new)] = drawn
@@ -113,10 +135,14 @@ def with_gpt1_tokens(model: Any, tokenizer: Any) -> Any:
         pair=f"{START} $A {DELIMITER} $B {EXTRACT}",
         special_tokens=[(spelling, backend.token_to_id(spelling)) for spelling in (START, DELIMITER, EXTRACT)],
     )
-    # The generic class keeps the pattern. A model's own class would put its own back.
+    return around(backend, tokenizer, ["input_ids", "attention_mask"])
+
+
+def around(backend: Any, tokenizer: Any, input_names: list[str]) -> Any:
+    """`tokenizer` with a changed backend. The generic class keeps it, where a model's own class would build it anew."""
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend,
         model_max_length=tokenizer.model_max_length,
-        model_input_names=["input_ids", "attention_mask"],
+        model_input_names=input_names,
         **tokenizer.special_tokens_map,
     )

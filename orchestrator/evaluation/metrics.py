@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import string
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
@@ -11,12 +10,11 @@ from typing import Any
 
 import regex
 
+from orchestrator.evaluation import wording
+
 Metrics = dict[str, float]
 
 _ENTITY_TAG = re.compile(r"O|[BIMESLU](-.+)?")
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
-_WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+", regex.V1)
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def accuracy(right: Sequence[Any], given: Sequence[Any]) -> float:
@@ -94,52 +92,52 @@ def of_tags(right: list[list[str]], given: list[list[str]], of_entities: bool) -
     return {"f1": _harmonic(precision, recall), "precision": precision, "recall": recall} | scores
 
 
-def _answer_words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
-
-
-def match_answer(answers: Sequence[str], given: str) -> tuple[float, float]:
+def match_answer(answers: Sequence[str], given: str, english: bool) -> tuple[float, float]:
     """SQuAD's exact match and F1, each against the answer that suits it best. No answer is the empty text."""
-    words, best = _answer_words(given), (0.0, 0.0)
-    for right in [right for right in map(_answer_words, answers) if right] or [[]]:
+    words, best = wording.answer_words(given, english), (0.0, 0.0)
+    for right in [right for answer in answers if (right := wording.answer_words(answer, english))] or [[]]:
         shared = (Counter(right) & Counter(words)).total()
         f1 = 2 * shared / (len(right) + len(words)) if right or words else 1.0
         best = max(best[0], float(right == words)), max(best[1], f1)
     return best
 
 
-def of_answers(right: list[list[str]], given: list[str], leave_one_out: bool = False) -> Metrics:
-    """CoQA leaves each answer out in turn, so that people can be scored against the others in the same way."""
+def of_answers(
+    right: list[list[str]], given: list[str], contexts: Sequence[str] = (), leave_one_out: bool = False
+) -> Metrics:
+    """`contexts` tell the language. CoQA leaves each answer out in turn, so that people can be scored alike."""
     scores = []
-    for answers, text in zip(right, given, strict=True):
+    for answers, text, english in zip(right, given, wording.are_english(right, contexts), strict=True):
         subsets = [answers[:at] + answers[at + 1 :] for at in range(len(answers))]
-        matches = [match_answer(subset, text) for subset in (subsets if leave_one_out and answers[1:] else [answers])]
+        matches = [
+            match_answer(subset, text, english) for subset in (subsets if leave_one_out and answers[1:] else [answers])
+        ]
         scores.append([fmean(column) for column in zip(*matches, strict=True)])
     return dict(zip(("exact_match", "f1"), map(fmean, zip(*scores, strict=True)), strict=True))
 
 
-class _WordsOfAnyScript:
-    """rouge-score's own tokenizer drops every letter outside ASCII. On text without one, this does the same as it."""
-
-    def __init__(self) -> None:
+class _RougeWords:
+    def __init__(self, english: bool) -> None:
         from nltk.stem.porter import PorterStemmer
 
-        self._stem = PorterStemmer().stem
+        self._stem = PorterStemmer().stem if english else str
 
     def tokenize(self, text: str) -> list[str]:
-        return [self._stem(word) if len(word) > 3 and word.isascii() else word for word in _WORD.findall(text.lower())]
+        return [self._stem(word) if len(word) > 3 and word.isascii() else word for word in wording.summary_words(text)]
 
 
-def of_texts(right: list[list[str]], given: list[str]) -> Metrics:
+def of_texts(right: list[list[str]], given: list[str], contexts: Sequence[str] = ()) -> Metrics:
     """ROUGE's F1 against each example's best reference, and corpus BLEU against them all."""
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu import BLEU
 
-    names = ["rouge1", "rouge2", "rougeL"]
-    scorer = RougeScorer(names, tokenizer=_WordsOfAnyScript())
-    rouge = [scorer.score_multi(references, text) for references, text in zip(right, given, strict=True)]
+    names, english = ["rouge1", "rouge2", "rougeL"], wording.are_english(right, contexts)
+    scorers = {one: RougeScorer(names, tokenizer=_RougeWords(one)) for one in set(english)}
+    rouge = [scorers[one].score_multi(own, text) for own, text, one in zip(right, given, english, strict=True)]
+    if not all(english):
+        right, given = [list(map(wording.for_bleu, own)) for own in right], list(map(wording.for_bleu, given))
     streams = [[own[at] if at < len(own) else None for own in right] for at in range(max(map(len, right)))]
-    letters = "".join(own[0] for own in right)
+    letters = "".join(word for own in right for word in own[0].split())
     is_chinese = len(regex.findall(r"\p{Han}", letters)) > len(letters) / 4
     bleu = BLEU(force=True, tokenize="zh" if is_chinese else "13a").corpus_score(given, streams)  # type: ignore[arg-type]
     return {name: fmean(one[name].fmeasure for one in rouge) for name in names} | {"bleu": min(bleu.score / 100, 1)}

@@ -43,8 +43,18 @@ class Network(nn.Module):
         self.model.train(mode and not self.frozen)
         return self
 
+    @property
+    def input_names(self) -> list[str]:
+        return ["input_ids", *["token_type_ids"] * self.uses_types, "attention_mask"]
+
+    @property
+    def reads_last_column(self) -> bool:
+        """As XLNet's head does, so the padding must go first."""
+        is_last = getattr(self.model.config, "summary_type", None) == "last"
+        return is_last and self.head not in _PER_TOKEN and not self.own_head
+
     def inputs_of(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name: batch[name] for name in ["input_ids", "attention_mask", *["token_type_ids"] * self.uses_types]}
+        return {name: batch[name] for name in self.input_names}
 
     def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
         inputs, mask = self.inputs_of(batch), batch["attention_mask"]
@@ -52,8 +62,8 @@ class Network(nn.Module):
             return self.own_head(self.model(**inputs, **self._options, output_hidden_states=True).hidden_states, mask)
         if self.own_head:
             return self.own_head(self.model(**inputs, **self._options).last_hidden_state)
-        if self.head not in _PER_TOKEN and getattr(self.model.config, "summary_type", None) == "last":
-            order = mask.argsort(dim=1, stable=True)  # XLNet's head reads the last column, so the padding goes first.
+        if self.reads_last_column:
+            order = mask.argsort(dim=1, stable=True)
             inputs = {name: values.gather(1, order) for name, values in inputs.items()}
         if self.head == "MultipleChoice":  # Each option is a row, since questions may differ in how many they have.
             inputs = {name: values[:, None] for name, values in inputs.items()}
@@ -86,9 +96,13 @@ def new_network(folder: str, config: Any, head: Head, outputs: list[str], frozen
     if type(config) not in transformers.AutoModel._model_mapping and (frozen or not _exists(head, config)):
         raise InputError(f"a {config.model_type} serves only the task that it was made for, and not `frozen`")
     config.id2label, config.label2id = dict(enumerate(outputs)), {name: at for at, name in enumerate(outputs)}
-    if frozen or not (_has_head(config, head) or _takes_pretrained_weights(head, config)):
+    if frozen or not _exists(head, config):
         return _with_own_head(folder, config, head, frozen)
-    model = load_model(_auto_class(head), folder, config, new_head=True)
+    if _has_head(config, head) or _takes_pretrained_weights(head, config):
+        model = load_model(_auto_class(head), folder, config, new_head=True)
+    else:
+        model = _auto_class(head).from_config(config, dtype=torch.float32)
+        model.base_model.load_state_dict(load_model(transformers.AutoModel, folder, config, True).state_dict())
     inner = set(model.base_model.modules())
     for module in model.modules() if not keeps_head and model.base_model is not model else ():
         if isinstance(module, nn.Linear) and module not in inner:

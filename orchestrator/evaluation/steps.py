@@ -84,7 +84,7 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
             name=trial.step_name,
             stage="evaluate",
             kind=TRIAL_KIND,
-            version=1,
+            version=2,
             settings=trial.task_in(config).identity(_ANY_TASK) | {"seed": trial.seed},
             build="orchestrator.evaluation.dispatch:build",
             needs=needs,

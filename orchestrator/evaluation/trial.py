@@ -6,6 +6,7 @@ import json
 import shutil
 import tempfile
 import time
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -16,11 +17,13 @@ from typing import Any
 import torch
 
 from orchestrator.errors import InputError
+from orchestrator.evaluation.checks import check_saved, check_tokenizer
 from orchestrator.evaluation.data.dataset import Dataset, read_dataset
+from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.dispatch import MODEL, Order, StatusFile
 from orchestrator.evaluation.distillation import distil
 from orchestrator.evaluation.fine_tuning import fine_tune
-from orchestrator.evaluation.kinds.base import Kind
+from orchestrator.evaluation.kinds.base import Kind, Prediction
 from orchestrator.evaluation.kinds.supervised import Supervised
 from orchestrator.evaluation.kinds.table import KINDS, kind_for
 from orchestrator.evaluation.loading import local_folder
@@ -45,6 +48,8 @@ def run_trial(order: Order) -> dict[str, Any]:
         kind = chosen.open(folders["model"], task, data, seed, device)
         if isinstance(kind, Supervised):
             if task.trains:
+                if task.export:
+                    check_tokenizer(kind, data.train)
                 teach = partial(distil, kind, folders) if task.distillation else partial(fine_tune, kind)
                 summary["training"] = teach(
                     data,
@@ -62,7 +67,7 @@ def run_trial(order: Order) -> dict[str, Any]:
             )
             summary["tests"][name] = _test(kind, data, name, order.output)
         if isinstance(kind, Supervised) and task.trains and task.export:
-            _export(kind, order.output)
+            summary["checked"] = _export(kind, data, order.output)
     lines = summary["training"]["epochs"] if summary["training"] and data.dev else []
     return summary | {
         "counted": _counted(kind, data, next(iter(summary["tests"].values()))["metrics"]),
@@ -94,12 +99,27 @@ def _test(kind: Kind, data: Dataset, name: str, output: Folder) -> dict[str, Any
             line = {key: value for key, value in known.items() if value is not None} | prediction
             stream.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
     cut = sum("cut" in prediction for prediction in predictions)
-    return {"metrics": kind.measure(examples, predictions), "examples": len(examples), "cut": cut}
+    return {"metrics": kind.measure(examples, predictions), "examples": len(examples), "cut": cut} | (
+        {"constant": True} if _is_constant(examples, predictions) else {}
+    )
 
 
-def _export(kind: Supervised, output: Folder) -> None:
+def _is_constant(examples: Sequence[Example], predictions: Sequence[Prediction]) -> bool:
+    """Whether every example or word got one answer, though the right ones differ. Such a model has learnt nothing."""
+
+    def count(answers: Iterable[Any]) -> int:
+        return len({one for answer in answers for one in (answer if isinstance(answer, list) else [answer])})
+
+    given = [line["prediction"] for line in predictions if "prediction" in line]
+    return count(given) == 1 < count(example.label for example in examples) and len(examples) > 1
+
+
+def _export(kind: Supervised, data: Dataset, output: Folder) -> str:
+    kind.on_progress = lambda share: None
     with tempfile.TemporaryDirectory(prefix="orchestrator-fine-tuned-") as scratch:
         kind.save(scratch)
+        checked = check_saved(kind, scratch, data.train)
         for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
             with path.open("rb") as saved, output.writing(f"{MODEL}/{path.name}") as copy:
                 shutil.copyfileobj(saved, copy, 1 << 20)
+    return checked

@@ -15,6 +15,7 @@ from orchestrator.evaluation.kinds.supervised import Setup, Supervised
 from orchestrator.evaluation.kinds.table import kind_for
 from orchestrator.evaluation.language_model import Query, load_language_model
 from orchestrator.evaluation.loading import local_folder
+from orchestrator.evaluation.word_splitting import split_words
 from orchestrator.steps.result import Result
 from orchestrator.training.devices import likely_device
 
@@ -55,7 +56,7 @@ def _example(kind: str, texts: list[str]) -> Example:
         return Example(texts[:1], options=texts[1:])
     if kind == "tagging":
         expect(len(texts) == 1, "one text")
-        return Example(re.findall(r"\w+(?:[-'’]\w+)*|\S", texts[0]))
+        return Example(split_words(texts[0]))
     if kind == "relation":
         marked = list(_MENTION.finditer(texts[0]))
         expect(len(texts) == 1 and len(marked) in (1, 2), "one text, with [[two brackets]] round each mention")

@@ -65,7 +65,7 @@ def are_english(answers: Sequence[Sequence[str]], contexts: Sequence[str] = ()) 
 
 @lru_cache(256)  # Questions share their passages.
 def _is_english(text: str) -> bool:
-    from orchestrator.corpus.identifiers import identify_with_cld2
+    from orchestrator.corpus.identifiers import guess_with_cld2
 
-    language = identify_with_cld2(text).language
+    language = guess_with_cld2(text)[0].language
     return language == "en" or (language == UNKNOWN and text.isascii())

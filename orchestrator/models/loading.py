@@ -9,10 +9,14 @@ import transformers
 
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.models.own import class_named
+from orchestrator.steps.recorded import recorded_files
 
 
 def load_export(folder: str) -> Any:
-    """Refuses one that lacks a weight or has one too many, which transformers would only warn of."""
+    """Refuses one that is damaged, or lacks a weight or has one too many, which transformers would only warn of."""
+    for name, file in recorded_files(os.path.abspath(folder)).items():
+        if name != "README.md":  # People edit the card of their copy before they publish it.
+            file.verify()
     if not os.path.isfile(os.path.join(folder, "config.json")):
         raise InputError(f"{folder} is no export: it has no config.json. `checkpoints pull` fetches one from a store")
     config = transformers.AutoConfig.from_pretrained(folder)

@@ -61,6 +61,7 @@ class StoredModel:
     def _entries(self) -> dict[str, tuple[StoredFile, Entry]]:
         entries = {}
         for file in (file for name, file in self.files.items() if name.endswith(".safetensors")):
+            file.verify()  # Its tensors have no checksums of their own.
             with open_input(file.url, patiently=True) as stream:
                 header = read_header(stream)
             for name, entry in header.items():

@@ -15,9 +15,10 @@ from orchestrator.config.pretrained import is_hub_name
 from orchestrator.errors import InputError
 from orchestrator.pretrained import files, hub, places
 from orchestrator.steps.job import Job
+from orchestrator.steps.recorded import recorded_files
 from orchestrator.steps.result import MANIFEST
 from orchestrator.store.filesystem import without_secrets
-from orchestrator.store.folder import Folder
+from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile, open_input
 
 
@@ -50,8 +51,9 @@ def _fetch(task: _Task, output: Folder) -> dict[str, Any] | None:
         checkpoint = Folder(task.inputs[-1].url.removesuffix(f"/{MANIFEST}"))
         write_model_folder(places.training_of(checkpoint), Checkpoint(checkpoint), output)
     else:
+        recorded = recorded_files(task.inputs[0].url.rpartition("/")[0])
         for file in task.inputs:
-            _copy(file, output)
+            _copy(file, recorded, output)
     settings = {
         name: files.parse(output.read(name), f"{task.source}: {name}")
         for name in (files.CONFIG, files.INDEX, "tokenizer_config.json")
@@ -78,10 +80,12 @@ def _download(task: _Task, output: Folder) -> None:
             shutil.copyfileobj(stream, copy)
 
 
-def _copy(file: InputFile, output: Folder) -> None:
+def _copy(file: InputFile, recorded: dict[str, StoredFile], output: Folder) -> None:
     name = file.url.rpartition("/")[2]
     with open_input(file.url, patiently=True) as stream, output.writing(name) as copy:
         shutil.copyfileobj(stream, copy)
+    if name in recorded:
+        recorded[name].compare(output.written[name].checksum)
     if output.written[name].checksum != file.digest and not file.is_unchanged():
         raise InputError(f"{file.url} is damaged, or has changed since this run began")
 

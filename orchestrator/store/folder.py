@@ -61,7 +61,7 @@ class StoredFile:
     def read(self) -> bytes:
         """The whole content, checked against what was written."""
         data = self._fetch(None, None)
-        self._compare(checksum(data))
+        self.compare(checksum(data))
         return data
 
     def read_range(self, start: int, stop: int, expected_checksum: str) -> bytes:
@@ -81,7 +81,7 @@ class StoredFile:
         except FileNotFoundError:
             raise DamagedError(f"{self.url} is missing", self.url) from None
         with target.open("rb") as stream:
-            self._compare(checksum_of_stream(stream))
+            self.compare(checksum_of_stream(stream))
 
     @patient
     def verify(self) -> None:
@@ -89,11 +89,11 @@ class StoredFile:
         filesystem, path = connect(self.url)
         try:
             with filesystem.open(path, "rb") as stream:
-                self._compare(checksum_of_stream(stream))
+                self.compare(checksum_of_stream(stream))
         except FileNotFoundError:
             raise DamagedError(f"{self.url} is missing", self.url) from None
 
-    def _compare(self, found: str) -> None:
+    def compare(self, found: str) -> None:
         if found != self.checksum:
             raise DamagedError(f"{self.url} is damaged: its checksum is not the one that was recorded", self.url)
 

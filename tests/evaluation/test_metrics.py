@@ -41,6 +41,49 @@ def test_answer_scores_are_squads(answers, given):
     assert metrics.of_answers([answers], [given]) == pytest.approx(reference_squad([answers or [""]], [given]))
 
 
+ENGLISH = "The miller sold his flour in the town every week, and came home before it was dark."
+GERMAN = "Der Müller verkaufte sein Mehl jede Woche in der Stadt und kam vor der Dunkelheit nach Hause."
+
+
+@given(*[st.lists(WORDS | st.sampled_from(["“cat”", "1914–18", "é", "北京"]), max_size=5).map(" ".join)] * 2)
+def test_english_keeps_squads_rules_whatever_it_quotes(answer, given):
+    right = [[f"{answer} cat"]]
+    assert metrics.of_answers(right, [given], [ENGLISH]) == pytest.approx(reference_squad(right, [given]))
+
+
+@pytest.mark.parametrize(
+    ("right", "given", "exact_match", "f1"),
+    [
+        ("老师", "学校的老师", 0, 4 / 7),
+        ("学校的老师。", "学校的老师", 1, 1),
+        ("１９９８年", "1998 年", 1, 1),
+        ("「タワー」", "東京タワー", 0, 3 / 4),
+        ("น้ำ", "แม่น้ำ", 0, 2 / 3),
+        ("पानी।", "पानी", 1, 1),
+        ("कुल", "कल", 0, 0),
+        ("«الماء»،", "الماء", 1, 1),
+        ("an der Elbe", "der Elbe", 0, 4 / 5),
+        ("„Mehl“", "mehl", 1, 1),
+    ],
+)
+def test_answers_in_other_languages(right, given, exact_match, f1):
+    assert metrics.of_answers([[right]], [given], [GERMAN]) == pytest.approx({"exact_match": exact_match, "f1": f1})
+
+
+def test_each_example_of_a_mixed_set_has_its_own_language():
+    assert metrics.of_answers([["an oak"]] * 2, ["oak"] * 2, [ENGLISH, GERMAN])["exact_match"] == 0.5
+
+
+@pytest.mark.parametrize("text", ["เด็กๆไปโรงเรียนทุกวันตอนเช้า", "わたしはまいにちがっこうへいきます", "ខ្ញុំទៅសាលារៀនរាល់ថ្ងៃ"])
+def test_a_text_without_spaces_that_is_nearly_right_scores_nearly_one(text):
+    assert all(0.7 < score < 1 for score in metrics.of_texts([[text]], [text[:-2]]).values())
+
+
+def test_other_languages_are_not_stemmed_as_english_and_their_punctuation_is_no_part_of_a_word():
+    assert metrics.of_texts([["Hauses"]], ["Hause"], [GERMAN])["rouge1"] == 0
+    assert metrics.of_texts([["वह रोज़ घर जाता है।"]], ["वह रोज़ घर जाता है ।"])["bleu"] == pytest.approx(1)
+
+
 def test_coqa_leaves_each_answer_out_in_turn():
     assert metrics.of_answers([["white", "red", "blue", "green"]], ["white"], leave_one_out=True)["f1"] == 0.75
 

@@ -16,6 +16,7 @@ from orchestrator.config.evaluate import TaskConfig
 from orchestrator.errors import InputError
 from orchestrator.evaluation import fine_tuning, loading
 from orchestrator.evaluation.augmentation import Augmenter
+from orchestrator.evaluation.checks import check_saved
 from orchestrator.evaluation.data.dataset import Dataset
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.formats import Format
@@ -113,6 +114,8 @@ def test_it_trains_ignores_padding_and_is_the_same_when_loaded_again(models, fam
     assert math.isfinite(record["epochs"][0]["loss"])
     together = model.predict(EXAMPLES[kind])
     model.save(tmp_path)
+    has_no_class = family == "openai-gpt" and kind in ("tagging", "question_answering")
+    assert check_saved(model, str(tmp_path), EXAMPLES[kind]) == ("ids" if has_no_class else "predictions")
     again = KINDS[kind].restore(str(tmp_path), model.task, model.setup, CPU)
     alone = [again.predict([example])[0] for example in EXAMPLES[kind]]
     for one, other in zip(together, alone, strict=True):
@@ -130,9 +133,9 @@ def test_plain_transformers_loads_the_export_and_agrees(models, family, tmp_path
         assert (theirs["label"], theirs["score"]) == (ours["prediction"], pytest.approx(ours["probability"], abs=1e-5))
 
 
-def test_a_decoder_reads_gpt1s_inputs_in_both_orders(models):
+def test_a_decoder_learns_gpt1s_inputs_in_both_orders(models):
     model, _ = opened(models("gpt2"), "regression")
-    assert [model.tokenizer.decode(row.ids) for row in model.rows(EXAMPLES["regression"])[0]] == [
+    assert [model.tokenizer.decode(row.ids) for row in model.lessons(EXAMPLES["regression"])[0].rows] == [
         "<|start|>A cat sits<|delimiter|>A cat<|extract|>",
         "<|start|>A cat<|delimiter|>A cat sits<|extract|>",
     ]
@@ -203,6 +206,7 @@ def test_an_encoder_decoder_learns_to_write_its_answers(models, kind, tmp_path):
     assert max(model.measure(data.train, untaught).values()) < 1
     fine_tuning.fine_tune(model, data, 0, None, lambda *_: None)
     model.save(tmp_path)
+    check_saved(model, str(tmp_path), data.train)
     again = kind_for(kind, str(tmp_path)).restore(str(tmp_path), model.task, model.setup, CPU)
     assert min(again.measure(data.train, again.predict(data.train)).values()) == pytest.approx(1)
     assert kind != "regression" or again.spelling(Example([], 3.27)) == "3.2"
@@ -304,6 +308,40 @@ def test_an_epoch_has_each_lesson_once(models):
     assert order[:23] != order[23:]
 
 
+def test_a_batch_is_that_of_plain_shuffling_and_only_its_passes_go_by_length(models):
+    examples = [Example(["a " * (number * 7 % 50)], float(number)) for number in range(96)]
+
+    def steps(**keys):
+        model, data = opened(models("bert"), "regression", examples, max_length=128, **keys)
+        course = Course(model, model.lessons(data.train), 0, with_language=False)
+        passes = [course.passes(step * 32, 32, 1) for step in range(3)]
+        members = [sorted(target for batch in own for target in batch["targets"][:, 0]) for own in passes]
+        return members, sum(batch["input_ids"].size for own in passes for batch in own)
+
+    (usual, tokens), (shuffled, padded_tokens) = steps(), steps(group_by_length=False)
+    assert usual == shuffled
+    assert tokens < 0.8 * padded_tokens
+
+
+@pytest.mark.parametrize("kind", ["classification", "regression", "tagging", "question_answering"])
+def test_a_loss_that_blows_up_and_stays_finite_is_a_divergence(models, kind):
+    with pytest.raises(InputError, match=r"diverged: in epoch \d its loss was .* the task's `learning_rate`"):
+        tuned(models("bert"), kind, EXAMPLES[kind] * 8, epochs=3, batch_size=3, learning_rate=5)
+
+
+def test_scores_that_are_not_finite_give_no_answer(models):
+    model, language = opened(models("bert"), "classification")[0], load_language_model(models("gpt2"), 32, 4, CPU)
+    for network in (model.network.model, language.model):
+        network.get_input_embeddings().weight.data.fill_(math.nan)
+    for use in (
+        lambda: model.predict(EXAMPLES["classification"]),
+        lambda: language.weigh(language.document(0, [9, 10], 0), 1),
+        lambda: Writer(language, 2).write([[9]]),
+    ):
+        with pytest.raises(InputError, match="not finite"):
+            use()
+
+
 def test_divergence_names_the_tasks_own_key(models):
     with pytest.raises(InputError, match=r"not finite.*the task's `learning_rate`"):
         tuned(models("bert"), "regression", epochs=12, learning_rate=1e30)
@@ -318,7 +356,7 @@ class TestLongInputs:
     @given(st.lists(st.sampled_from(["a", "the", "Antidisestablishmentarianism" * 3, "\u200b", "[SEP]"]), min_size=1))
     def test_every_word_gets_one_tag_from_its_own_first_piece(self, tagger, words):
         (found,) = tagger.windows([Example(words)])
-        firsts = [(word, window.row.ids[at]) for window in found for word, at in window.positions.items()]
+        firsts = [(word, window.row.ids[at[0]]) for window in found for word, at in window.positions.items()]
         assert firsts == [(at, tagger.framer.pieces([f" {word}"])[0][0]) for at, word in enumerate(words)]
         assert all(not window.row.is_cut and window.row.ids.count(3) == 1 for window in found)
 

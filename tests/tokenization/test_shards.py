@@ -87,5 +87,6 @@ def test_the_first_releases_tokenizer_and_tokens_are_made_again_bit_for_bit(tmp_
     outcome = execute(orchestrator.load(old / "config.yaml", {"store": tmp_path}), until="tokens")
     for stage in ("tokenizer", "tokens"):
         result = outcome.result(stage)
+        (stored,) = (old / "store" / stage).iterdir()
         for name in set(result.files) - {"samples.json"}:
-            assert result.files[name].read() == (old / "store" / stage / Path(result.url).name / name).read_bytes()
+            assert result.files[name].read() == (stored / name).read_bytes()

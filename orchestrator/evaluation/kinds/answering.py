@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from orchestrator.evaluation import metrics
+from orchestrator.evaluation import metrics, wording
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.framing import Row, windows
-from orchestrator.evaluation.kinds.base import Prediction, sides
-from orchestrator.evaluation.kinds.supervised import Lesson, Supervised
+from orchestrator.evaluation.kinds.base import Prediction, contexts_of, sides
+from orchestrator.evaluation.kinds.supervised import Call, Lesson, Supervised
 from orchestrator.evaluation.networks import Head
 
 _LONGEST_QUESTION = 64
@@ -38,12 +38,21 @@ class QuestionAnswering(Supervised):
         for example, whole in zip(
             examples, self.framer.pieces([one.texts[0].strip() for one in examples]), strict=True
         ):
-            question, (pieces, offsets) = whole[: min(_LONGEST_QUESTION, room // 2)], encode(example.texts[1])
+            question, (pieces, offsets) = whole[: self._longest_question], encode(example.texts[1])
             parts = (
                 slice(part.start, part.stop) for part in windows(len(pieces), room - len(question), self.task.stride)
             )
             found.append([Window(self.framer.frame(question, pieces[part]), offsets[part]) for part in parts])
         return found
+
+    def calls(self, example: Example) -> list[Call]:
+        question, row = example.texts[0].strip(), self.windows([example])[0][0].row
+        is_whole = len(self.framer.pieces([question])[0]) <= self._longest_question
+        return [Call(row, question, example.texts[1], "only_second")] * (is_whole and self.tokenizer.is_fast)
+
+    @property
+    def _longest_question(self) -> int:
+        return min(_LONGEST_QUESTION, self.framer.room(2) // 2)
 
     def _nowhere(self, row: Row) -> int:
         """The token that stands for "not in this window": one that sees it all, as a decoder's first does not."""
@@ -70,14 +79,17 @@ class QuestionAnswering(Supervised):
         return self._apply_threshold(self._best_spans(examples))
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> metrics.Metrics:
-        return metrics.of_answers(*sides(examples, predictions))
+        return metrics.of_answers(*sides(examples, predictions), contexts_of(examples))
 
     def develop(self, examples: Sequence[Example]) -> metrics.Metrics:
         spans = self._best_spans(examples)
         if self.setup.threshold is not None:
+            right, given = sides(examples, spans)
             gains = [
-                metrics.match_answer(one.label, span["prediction"])[1] - metrics.match_answer(one.label, "")[1]
-                for one, span in zip(examples, spans, strict=True)
+                metrics.match_answer(answers, text, english)[1] - metrics.match_answer(answers, "", english)[1]
+                for answers, text, english in zip(
+                    right, given, wording.are_english(right, contexts_of(examples)), strict=True
+                )
             ]
             self.setup.threshold = best_threshold([span["no_answer_odds"] for span in spans], gains)
         return self.measure(examples, self._apply_threshold(spans))

@@ -46,6 +46,11 @@ def sides(examples: Sequence[Example], predictions: Sequence[Prediction]) -> tup
     return [example.label for example in examples], [prediction["prediction"] for prediction in predictions]
 
 
+def contexts_of(examples: Sequence[Example]) -> list[str]:
+    """The passages or prompts that the answers belong to."""
+    return [example.texts[-1] for example in examples]
+
+
 def positive_of(task: TaskConfig, labels: Sequence[str]) -> str | None:
     obvious = [label for label in labels if label.lower() in ("1", "true")] if len(labels) == 2 else []
     return task.positive or (obvious[0] if obvious and not task.negative else None)

@@ -15,6 +15,7 @@ from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.kinds.base import Kind, Prediction
 from orchestrator.evaluation.language_model import LanguageModel, load_language_model
 from orchestrator.evaluation.metrics import Metrics
+from orchestrator.evaluation.wording import spaced
 
 _LARGEST_EXPONENT = 700
 
@@ -67,7 +68,7 @@ class Perplexity(Unsupervised):
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Metrics:
         texts = [example.texts[0] for example in examples]
-        scores = _of_likelihood(texts, predictions, sum(len(text.split()) for text in texts))
+        scores = _of_likelihood(texts, predictions, sum(len(spaced(text).split()) for text in texts))
         guessed, tokens = (sum(line[key] for line in predictions) for key in ("guessed", "tokens"))
         return scores | {"accuracy": guessed / tokens}
 

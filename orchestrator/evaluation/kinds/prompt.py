@@ -10,12 +10,12 @@ from orchestrator.evaluation import metrics
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.formats import FORMATS
 from orchestrator.evaluation.generation import Writer
-from orchestrator.evaluation.kinds.base import Prediction, positive_of, sides
+from orchestrator.evaluation.kinds.base import Prediction, contexts_of, positive_of, sides
 from orchestrator.evaluation.kinds.likelihood import Unsupervised
 from orchestrator.objectives.randomness import mix
 
 _NO_CONTEXT = "Answer:"
-_SENTENCE_END = re.compile(r"""[.!?]["'”)]*(?=\s|$)|[。！？]""")
+_SENTENCE_END = re.compile(r"""[.!?]["'”)]*(?=\s|$)|[。！？।॥؟۔።։။។]""")
 
 
 class Prompt(Unsupervised):
@@ -42,8 +42,8 @@ class Prompt(Unsupervised):
             return metrics.of_labels(right, given, positive_of(self.task, list(self.task.choices)), self.task.negative)
         if examples[0].options:
             return {"accuracy": metrics.accuracy(right, given)}
-        is_coqa = self.data.format.text == FORMATS["coqa"].text
-        return metrics.of_answers(right, given, leave_one_out=is_coqa) | metrics.of_texts(right, given)
+        is_coqa, contexts = self.data.format.text == FORMATS["coqa"].text, contexts_of(examples)
+        return metrics.of_answers(right, given, contexts, is_coqa) | metrics.of_texts(right, given, contexts)
 
     def _options(self, example: Example) -> list[str]:
         return list(self.task.choices.values()) or example.options

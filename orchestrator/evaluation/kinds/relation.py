@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.framing import Row
 from orchestrator.evaluation.kinds.sequences import Classification
+from orchestrator.evaluation.kinds.supervised import Call
 
 _MARKERS = {1: ("[ENT]",), 2: ("[HD]", "[TL]")}
 
@@ -19,24 +20,32 @@ class Relation(Classification):
     markers = (*_MARKERS[1], *_MARKERS[2])
     usual_metrics = ("f1",)
 
-    def rows(self, examples: Sequence[Example]) -> list[list[Row]]:
-        known = self.tokenizer.get_vocab()
-        if missing := [marker for marker in _MARKERS[len(examples[0].spans)] if marker not in known]:
-            raise InputError(f"the model has no marker token {missing[0]}: give the task a `train` file")
-        return [[self._row(one, [known[marker] for marker in _MARKERS[len(one.spans)]])] for one in examples]
-
-    def _row(self, example: Example, markers: list[int]) -> Row:
+    def segments(self, example: Example) -> list[list[str]]:
+        """As in `[HD]Ada[HD] was born in[TL] London[TL].`"""
         (text,), cuts = example.texts, []
-        for (start, end), marker in zip(example.spans, markers, strict=True):
+        for (start, end), marker in zip(example.spans, _MARKERS[len(example.spans)], strict=True):
             # The space before a word belongs to its first piece. Where two mentions touch, one closes first.
             cuts += [(start - (text[start - 1 : start] == " "), 1, marker), (end, 0, marker)]
-        cuts.sort()
-        edges = [0, *(place for place, _, _ in cuts), len(text)]
-        ids, *parts = self.framer.pieces([text[start:end] for start, end in pairwise(edges)])
-        marked = []
-        for (_, _, marker), part in zip(cuts, parts, strict=True):
-            marked.append(len(ids))
-            ids += [marker, *part]
+        for place, _, marker in sorted(cuts, reverse=True):
+            text = text[:place] + marker + text[place:]
+        return [[text]]
+
+    def rows(self, examples: Sequence[Example], both_orders: bool = False) -> list[list[Row]]:
+        known, markers = self.tokenizer.get_vocab(), _MARKERS[len(examples[0].spans)]
+        if missing := [marker for marker in markers if marker not in known]:
+            raise InputError(f"the model has no marker token {missing[0]}: give the task a `train` file")
+        texts = [self.segments(example)[0][0] for example in examples]
+        encoded = self.tokenizer(texts, add_special_tokens=False, split_special_tokens=False, verbose=False)
+        return [[self._row(ids, [known[one] for one in self.markers if one in known])] for ids in encoded["input_ids"]]
+
+    def calls(self, example: Example) -> list[Call]:
+        return [call for call in super().calls(example) if not call.row.is_cut]
+
+    def tokenizer_settings(self) -> dict[str, Any]:
+        return super().tokenizer_settings() | {"split_special_tokens": False}
+
+    def _row(self, ids: list[int], markers: list[int]) -> Row:
+        marked = np.flatnonzero(np.isin(ids, markers))
         # A text that is too long loses what is furthest from the markers.
         distances = np.abs(np.arange(len(ids))[:, None] - marked).min(1)
         kept = np.sort(distances.argsort(kind="stable")[: self.framer.room()])

@@ -15,23 +15,35 @@ from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.labels import names_in
 from orchestrator.evaluation.framing import Row
 from orchestrator.evaluation.kinds.base import Prediction, sides
-from orchestrator.evaluation.kinds.supervised import Lesson, Supervised, probabilities
+from orchestrator.evaluation.kinds.supervised import Call, Lesson, Supervised, probabilities
 from orchestrator.evaluation.networks import Head
 
 
-def _by_lesson(scores: Tensor, batch: Mapping[str, Tensor], filler: float) -> Tensor:
-    return nn.utils.rnn.pad_sequence(list(scores.split(batch["rows"].tolist())), True, filler)
+def _targets_by_row(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Each row's target, and its share of its lesson."""
+    rows = batch["rows"]
+    return batch["targets"].repeat_interleave(rows, 0), 1 / rows.repeat_interleave(rows)
 
 
 class Whole(Supervised):
-    def rows(self, examples: Sequence[Example]) -> list[list[Row]]:
-        """A symmetric pair has a row for each order. The head is linear, so adding scores is adding states."""
-        pieces, groups = iter(self.framer.pieces([text for example in examples for text in example.texts])), []
-        for example in examples:
-            segments = [next(pieces) for _ in example.texts]
-            orders = [segments, segments[::-1]] if self.setup.symmetric and len(segments) == 2 else [segments]
-            groups.append([self.framer.frame(*order) for order in orders])
-        return groups
+    def segments(self, example: Example) -> list[list[str]]:
+        """The one or two texts of each row."""
+        return [example.texts]
+
+    def rows(self, examples: Sequence[Example], both_orders: bool = False) -> list[list[Row]]:
+        groups = [self.segments(example) for example in examples]
+        if both_orders or self.setup.symmetric:
+            groups = [own + [texts[::-1] for texts in own if len(texts) == 2] for own in groups]
+        distinct = list({text: None for own in groups for texts in own for text in texts})
+        pieces = dict(zip(distinct, self.framer.pieces(distinct), strict=True))
+        return [[self.framer.frame(*(pieces[text] for text in texts)) for texts in own] for own in groups]
+
+    def calls(self, example: Example) -> list[Call]:
+        pairs = zip(self.rows([example])[0], self.segments(example), strict=False)
+        # A tokenizer in Python may take one piece more off the other text of a pair.
+        return [
+            Call(row, texts[0], (*texts, None)[1]) for row, texts in pairs if self.tokenizer.is_fast or not row.is_cut
+        ]
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         groups = self.rows(examples)
@@ -41,7 +53,8 @@ class Whole(Supervised):
         ]
 
     def lessons(self, examples: Sequence[Example]) -> list[Lesson]:
-        return [Lesson(rows, self.target(one)) for rows, one in zip(self.rows(examples), examples, strict=True)]
+        groups = self.rows(examples, self.learns_both_orders)
+        return [Lesson(rows, self.target(one)) for rows, one in zip(groups, examples, strict=True)]
 
     def target(self, example: Example) -> Sequence[float]:
         return [example.label]
@@ -56,9 +69,9 @@ class Classification(Whole):
         return [label in names for label in self.setup.labels]
 
     def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        logits, targets = _by_lesson(scores, batch, 0).sum(1), batch["targets"]
+        targets, shares = _targets_by_row(batch)
         compare = functional.binary_cross_entropy_with_logits if self.setup.many_labels else functional.cross_entropy
-        return compare(logits, targets, reduction="sum")
+        return (compare(scores, targets, reduction="none").view(len(shares), -1).sum(1) * shares).sum()
 
     def decide(self, scores: np.ndarray) -> Prediction:
         logits, labels = scores.sum(0), self.setup.labels
@@ -81,11 +94,12 @@ class Regression(Whole):
         lessons = super().lessons(examples)
         last = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1]
         if last and last[-1].bias is not None:
-            nn.init.constant_(last[-1].bias, fmean(one.label for one in examples) / len(lessons[0].rows))
+            nn.init.constant_(last[-1].bias, fmean(one.label for one in examples))
         return lessons
 
     def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        return functional.mse_loss(_by_lesson(scores, batch, 0).sum(1), batch["targets"], reduction="sum")
+        targets, shares = _targets_by_row(batch)
+        return ((scores - targets)[:, 0].square() * shares).sum()
 
     def decide(self, scores: np.ndarray) -> Prediction:
         return {"prediction": float(scores.sum())}
@@ -98,17 +112,12 @@ class MultipleChoice(Whole):
     head: Head = "MultipleChoice"
     outputs = ("score",)
 
-    def rows(self, examples: Sequence[Example]) -> list[list[Row]]:
+    def segments(self, example: Example) -> list[list[str]]:
         """The first text, and then each option after the second text, if there is one."""
-        groups = []
-        for example in examples:
-            endings = [" ".join([*example.texts[1:], option]).strip() for option in example.options]
-            context, *options = self.framer.pieces([example.texts[0], *endings])
-            groups.append([self.framer.frame(context, option) for option in options])
-        return groups
+        return [[example.texts[0], " ".join([*example.texts[1:], option]).strip()] for option in example.options]
 
     def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        logits = _by_lesson(scores[:, 0], batch, -torch.inf)
+        logits = nn.utils.rnn.pad_sequence(list(scores[:, 0].split(batch["rows"].tolist())), True, -torch.inf)
         return functional.cross_entropy(logits, batch["targets"][:, 0].long(), reduction="sum")
 
     def decide(self, scores: np.ndarray) -> Prediction:

@@ -17,6 +17,7 @@ from orchestrator.evaluation import loading
 from orchestrator.evaluation.data import labels
 from orchestrator.evaluation.data.dataset import Dataset, has_named_labels
 from orchestrator.evaluation.data.examples import Example
+from orchestrator.evaluation.divergence import require_finite
 from orchestrator.evaluation.framing import Framer, Row, batch_of, by_length
 from orchestrator.evaluation.kinds.base import Kind, positive_of
 from orchestrator.evaluation.networks import Head, Network, new_network, outputs_of, trained_network
@@ -24,8 +25,7 @@ from orchestrator.steps.result import check_format
 
 IGNORED = -100
 
-_SETUP, _SETUP_FORMAT = "orchestrator_task", 1
-"""The key of an exported config.json that holds the `Setup`."""
+_SETUP_FORMAT = 1
 
 
 class Lesson(NamedTuple):
@@ -37,6 +37,16 @@ class Lesson(NamedTuple):
     """The labels in it."""
 
 
+class Call(NamedTuple):
+    """What a user of transformers gives the saved tokenizer, and the row that must come of it."""
+
+    row: Row
+    text: str | list[str]
+    """A list holds words."""
+    pair: str | None = None
+    truncation: bool | str = True
+
+
 @dataclass
 class Setup:
     """What it takes to use a model on a task, besides its weights."""
@@ -46,6 +56,7 @@ class Setup:
     positive: str | None = None
     many_labels: bool = False
     symmetric: bool = False
+    """Scoring adds up both orders of a pair. transformers cannot, so a model that we train learns each by itself."""
     threshold: float | None = None
     """No answer is given when that scores more than this above the best one. None where there always is one."""
     prefix: str = ""
@@ -67,9 +78,10 @@ class Supervised(Kind):
         self.config = network.model.config
         has_types = getattr(self.config, "type_vocab_size", 0) > 1 or self.config.model_type == "xlnet"
         network.uses_types = has_types and "token_type_ids" in tokenizer.model_input_names
-        setup.max_length = min(setup.max_length, loading.longest_input(network.model, tokenizer))
+        self.longest_input = loading.longest_input(network.model, tokenizer)
+        setup.max_length = min(setup.max_length, self.longest_input)
         self.framer = Framer(tokenizer, setup.max_length)
-        self.folder = ""
+        self.folder, self.learns_both_orders = "", False
 
     @classmethod
     def open(cls, folder: str, task: TaskConfig, data: Dataset, seed: int, device: torch.device) -> Self:
@@ -82,12 +94,13 @@ class Supervised(Kind):
             labels=data.labels,
             positive=positive_of(task, data.labels),
             many_labels=task.kind == "relation" and isinstance(sample.label, list),
-            symmetric=task.trains and is_decoder and is_similarity if task.symmetric is None else task.symmetric,
+            symmetric=bool(task.symmetric) and not task.trains,
             threshold=0.0 if data.has_unanswerable else None,
         )
         if task.trains:
             network = new_network(folder, config, cls.head, list(cls.outputs) or data.labels, task.frozen)
             network.model.config.problem_type = cls._problem_type(setup)
+            tokenizer = cls._adapt_tokenizer(tokenizer)
             loading.add_tokens(network.model, tokenizer, cls.markers)
             if is_decoder and not task.frozen:
                 tokenizer = loading.with_gpt1_tokens(network.model, tokenizer)
@@ -96,6 +109,7 @@ class Supervised(Kind):
             cls._adopt_model(task, data, setup, network)
         kind = cls(task, setup, network, tokenizer, device)
         kind.folder = folder
+        kind.learns_both_orders = is_decoder and is_similarity if task.symmetric is None else task.symmetric
         return kind
 
     @classmethod
@@ -105,9 +119,27 @@ class Supervised(Kind):
         return cls(task, setup, trained_network(folder, config, cls.head), tokenizer, device)
 
     def save(self, folder: str) -> None:
-        setattr(self.config, _SETUP, {"format": _SETUP_FORMAT, "kind": self.task.kind, **asdict(self.setup)})
+        about = {"format": _SETUP_FORMAT, "kind": self.task.kind, "longest_input": self.longest_input}
+        setattr(self.config, loading.SETUP, about | asdict(self.setup))
         self.network.save(folder)
-        self.tokenizer.save_pretrained(folder)
+        self.save_tokenizer(folder)
+
+    def save_tokenizer(self, folder: str) -> None:
+        loading.save_tokenizer(self.tokenizer, folder, **self.tokenizer_settings())
+
+    def tokenizer_settings(self) -> dict[str, Any]:
+        """With these, a plain call of the tokenizer cuts, pads and spells as we do."""
+        return {
+            "model_max_length": self.setup.max_length,
+            "truncation_side": "right",
+            "padding_side": "left" if self.network.reads_last_column else "right",
+            "model_input_names": self.network.input_names,
+            "split_special_tokens": True,
+        }
+
+    @abstractmethod
+    def calls(self, example: Example) -> list[Call]:
+        """The ways to put `example` to the saved model. Of a long one, its first window or nothing."""
 
     @abstractmethod
     def lessons(self, examples: Sequence[Example]) -> list[Lesson]: ...
@@ -123,6 +155,7 @@ class Supervised(Kind):
         for indices in by_length([len(row.ids) for row in rows], self.task.micro_batch_size):
             batch = batch_of([rows[index] for index in indices], self.config.pad_token_id)
             found = self.network({name: torch.from_numpy(array).to(self.device) for name, array in batch.items()})
+            require_finite(found[torch.from_numpy(batch["attention_mask"] == 1)] if found.ndim == 3 else found)
             scores.update(zip(indices, found.cpu().numpy(), strict=True))
             self.on_progress(len(scores) / len(rows))
         return [scores[index] for index in range(len(rows))]
@@ -132,8 +165,13 @@ class Supervised(Kind):
         return [[next(scores) for _ in rows] for rows in groups]
 
     @classmethod
+    def _adapt_tokenizer(cls, tokenizer: Any) -> Any:
+        return tokenizer
+
+    @classmethod
     def _problem_type(cls, setup: Setup) -> str | None:
-        return "multi_label_classification" if setup.many_labels else None
+        """It tells `pipeline` what to do with the scores. A single one would otherwise go through a sigmoid."""
+        return "multi_label_classification" if setup.many_labels else "regression" if len(cls.outputs) == 1 else None
 
     @classmethod
     def _adopt_model(cls, task: TaskConfig, data: Dataset, setup: Setup, network: Network) -> None:
@@ -158,8 +196,8 @@ class Supervised(Kind):
 
 def stored_setup(config: Any, task: TaskConfig) -> dict[str, Any] | None:
     """What a model that was fine-tuned here has kept of its task."""
-    if stored := getattr(config, _SETUP, None):
-        check_format(f"the model's {_SETUP}", stored.get("format"), _SETUP_FORMAT)
+    if stored := getattr(config, loading.SETUP, None):
+        check_format(f"the model's {loading.SETUP}", stored.get("format"), _SETUP_FORMAT)
         if stored["kind"] != task.kind:
             raise InputError(f"the model was fine-tuned for {stored['kind']}: give the task a `train` file")
     return stored

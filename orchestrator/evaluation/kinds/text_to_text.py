@@ -17,8 +17,8 @@ from orchestrator.evaluation.data.dataset import Dataset
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.labels import labels_of
 from orchestrator.evaluation.generation import Writer
-from orchestrator.evaluation.kinds.base import Prediction, positive_of, sides
-from orchestrator.evaluation.kinds.supervised import IGNORED, Lesson, Setup, Supervised, stored_setup
+from orchestrator.evaluation.kinds.base import Prediction, contexts_of, positive_of, sides
+from orchestrator.evaluation.kinds.supervised import IGNORED, Call, Lesson, Setup, Supervised, stored_setup
 from orchestrator.evaluation.language_model import LanguageModel
 from orchestrator.evaluation.networks import Network
 
@@ -61,14 +61,25 @@ class TextToText(Supervised):
         model = loading.load_model(transformers.AutoModelForSeq2SeqLM, folder, config)
         return cls(task, setup, _Seq2Seq(model, cls.head), tokenizer, device)
 
-    def inputs(self, examples: Sequence[Example]) -> list[list[int]]:
+    def text_of(self, example: Example) -> str:
         """As in `mnli premise: … hypothesis: …`, with the columns' own names."""
-        texts = []
-        for example in examples:
-            named = [f"{name}: {text.strip()}" for name, text in zip(self.setup.columns, example.texts, strict=False)]
-            options = [f"choice{number}: {option}" for number, option in enumerate(example.options, 1)]
-            texts.append(" ".join([self.setup.prefix, *options, *named]).strip())
-        return self.framer.pieces(texts)
+        named = [f"{name}: {text.strip()}" for name, text in zip(self.setup.columns, example.texts, strict=False)]
+        options = [f"choice{number}: {option}" for number, option in enumerate(example.options, 1)]
+        return " ".join([self.setup.prefix, *options, *named]).strip()
+
+    def inputs(self, examples: Sequence[Example]) -> list[list[int]]:
+        return self.framer.pieces([self.text_of(example) for example in examples])
+
+    def calls(self, example: Example) -> list[Call]:
+        return [Call(self.framer.frame(*self.inputs([example])), self.text_of(example))]
+
+    def save(self, folder: str) -> None:
+        self.network.model.generation_config = self._writer().settings()
+        super().save(folder)
+
+    def _writer(self) -> Writer:
+        language = LanguageModel(self.network.model, self.tokenizer, self.framer.max_length, self.task.micro_batch_size)
+        return Writer(language, max(map(len, self.framer.pieces(self.setup.labels)), default=_LONGEST_ANSWER) + 1)
 
     def spelling(self, example: Example) -> str:
         match self.task.kind:
@@ -92,10 +103,8 @@ class TextToText(Supervised):
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         self.network.eval()
-        language = LanguageModel(self.network.model, self.tokenizer, self.framer.max_length, self.task.micro_batch_size)
-        longest = max(map(len, self.framer.pieces(self.setup.labels)), default=_LONGEST_ANSWER) + 1
         inputs, room = self.inputs(examples), self.framer.room()
-        written = Writer(language, longest).write([ids[:room] for ids in inputs], self.on_progress)
+        written = self._writer().write([ids[:room] for ids in inputs], self.on_progress)
         return [
             {"prediction": self._meaning(example, text.strip()), "written": text.strip()}
             | ({"cut": True} if len(ids) > room else {})
@@ -126,7 +135,7 @@ class TextToText(Supervised):
             case "multiple_choice":
                 return {"accuracy": metrics.accuracy(right, given)}
             case "question_answering":
-                return metrics.of_answers(right, given)
+                return metrics.of_answers(right, given, contexts_of(examples))
         # Any other output counts as a wrong label.
         wrong = [next((other for other in self.setup.labels if other != label), "") for label in right]
         given = [mistake if label is None else label for label, mistake in zip(given, wrong, strict=True)]
