@@ -2,8 +2,11 @@ import os
 import signal
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from benchmarks import extraction
+from orchestrator.sources.markup import wiki_templates, wikitext
 from orchestrator.sources.markup.sandbox import Sandbox
 from orchestrator.sources.records import Drop
 from tests.sources.helpers import extract_bytes, page, response, sentence
@@ -28,6 +31,54 @@ def test_the_article_is_kept_and_what_surrounds_it_is_not(extractor):
 def test_text_after_a_premature_end_tag_is_kept(extractor):
     html = f"<html><body><div></div></body></html><article><p>{'</p><p>'.join(STORY)}</p></article>"
     assert extract_bytes(html.encode(), {"extractor": extractor}).texts == ["\n".join(STORY)]
+
+
+@each_extractor
+@pytest.mark.parametrize(
+    "ruby",
+    [
+        "<ruby>漁師<rt>りょうし</rt></ruby>",
+        "<ruby><rb>漁師</rb><rp>（</rp><rt>りょうし</rt><rp>）</rp></ruby>",
+        "<ruby>漁<rt>りょう</rt>師<rt>し</rt><rtc>fisher</rtc></ruby>",
+        "<RUBY><rb>漁<rt>りょう<rb>師<rt>し</RUBY>",
+    ],
+)
+def test_readings_above_words_are_left_out(extractor, ruby):
+    text = "港の{}は毎朝早く船を出して、昼までに戻ってきます。村の子どもたちは桟橋でその帰りを待っています。"
+    html = f"<html><meta charset=utf-8><body><article><p>{text.format(ruby)}</p><p>{STORY[0]}</p></article></html>"
+    assert extract_bytes(html.encode(), {"extractor": extractor}).texts == [f"{text.format('漁師')}\n{STORY[0]}"]
+
+
+@pytest.mark.parametrize(
+    ("source", "text"),
+    [
+        ("Il a {{formatnum:3100}} âmes, à {{unité|620|m}} d'ici.", "Il a 3100 âmes, à 620 m d'ici."),
+        ("Sur {{Unité|12|km|2}}, le {{date|4|mai|1890}}.", "Sur 12 km², le 4 mai 1890."),
+        ("It is {{convert|3|to|5|km|mi|0}} long, {{cvt|6|ft|2|in|m}} deep.", "It is 3 to 5 km long, 6 ft 2 in deep."),
+        ("Or {{lang|de|''[[Burg|Burgen]]''}}, {{nowrap|1=a = {{frac|1|2}}}}.", "Or Burgen, a = 1/2."),
+        ("Het dorp is oud. Het telt {{inwoners|Ee}} zielen. Er is een kerk.", "Het dorp is oud. Er is een kerk."),
+        ("Il est né. Il meurt à l'{{âge|1|2}}. {{Nom|Jean}} le suit. Fin.", "Il est né. Fin."),
+        ("村は古い。人口は{{人口|村}}人である。寺がある。", "村は古い。寺がある。"),
+        ("The area is <math>r^2</math> here. It grows.", "It grows."),
+        ("Ely ({{IPAc-en|i|l|i}}; old) is a city.", "Ely is a city."),
+        (
+            "It is old{{odd|a}}, and {{sfn|Ott|2001}}small.{{odd}} {{odd}} It has a mill.",
+            "It is old, and small. It has a mill.",
+        ),
+        ("{{Infobox\n|a=1\n}}寺は{{ruby|古|ふる}}く<ruby>静<rt>しず</rt></ruby>かだ。", "寺は古く静かだ。"),
+    ],
+)
+def test_a_template_leaves_its_value_or_takes_its_sentence_along(source, text):
+    assert wikitext.extract(source) == text
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(
+    st.sampled_from(list(wiki_templates._TEMPLATES)), st.lists(st.sampled_from(["", "1", "to", "m", "e=2", "{{x}}"]))
+)
+def test_no_arguments_break_a_template(name, arguments):
+    text = wikitext.extract(f"First. Then {{{{{'|'.join([name, *arguments])}}}}} came. Last.")
+    assert text.startswith("First.") and text.endswith("Last.") and not {*text} & {*"{}|\ufffc"}
 
 
 def test_code_keeps_its_lines_and_comments():

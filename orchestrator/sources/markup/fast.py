@@ -11,7 +11,7 @@ from orchestrator.sources.markup.page import PLAIN_PARSER, parse
 
 # fmt: off
 _NEVER_TEXT = (
-    "audio", "button", "canvas", "iframe", "img", "label", "link", "meta", "nav", "noscript", "rt", "script", "select",
+    "audio", "button", "canvas", "iframe", "img", "label", "link", "meta", "nav", "noscript", "script", "select",
     "style", "svg", "template", "textarea", "title", "video",
 )
 # fmt: on

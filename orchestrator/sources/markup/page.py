@@ -16,6 +16,9 @@ HTML_PARSER = etree.HTMLParser(**_OPTIONS)
 # trafilatura expects lxml.html's elements. That module's own parser calls into Python to choose each one's class.
 HTML_PARSER.set_element_class_lookup(etree.ElementDefaultClassLookup(element=HtmlElement))
 
+RUBY_NOTES = ("rp", "rt", "rtc")
+"""The readings that are printed above Chinese and Japanese words, and the brackets round them."""
+
 _END_OF_PAGE = re.compile(rb"</(?:body|html|BODY|HTML)>")
 _BULK = re.compile(r"<(?:!--|(?:script|style|svg|nav|select|footer|aside)(?=[\s>]))")
 _TOO_DEEP = etree.XPath("boolean(" + "/*" * (MAX_DEPTH + 1) + ")")
@@ -30,9 +33,19 @@ def parse(html: str, parser: etree.HTMLParser, without: tuple[str, ...]) -> etre
     if root is None:
         raise Drop(EMPTY)
     etree.strip_elements(root, *without, with_tail=False)
+    _remove_readings(root)
     if _TOO_DEEP(root):
         raise Drop(TOO_LARGE, f"it is nested deeper than the limit of {MAX_DEPTH} elements")
     return root
+
+
+def _remove_readings(root: etree._Element) -> None:
+    # A reading's end tag may be left out, and libxml2 then takes the next base for a part of it.
+    for base in reversed(list(root.iter("rb"))):
+        if notes := list(base.iterancestors(*RUBY_NOTES)):
+            notes[-1].addnext(base)
+    etree.strip_elements(root, *RUBY_NOTES, with_tail=False)
+    etree.strip_tags(root, "ruby", "rb")
 
 
 def _without_bulk(html: str) -> str:
