@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from orchestrator.config.corpus import CorpusConfig
+from orchestrator.config.languages import UNKNOWN
+from orchestrator.config.sources import PathSource
 from orchestrator.corpus.steps import source_names
 from orchestrator.errors import InputError
 from orchestrator.steps.job import Done, Job
@@ -63,7 +65,7 @@ def check(job: Job, corpus: CorpusConfig, stats: dict[str, Any]) -> None:
         reason, most = (dropped or Counter(stats["dropped"])).most_common(1)[0]
         message = f"none of the {stats['documents_in']:,} documents is left: {reason} dropped most ({most:,}). {advice}"
         raise InputError(message, "corpus.languages" if _is_foreign(reason) else keys.get(_stage(reason)))
-    # Most of a crawl is in other languages, so that is no cause for alarm.
+    _check_languages(job, corpus, stats)
     judged = Counter({reason: count for reason, count in dropped.items() if not _is_foreign(reason)})
     if (share := judged.total() / (judged.total() + stats["documents_out"])) > _SUSPICIOUS_SHARE:
         job.progress.note(
@@ -72,6 +74,24 @@ def check(job: Job, corpus: CorpusConfig, stats: dict[str, Any]) -> None:
     for source in stats["sources"]:
         if not source["documents_out"]:
             job.progress.note(f"No document of {source['name']} is left after cleaning. {advice}")
+
+
+def _check_languages(job: Job, corpus: CorpusConfig, stats: dict[str, Any]) -> None:
+    """A recipe brings its paper's language, which may not be that of the user's text."""
+    wanted = ", ".join(corpus.languages)
+    if _count_foreign(stats) and set(stats["languages"]) == {UNKNOWN} and UNKNOWN not in corpus.languages:
+        message = f"no document that is left is known to be in {wanted}, and {_count_foreign(stats):,} are in others"
+        raise InputError(message, "corpus.languages")
+    for source, figures in zip(corpus.sources, stats["sources"], strict=True):
+        # Most of a crawl is in other languages, so that is no cause for alarm.
+        if isinstance(source, PathSource) and (share := _count_foreign(figures) / figures["documents_in"]) > 0.5:
+            job.progress.note(
+                f"{share:.0%} of the documents of {figures['name']} are not in corpus.languages: {wanted}"
+            )
+
+
+def _count_foreign(figures: Report) -> int:
+    return sum(count for reason, count in figures["dropped"].items() if _is_foreign(reason))
 
 
 def _keys_of_stages(corpus: CorpusConfig) -> dict[str, str]:

@@ -58,6 +58,16 @@ def test_filters_that_leave_nothing_say_which_dropped_most(corpus, settings, key
     assert raised.value.key == key
 
 
+def test_text_in_another_language_does_not_pass_for_a_corpus(corpus, monkeypatch):
+    with pytest.raises(InputError, match="known to be in fi, and 2 are in others") as raised:
+        corpus([ENGLISH, DUTCH, "12 + 34"], languages=["fi"])
+    assert raised.value.key == "corpus.languages"
+    notes = []
+    monkeypatch.setattr(Progress, "note", lambda self, message: notes.append(message))
+    corpus([ENGLISH, DUTCH, DUTCH, DUTCH], languages=["en"])
+    assert notes == ["75% of the documents of source-0 are not in corpus.languages: en"]
+
+
 def test_a_near_total_loss_is_pointed_out(corpus, monkeypatch):
     notes = []
     monkeypatch.setattr(Progress, "note", lambda self, message: notes.append(message))
