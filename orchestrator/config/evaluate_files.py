@@ -11,7 +11,7 @@ from orchestrator.config.section import How, Location, Section
 from orchestrator.config.training import Count
 
 FormatName = Literal[
-    "csv", "tsv", "jsonl", "json", "parquet", "text", "lines", "conll", "conllu",
+    "csv", "tsv", "jsonl", "json", "parquet", "arrow", "text", "lines", "conll", "conllu",
     "cola", "sst2", "mrpc", "qqp", "stsb", "mnli", "xnli", "qnli", "rte", "sick", "triples",
     "swag", "codah", "race", "commonsenseqa", "squad", "fewrel", "tacred", "openentity",
     "lambada", "coqa", "scitldr", "cnndm",
@@ -20,7 +20,8 @@ FormatName = Literal[
 
 class Split(Section):
     path: Location
-    """A file, a folder, a glob or a URL. It may be compressed. `train: FILE` is short for `train: {path: FILE}`."""
+    """A file, a folder, a glob or a URL. It may be compressed or an archive.
+     `train: FILE` is short for `train: {path: FILE}`."""
     references: Annotated[Location | None, How] = None
     """A file whose lines belong to those of `path`, such as translations. They become the column `reference`."""
     where: dict[str, str] = {}
@@ -94,7 +95,7 @@ class TaskFiles(Section):
     format: FormatName | None = None
     """A data set's own layout, or a kind of file. By default, it is found from the name and the content."""
     encoding: Annotated[str | None, AfterValidator(_check_encoding)] = None
-    """The encoding of files that have no byte-order mark. By default, UTF-8."""
+    """The encoding of files that have no byte-order mark. By default, it is detected."""
     quotes: bool | None = None
     """Whether quotes in a table enclose cells, or are part of the text. By default, it is found from the content."""
     columns: Names = []

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, Serialize
 
 from orchestrator.config.crawl import CrawlSettings, as_list
 from orchestrator.config.filters import Filter
-from orchestrator.config.section import How, Location, Section, did_you_mean
+from orchestrator.config.section import AddedLater, How, Location, Section, did_you_mean
 
 OWN_COLUMNS = (
     *("id", "text", "url", "web", "source", "language", "language_score"),
@@ -57,8 +57,12 @@ class PathSource(SourceConfig):
 
     path: Location
     """A file, folder, glob or URL."""
-    format: Literal["auto", "warc", "arc", "parquet", "jsonl", "wikipedia", "html", "csv", "text"] = "auto"
-    """By default, found from each file's content. `warc` includes WET, and `csv` includes TSV."""
+    format: Literal["auto", "warc", "arc", "parquet", "arrow", "json", "jsonl", "wikipedia", "html", "csv", "text"] = (
+        "auto"
+    )
+    """By default, found from each file's content. `warc` includes WET, and `csv` includes TSV. For a ZIP or tar
+    archive, it is the format of the files inside.
+    """
     text_field: Annotated[str, Field(min_length=1)] = "text"
     """The field or column that holds the text, in JSON and in tables. `meta.body` names a field inside another."""
     id_field: Annotated[str, Field(min_length=1)] | None = None
@@ -68,7 +72,9 @@ class PathSource(SourceConfig):
     split: Literal["file", "blank_line", "line"] = "file"
     """What ends a document in plain text. With `file`, only a very long file is cut, at blank lines."""
     encoding: Annotated[str, AfterValidator(_check_encoding)] | None = None
-    """The character set of plain text, JSON Lines and CSV. By default, it is detected."""
+    """The character set of plain text, JSON and CSV. By default, it is detected."""
+    allow_truncated: bool = False
+    """Uses what is left of a file that is cut off, or too corrupt for its lost records to be counted."""
 
 
 def _check_libraries(value: Any) -> Any:
@@ -111,6 +117,8 @@ class CommonCrawlSource(SourceConfig):
     """Looks up the pages in `corpus.languages` in the columnar index, and downloads only those."""
     base_url: Location = "https://data.commoncrawl.org"
     """Where `crawl-data/` is: also `s3://commoncrawl`, a mirror or a folder."""
+    allow_truncated: Annotated[bool, AddedLater(False)] = False
+    """Uses what is left of a file that is cut off, or too corrupt for its lost records to be counted."""
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:

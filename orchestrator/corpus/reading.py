@@ -11,7 +11,7 @@ from typing import IO
 from orchestrator.corpus.inputs import Input
 from orchestrator.sources.charsets import decode_text, is_binary
 from orchestrator.sources.convert import Converter, Document
-from orchestrator.sources.formats import Options, open_content
+from orchestrator.sources.formats import Options, open_content, read_records
 from orchestrator.sources.records import Drop, Unreadable
 from orchestrator.store.inputs import open_input
 
@@ -52,8 +52,7 @@ def read_documents(given: Input, options: Options, extractor: str) -> Iterator[t
     """Each record's place in the file, with its text or the reason why it has none."""
     convert = Converter(extractor, options)
     with opened(given) as stream:
-        format, content = open_content(stream, options)
-        for record in format.read(content):
+        for record in read_records(stream, options):
             try:
                 outcome = record if isinstance(record, Drop) else convert(record)
             except Drop as drop:

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 from orchestrator.corpus.inputs import Input
 from orchestrator.corpus.reading import opened, read_text
-from orchestrator.sources.formats import FORMATS, Options, open_content
-from orchestrator.sources.records import Drop
+from orchestrator.sources.delimited import find_layout, read_rows
+from orchestrator.sources.formats import FORMATS, Options, open_content, records_of
+from orchestrator.sources.records import Damage, Drop
 
 _LINK = re.compile(r"\[\[([^\[\]|#:]+)(?:#[^\[\]|]*)?\|([^\[\]|]+)\]\]")
 _LINE_END = re.compile(r"\r\n?|\n")
 _NAMINGS = (("head", "relation", "tail"), ("subject", "predicate", "object"), ("name", "entity"), ("alias", "entity"))
-_HEADERS = {tuple(sorted(names)): names for names in _NAMINGS}
 
 
 def read_triples(given: Input) -> Iterator[tuple[str, ...]]:
@@ -42,25 +42,28 @@ def count_anchors(given: Input) -> Counter[tuple[str, str]]:
         format, content = open_content(stream, Options())
         if format is not FORMATS["wikipedia"]:
             raise given.error("it is no MediaWiki XML dump")
-        pages = (page.body.decode() for page in format.read(content) if not isinstance(page, Drop))
+        pages = (page.body.decode() for page in records_of(format, content) if not isinstance(page, Drop))
         return Counter((text.strip(), title) for page in pages for title, text in _LINK.findall(page))
 
 
 def _rows(given: Input, text: str, columns: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
-    order = list(range(len(columns)))
-    for number, line in enumerate(_LINE_END.split(text), 1):
-        if not line.strip():
-            continue
-        cells = tuple(_unquoted(cell.strip()) for cell in line.rstrip().split("\t"))
-        if len(cells) != len(columns) or not all(cells):
-            raise given.error(f"line {number}: it should be {', '.join(columns)}, parted by tabs, not {line!r:.80}")
-        names = [cell.lower() for cell in cells]
-        if header := _HEADERS.get(tuple(sorted(names))):
-            order = [names.index(name) for name in header]
-        else:
-            yield tuple(cells[place] for place in order)
+    namings = [names for names in _NAMINGS if len(names) == len(columns)]
 
+    def places_in(cells: list[str]) -> list[int]:
+        folded = [cell.casefold() for cell in cells]
+        return next(([folded.index(name) for name in names] for names in namings if set(names) <= set(folded)), [])
 
-def _unquoted(cell: str) -> str:
-    """A spreadsheet quotes what it saves."""
-    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"([^"]|"")*"', cell) else cell
+    lines = _LINE_END.split(text.removesuffix("\x1a"))
+    if (layout := find_layout(lines, lambda cells: len(places_in(cells)), len(columns))) is None:
+        return
+    margin = layout.margin(len(columns))
+    places = places_in(layout.first) or list(range(margin, margin + len(columns)))
+    width = len(layout.first) if layout.is_known else places[-1] + 1
+    for number, row in read_rows(lines, layout):
+        if isinstance(row, Damage):
+            raise given.error(f"line {number}: {row.cause}")
+        cells = [cell.strip() for cell in row]
+        if len(cells) <= max(places) or any(cells[width:]) or not all(cells[place] for place in places):
+            raise given.error(f"line {number}: it should be {', '.join(columns)}, not {lines[number - 1]!r:.80}")
+        if number > layout.line or not layout.is_known:
+            yield tuple(cells[place] for place in places)

@@ -8,6 +8,7 @@ from functools import partial
 from orchestrator.config.knowledge import KnowledgeConfig
 from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import Input
+from orchestrator.sources.choosing import choose_files
 from orchestrator.steps.step import Step
 from orchestrator.store.inputs import InputFile, find_files
 
@@ -23,7 +24,7 @@ def knowledge_step(config: Config, tokenizer: Step) -> Step:
         name="graph",
         stage="tokens",
         kind="graph",
-        version=1,
+        version=2,
         settings=settings.identity("knowledge") | {"data_seed": config.data_seed},
         build="orchestrator.knowledge.graph:build",
         find_inputs=partial(_find, settings, "triples"),
@@ -33,7 +34,7 @@ def knowledge_step(config: Config, tokenizer: Step) -> Step:
         name="knowledge",
         stage="tokens",
         kind="knowledge",
-        version=1,
+        version=2,
         settings={"inflected": config.objective.kind == "reasoning"},
         build="orchestrator.knowledge.names:build",
         needs=(graph, tokenizer),
@@ -48,8 +49,8 @@ def inputs_of(files: list[InputFile], name: str) -> list[Input]:
 
 def _find(settings: KnowledgeConfig, *names: str) -> list[InputFile]:
     return [
-        replace(file, digest=f"{name} {file.digest}")
+        replace(file, digest=f"{name} {file.digest}", name="")
         for name in names
         for index, place in enumerate(getattr(settings, name))
-        for file in find_files(place, f"knowledge.{name}.{index}")
+        for file in choose_files(place, find_files(place, f"knowledge.{name}.{index}")).files
     ]

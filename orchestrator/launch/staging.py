@@ -55,13 +55,22 @@ def stage(config: Config, profile: BaseProfile, progress: Progress) -> dict[str,
             if source not in models or step.settings["weights"]:
                 models[source] = copy.url if moved else source
 
+    # Only what a source reads is copied: the nodes could not tell a copy of a task's file from the data beside it.
+    extracting = {f"{step.config_key}.path": step for step in steps_of(config) if step.kind == "extract"}
+
     def relocate(key: str, place: str) -> str:
         if place in models or is_within(place, left_alone):
             return models.get(place, place)
         if os.path.isabs(place) and local_size(place, [config.store]) > profile.upload_limit << 20:
             progress.note(f"{key}: {place} is over the profile's upload_limit, so every node must see it there")
         elif os.path.isabs(place) or (place.startswith("hf://") and not place.startswith("hf://datasets/")):
-            return _upload(place, find_files(place, key, without=[config.store]), config.store, progress)
+            if step := extracting.get(key):
+                files = step.find_inputs()
+                for note in step.notes:
+                    progress.note(note)
+            else:
+                files = find_files(place, key, without=[config.store])
+            return _upload(place, files, config.store, progress)
         return place
 
     return resolved(config, relocate)

@@ -16,7 +16,7 @@ Record = dict[str, Any]
 
 def record_of(step: Step, needs: list[str], inputs: list[InputFile], version: int) -> Record:
     settings = json.dumps(step.settings, sort_keys=True)
-    content = [[file.size, file.digest] for file in inputs]
+    content = [[file.size, file.digest, *_name_of(file).values()] for file in inputs]
     identity = json.dumps([step.kind, version, json.loads(settings), needs, content], separators=(",", ":"))
     return {
         "kind": step.kind,
@@ -24,8 +24,15 @@ def record_of(step: Step, needs: list[str], inputs: list[InputFile], version: in
         "version": version,
         "settings": redacted(json.loads(settings)),
         "needs": needs,
-        "inputs": [{"url": without_secrets(file.url), "size": file.size, "digest": file.digest} for file in inputs],
+        "inputs": [
+            {"url": without_secrets(file.url), "size": file.size, "digest": file.digest, **_name_of(file)}
+            for file in inputs
+        ],
     }
+
+
+def _name_of(file: InputFile) -> dict[str, str]:
+    return {"name": file.name} if file.name else {}
 
 
 def inputs_of(record: Record) -> list[InputFile]:
@@ -40,7 +47,9 @@ def differences(before: Record, now: Record) -> list[str]:
         for key in sorted(old.keys() | new.keys())
         if old.get(key) != new.get(key)
     ]
-    old_files, new_files = ({(file.size, file.digest): file.url for file in inputs_of(side)} for side in (before, now))
+    old_files, new_files = (
+        {(file.size, file.digest, file.name): file.url for file in inputs_of(side)} for side in (before, now)
+    )
     if added := [url for content, url in new_files.items() if content not in old_files]:
         found.append(f"{_first_of(added)} is new or has changed")
     elif gone := [url for content, url in old_files.items() if content not in new_files]:

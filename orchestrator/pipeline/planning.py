@@ -176,8 +176,8 @@ def _plan_step(
         return candidate
     inputs = step.find_inputs()
     if same_places:  # Files that have appeared since wait for the next run, so that finished tasks stay valid.
-        present = {(file.size, file.digest): file for file in inputs}
-        pinned = [present.get((file.size, file.digest)) for file in inputs_of(pin)]
+        present = {(file.size, file.digest, file.name): file for file in inputs}
+        pinned = [present.get((file.size, file.digest, file.name)) for file in inputs_of(pin)]
         if pinned and None not in pinned and planned(inputs_of(pin), pin["version"]).fingerprint == pin["fingerprint"]:
             inputs = [file for file in pinned if file]
     candidate = planned(inputs, pin["version"])

@@ -14,7 +14,7 @@ from typing import IO, Any
 import zstandard
 from isal import igzip_lib
 
-from orchestrator.sources.records import Damage
+from orchestrator.sources.records import MAX_RECORD_BYTES, Damage
 
 Blocks = Iterator[bytes | Damage]
 """Content, with a `Damage` wherever some of it was lost."""
@@ -65,6 +65,28 @@ CODECS = (
 )
 
 
+@dataclass
+class Losses:
+    """What `decompress` has met so far."""
+
+    reaches_end: bool = True
+    """False where only a span is read, which ends before the file does."""
+    sound_members: int = 0
+    gaps: int = 0
+    cause: str = ""
+    """Of the last loss."""
+    is_cut_off: bool = False
+    longest_gap: int = 0
+    """In stored bytes."""
+
+    def beyond_counting(self, records: int) -> str:
+        """The cause, unless each loss stands for one record, as it does where every record has its own member."""
+        one_each = (
+            self.sound_members and records <= self.sound_members + self.gaps and self.longest_gap <= MAX_RECORD_BYTES
+        )
+        return self.cause if (self.is_cut_off and self.reaches_end) or not one_each else ""
+
+
 def codec_of(head: bytes) -> Codec | None:
     return next((codec for codec in CODECS if codec.magic.match(head)), None)
 
@@ -87,9 +109,23 @@ def look_ahead(blocks: Iterable[Any], length: int) -> tuple[bytes, Iterator[Any]
     return bytes(head), chain(seen, blocks)
 
 
-def decompress(chunks: Iterator[bytes], codec: Codec) -> Blocks:
-    pending, lost = b"", False
-    while pending := _next_member(pending, chunks, codec, lost):
+def decompress(chunks: Iterator[bytes], codec: Codec, losses: Losses | None = None) -> Blocks:
+    losses = losses or Losses()
+    pending, lost, taken, start = b"", False, 0, 0
+
+    def count(chunk: bytes) -> bytes:
+        nonlocal taken
+        taken += len(chunk)
+        return chunk
+
+    chunks = map(count, chunks)
+    while True:
+        pending = _next_member(pending, chunks, codec, lost)
+        if lost:
+            losses.longest_gap = max(losses.longest_gap, taken - len(pending) - start)
+        if not pending:
+            return
+        start, losses.is_cut_off = taken - len(pending), False
         held: list[bytes] = []
         member, fed, held_bytes, cause = codec.decompressor(), [], 0, None
         while not member.eof and not cause:
@@ -106,13 +142,16 @@ def decompress(chunks: Iterator[bytes], codec: Codec) -> Blocks:
                 fed, held, held_bytes = [], [], 0
             pending = b""
             if member.needs_input and not member.eof and not (pending := next(chunks, b"")) and not block:
-                cause = f"the file ends in the middle of its {codec.name} data"
+                cause, losses.is_cut_off = f"the file is cut off: it ends in the middle of its {codec.name} data", True
         # A broken member may have swallowed sound ones before it failed, and what it made of them is noise.
         pending, lost = b"".join(fed)[1:] if cause else member.unused_data, bool(cause)
         if not (lost and codec.magic.search(pending)):
             yield from filter(None, held)
         if cause:
+            losses.gaps, losses.cause = losses.gaps + 1, cause
             yield Damage(cause)
+        else:
+            losses.sound_members += 1
 
 
 def _next_member(pending: bytes, chunks: Iterator[bytes], codec: Codec, search: bool) -> bytes:

@@ -21,6 +21,7 @@ class Document(NamedTuple):
     fields: Mapping[str, str | None] = {}
     """Those of `Options.metadata` that its record has."""
     web: bool = False
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Converter:
         document = CONVERTERS[record.media](self, record)
         if not document.text or document.text.isspace():
             raise Drop(EMPTY)
-        return document._replace(fields={**record.fields, **document.fields}, web=record.web)
+        return document._replace(fields={**record.fields, **document.fields}, web=record.web, name=record.name)
 
 
 def _page(record: Record) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.sources.kinds import kind_of
+from orchestrator.sources.kinds.base import Kind
 from orchestrator.sources.pieces import Piece, pack, task_bytes
 from orchestrator.sources.shards import Shard, trim
 from orchestrator.sources.tally import Tally, check_damage
@@ -21,6 +22,8 @@ def build(job: Job) -> dict[str, Any]:
     corpus = job.config.corpus
     assert corpus
     kind = kind_of(job.config, job.step.argument)
+    for note in job.step.notes:
+        job.progress.note(note)
     files = kind.files(job)
     reading = _Reading(job, Worker(kind, task_bytes(files)), corpus.workers)
     wholes = [Piece(number, file, file.size) for number, file in enumerate(files)]
@@ -37,6 +40,7 @@ def build(job: Job) -> dict[str, Any]:
     total.dropped["over_max_bytes"], total.kept = total.kept - kept, kept
     if not kept:
         raise InputError(_describe_nothing(total, files[0].url if len(files) == 1 else "this source"), kind.key())
+    _check_fields(kind, total.fields)
     for reason, example in total.examples.items():
         job.progress.note(
             f"Skipped {total.dropped[reason]:,} of {total.records:,} records as {reason}, first {example}"
@@ -104,6 +108,14 @@ def _cap(job: Job, shards: list[Shard], room: int) -> list[Shard]:
             return shards[:index] + head
         room -= shard["bytes"]
     return shards
+
+
+def _check_fields(kind: Kind, found: set[str]) -> None:
+    """A field may be missing from some records. One that none has is misspelt."""
+    options = kind.options()
+    for setting, names in {"id_field": [options.id_field], "keep_fields": options.keep_fields}.items():
+        if missing := [name for name in names if name and name not in found]:
+            raise InputError(f"no document of this source has the field '{missing[0]}'", kind.key(setting))
 
 
 def _describe_nothing(total: Tally, what: str) -> str:

@@ -35,16 +35,17 @@ def find_field(value: Any, path: str) -> Any:
 
 
 def pick(record: Mapping[str, Any], paths: Iterable[str]) -> dict[str, str | None]:
-    """Those of `paths` that the record has, as strings. Other values are written as JSON."""
+    """Those of `paths` that the record has, as strings."""
     values = ((path, find_field(record, path)) for path in paths)
-    return {path: _as_string(value) for path, value in values if value is not MISSING}
+    return {path: as_string(value) for path, value in values if value is not MISSING}
 
 
-def _as_string(value: Any) -> str | None:
+def as_string(value: Any) -> str | None:
+    """Numbers, lists and mappings are written as JSON."""
     if value is None or isinstance(value, str):
         return value
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, bool | int | float | list | tuple | dict):
-        return json.dumps(value, ensure_ascii=False, default=_as_string)
+        return json.dumps(value, ensure_ascii=False, default=as_string)
     return str(value)  # Dates and decimals, from Parquet.

@@ -50,7 +50,11 @@ def pack(pieces: Iterable[Piece], target: int) -> list[list[Piece]]:
 
 
 def dump_records(records: list[Record]) -> bytes:
-    index = [(one.media, len(one.body), one.place, one.url, one.charset, {}, one.fields, one.web) for one in records]
+    # Labels serve only to select pages, which has been done by now.
+    index = [
+        (one.media, len(one.body), one.place, one.url, one.charset, {}, one.fields, one.web, one.name)
+        for one in records
+    ]
     return zstandard.compress(b"".join([json.dumps(index).encode(), b"\n", *(record.body for record in records)]), -1)
 
 

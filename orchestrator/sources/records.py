@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 
 MAX_RECORD_BYTES = 16 << 20
 OVER_RECORD_LIMIT = f"it is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB for a record"
+OVER_TEXT_LIMIT = f"{OVER_RECORD_LIMIT} (a text that long can be saved as a plain text file, which is read in pieces)"
 
 DAMAGED = "damaged"
 EMPTY = "empty"
 NOT_TEXT = "not_text"
+PASSED_OVER = "passed_over"
 TOO_LARGE = "too_large"
+TRUNCATED = "truncated"
 
 
 @dataclass(slots=True)
@@ -32,6 +35,8 @@ class Record:
     """Those of `Options.metadata` that it has. JSON keeps them in `body` until it is converted."""
     web: bool = False
     """Whether it is a web page, or the text of one."""
+    name: str = ""
+    """For a document that is a file or a part of one, that file's name within its source."""
 
 
 class Drop(Exception):
@@ -49,6 +54,13 @@ class Damage(Drop):
 
 class MissingField(Damage):
     """Damage in one record, but a mistake in the config when no record has the field."""
+
+
+class Truncated(Drop):
+    """The rest of a file, or a stretch of it, is lost, and nobody can say how many records it held."""
+
+    def __init__(self, cause: str, place: str = "") -> None:
+        super().__init__(TRUNCATED, cause, place)
 
 
 class Unreadable(Exception):

@@ -35,7 +35,7 @@ class ShardWriter:
         text = utf8(document.text)
         values = (document.url or None, *map(document.fields.get, self._metadata))
         url, own_id, *kept = (None if value is None else utf8(value) for value in values)
-        identifier = own_id or f"{xxhash.xxh3_64_hexdigest(text)}-{self._task}-{self._count}"
+        identifier = own_id or utf8(document.name) or f"{xxhash.xxh3_64_hexdigest(text)}-{self._task}-{self._count}"
         self._rows.append((identifier, text, url, document.web, *kept))
         self._count += 1
         self._bytes += len(text)

@@ -21,6 +21,7 @@ def source_steps(config: Config) -> list[Step]:
             build="orchestrator.sources.extract:build",
             needs=kind.needs(),
             find_inputs=kind.find_inputs,
+            notes=kind.notes,
             argument=kind.index,
             config_key=kind.key(),
         )

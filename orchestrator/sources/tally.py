@@ -21,6 +21,8 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     examples: dict[str, str] = field(default_factory=dict)
     """The file, place and cause of the first drop for each reason that has a cause."""
+    fields: set[str] = field(default_factory=set)
+    """The metadata that any document had."""
 
     @property
     def records(self) -> int:
@@ -32,11 +34,11 @@ class Tally:
             self.examples.setdefault(drop.reason, f"{where}: {drop.cause}")
 
     def to_json(self) -> list[Any]:
-        return [self.kept, dict(self.dropped), self.examples]
+        return [self.kept, dict(self.dropped), self.examples, sorted(self.fields)]
 
     @classmethod
     def from_json(cls, value: list[Any]) -> Tally:
-        return cls(value[0], Counter(value[1]), value[2])
+        return cls(value[0], Counter(value[1]), value[2], set(*value[3:]))
 
     @classmethod
     def sum(cls, tallies: Iterable[Tally]) -> Tally:
@@ -45,6 +47,7 @@ class Tally:
             total.kept += tally.kept
             total.dropped += tally.dropped
             total.examples = tally.examples | total.examples
+            total.fields |= tally.fields
         return total
 
 

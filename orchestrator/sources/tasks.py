@@ -55,7 +55,8 @@ class Worker:
         with self._blaming(piece):
             for record in load_records(piece.copy) if piece.copy else self._selected(piece, tally):
                 try:
-                    writer.add(convert(record))
+                    writer.add(document := convert(record))
+                    tally.fields.update(document.fields)
                     tally.kept += 1
                 except Drop as drop:
                     where = _where(piece, record.place, record.url)
@@ -100,4 +101,4 @@ class Worker:
 def _where(piece: Piece, place: str, url: str | None = None) -> str:
     # Lines and records are counted as they are read, so a span cannot know how many came before it.
     origin = f" after byte {piece.span[0]}" if piece.span and not piece.first and place[:3] in ("lin", "rec") else ""
-    return f"{piece.file.url}, {place}{origin}" + (f" ({url:.200})" if url else "")
+    return f"{piece.file.url}, {place}{origin}".removesuffix(", ") + (f" ({url:.200})" if url else "")

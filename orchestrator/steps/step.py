@@ -29,6 +29,8 @@ class Step:
     needs: tuple[Step, ...] = ()
     find_inputs: Callable[[], list[InputFile]] = field(default=list)
     """Looks up the files from outside the store that the step reads. Their sizes and digests enter the fingerprint."""
+    notes: list[str] = field(default_factory=list)
+    """What `find_inputs` has to tell the user, once it has run."""
     argument: Any = None
     """Tells `build` which part of the config this step stands for. It is no part of the fingerprint."""
     config_key: str = ""

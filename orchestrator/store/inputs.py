@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
@@ -34,6 +34,8 @@ class InputFile:
     size: int
     digest: str
     """A hash of the content, or an object's ETag."""
+    name: str = field(default="", compare=False)
+    """Its name within a folder or a glob, only where that reaches the step's result. It then enters the fingerprint."""
 
     @patient
     def is_unchanged(self) -> bool:

@@ -25,6 +25,10 @@ def describe(store: str, files: Mapping[str, tuple[int, str]]) -> tuple[Folder, 
     return Folder(store) / f"uploads/{checksum(to_json(entries))}", {"format": _FORMAT, "files": entries}
 
 
+def is_upload(url: str) -> bool:
+    return _UPLOADED.fullmatch(url) is not None
+
+
 def original_digest(url: str, size: int | None) -> str | None:
     """None for a file that is no upload, or no longer has the size that was uploaded."""
     match = _UPLOADED.fullmatch(url)

@@ -20,6 +20,7 @@ from orchestrator.evaluation.data import files
 from orchestrator.evaluation.data.formats import FORMATS
 from orchestrator.evaluation.data.labels import match_with_model
 from tests.evaluation.helpers import dataset
+from tests.sources.helpers import arrow, tarred, write_files, zipped
 
 ROWS = [('"Très bien, she said', "pos"), ("NA", "None"), ('a 5" disk\u2028of "jazz"', "neg")]
 TSV = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS)
@@ -72,6 +73,11 @@ def test_the_config_names_every_format():
         as_csv(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL),
         "".join(json.dumps({"text": text, "label": label}, ensure_ascii=False) + "\n" for text, label in ROWS),
         json.dumps([{"text": text, "label": label} for text, label in ROWS], indent=1),
+        json.dumps({"version": 1, "data": [{"Text": text, "label": label} for text, label in ROWS]}),
+        TSV + TSV.partition("\n")[0],
+        zipped({"README.md": b"About", "set/rows.tsv": TSV.encode()}),
+        gzip.compress(tarred({"rows.tsv.gz": gzip.compress(TSV.encode())})),
+        arrow(dict(zip(("text", "label"), zip(*ROWS, strict=True), strict=True)), stream=False),
     ],
     ids=lambda _: "",
 )
@@ -99,11 +105,41 @@ def test_quotes_in_a_tsv_never_join_rows(texts):
         assert pairs(Path(folder, "file.tsv"), columns=["label", "text"]) == [(text, "x") for text in texts]
 
 
-def test_another_encoding_is_asked_for_and_then_read(write):
+def test_another_encoding_is_found_or_stated(write):
     path = write("Dat O\nBelgië B-LOC\n".encode("latin-1"), "ned.train")
+    assert pairs(path, "tagging") == [("Dat", "België", ["O", "B-LOC"])]
+    assert pairs(write("Łódź B-LOC".encode("cp1250")), "tagging", encoding="cp1250") == [("Łódź", ["B-LOC"])]
     with pytest.raises(InputError, match=r"ned.train, line 2: .*`encoding`"):
-        pairs(path, "tagging")
-    assert pairs(path, "tagging", encoding="iso-8859-1") == [("Dat", "België", ["O", "B-LOC"])]
+        pairs(path, "tagging", encoding="utf-8")
+
+
+@pytest.mark.parametrize("title", ["Survey export, March\n", "Label\n", "Report;;\nBy,Ann\n,\n", '"Two\nlines",\n'])
+@pytest.mark.parametrize("keys", [{}, {"text": "text", "label": "label"}, {"columns": ["text", "label"]}])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_title_rows_are_neither_header_nor_examples(write, title, keys, delimiter):
+    assert pairs(write(title + as_csv(ROWS, delimiter=delimiter), "file.csv"), **keys) == ROWS
+
+
+def test_a_title_above_a_table_with_no_header(write):
+    keys = {"columns": ["text", "label"]}
+    assert pairs(write("Survey export, March\n" + TSV.partition("\n")[2]), **keys) == ROWS
+    train = write("Survey export, March\nreview,stars\n" + "good,1\nbad,0\n" * 20)
+    with pytest.raises(InputError, match="line 1: only this first row has the label 'March'"):
+        dataset("classification", train=train, test=train, **keys)
+
+
+def test_a_value_is_not_taken_for_the_header(write):
+    path = write("1\tgood\n0\ttext\n1\tfine\n")
+    assert pairs(path, columns=["label", "text"], text="text") == [("good", "1"), ("text", "0"), ("fine", "1")]
+
+
+def test_a_saved_data_set_is_read_one_split_at_a_time(tmp_path):
+    split = {"data-00000-of-00001.arrow": arrow({"text": ["good"], "label": [1]}), "state.json": b"{}"}
+    files = {f"{name}/{file}": data for name in ("train", "test") for file, data in split.items()}
+    write_files(tmp_path, files | {"train/README.md": b"About", "dataset_dict.json": b"{}"})
+    assert pairs(tmp_path / "train") == pairs(tmp_path / "test") == [("good", "1")]
+    with pytest.raises(InputError, match="holds several splits"):
+        pairs(tmp_path)
 
 
 def test_hashtags_are_words_and_docstart_is_none(write):
@@ -172,6 +208,8 @@ def test_other_layouts(write, kind, entry, keys, expected):
         ("classification", '{"text": "\\ud83d", "label": 1}', {}, "line 1: 'text' holds half of a character"),
         ("classification", "text\tlabel\n", {}, "has no examples"),
         ("classification", gzip.compress(TSV.encode())[:-12], {}, "is damaged"),
+        ("classification", zipped({"a.tsv": TSV.encode()})[:-30], {}, "cut off"),
+        ("classification", tarred({"a.tsv": TSV.encode(), "b.tsv": TSV.encode()})[:1024], {}, "cut off"),
         ("regression", "text\tlabel\na\t1,234\n", {}, "line 2: the label '1,234' is no number"),
         ("regression", "text\tlabel\na\tnan\n", {}, "line 2: the label 'nan' is no number"),
         ("multiple_choice", '{"text": "a", "options": ["x", "y"], "label": 2}', {}, "line 1: the label '2' is no"),

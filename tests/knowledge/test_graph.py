@@ -39,8 +39,11 @@ def given_file(path, content):
         gzip.compress(f"Head\tRelation\tTail\n{TRIPLES}\n\n".encode()),
         TRIPLES.replace("Q2", '"Q2"').replace("\n", "\t \n").encode(),
         "subject\tobject\tpredicate\nZoë\tQ2\tknows\nQ2\tSt. Gallen\tlives in\n".encode(),
+        TRIPLES.replace("\t", ",").encode(),
+        ("Graph of 3 May\n" + TRIPLES.replace("\t", ";")).encode(),
+        ("Export, May, final\n\nid|HEAD|relation|tail\n1|Zoë|knows|Q2\n|||\n2|Q2|lives in|St. Gallen\n").encode(),
     ],
-    ids=["bom", "utf-16", "windows", "header", "spreadsheet", "another order"],
+    ids=["bom", "utf-16", "windows", "header", "spreadsheet", "another order", "commas", "title", "more columns"],
 )
 def test_triples_as_people_save_them(tmp_path, content):
     found = list(read_triples(given_file(tmp_path / "triples.tsv", content)))
@@ -50,7 +53,7 @@ def test_triples_as_people_save_them(tmp_path, content):
 @pytest.mark.parametrize(
     ("read", "content", "message"),
     [
-        (read_triples, b"a\tb\tc\n\na,b,c\n", r"bad: line 3: it should be head, relation, tail, parted by tabs"),
+        (read_triples, b"a\tb\tc\n\na,b,c\n", r"bad: line 3: it should be head, relation, tail, not 'a,b,c'"),
         (read_triples, b"a\t\tc\n", "line 1"),
         (read_aliases, b"a\tb\tc\n", "line 1: it should be name, entity"),
         (read_aliases, b'{"P1": [{"tokens": []}]}', "not FewRel's"),

@@ -1,10 +1,14 @@
 """Builds a source's step in process, and writes small archives."""
 
 import gzip
+import io
 import json
+import tarfile
 import tempfile
+import zipfile
 from dataclasses import dataclass
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.config.schema import Config
@@ -76,6 +80,41 @@ def extract_bytes(data, corpus=None, **source):
 
 def jsonl(texts):
     return "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts).encode()
+
+
+def parquet(columns, **options):
+    pq.write_table(pa.table(columns), sink := io.BytesIO(), **options)
+    return sink.getvalue()
+
+
+def arrow(columns, stream=True):
+    table, sink = pa.table(columns), io.BytesIO()
+    with (pa.ipc.new_stream if stream else pa.ipc.new_file)(sink, table.schema) as writer:
+        writer.write_table(table, max_chunksize=20)
+    return sink.getvalue()
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, data in files.items():
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def tarred(files):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for name, data in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+    return buffer.getvalue()
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+    return folder
 
 
 def sentence(number):

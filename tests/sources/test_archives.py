@@ -46,7 +46,7 @@ def test_records_need_not_line_up_with_gzip_members():
 
 
 @pytest.mark.parametrize("unpack", [bytes, gzip.decompress], ids=["gzip", "plain"])
-@pytest.mark.parametrize("cut", [0, 1, 2])
+@pytest.mark.parametrize("cut", [0, 1])
 def test_a_record_that_is_cut_short_is_counted(unpack, cut):
     parts = [unpack(member) for member in members(3)]
     parts[cut] = parts[cut][:-40]

@@ -1,11 +1,13 @@
 """A source's own ids and metadata, and what tells web pages from other text."""
 
+import datetime
 import json
 
 import pytest
 from pydantic import ValidationError
 
-from tests.sources.helpers import configure, extract_bytes, jsonl, page, response, sentence, warc_record
+from orchestrator.errors import InputError
+from tests.sources.helpers import arrow, configure, extract_bytes, jsonl, page, parquet, response, sentence, warc_record
 
 
 def lines(records):
@@ -43,3 +45,27 @@ def test_web_pages_are_marked(data, web):
 def test_a_kept_field_may_not_take_the_name_of_a_column(name):
     with pytest.raises(ValidationError, match=f"has '{name}'"):
         configure({"path": "a.jsonl", "keep_fields": [name]})
+
+
+@pytest.mark.parametrize("save", [parquet, arrow, lambda columns: arrow(columns, stream=False)])
+def test_nested_fields_in_columnar_files(save):
+    meta = [{"Body": "A note.", "day": datetime.date(2020, 5, 3), "by": [{"name": "Ann"}]}, None]
+    source = {"text_field": "meta.body", "id_field": "key", "keep_fields": ["meta.day", "meta.by.name"]}
+    result = extract_bytes(save({"key": [7, 8], "meta": meta}), **source)
+    kept = {"meta.day": "2020-05-03", "meta.by.name": '["Ann"]'}
+    assert result.rows == [{"id": "7", "text": "A note.", "url": None, "web": False, **kept}]
+    assert result.dropped == {"empty": 1}
+
+
+def test_a_tables_fields_survive_being_copied_in_pieces(monkeypatch):
+    monkeypatch.setattr("orchestrator.sources.extract.task_bytes", lambda files: 300)
+    table = "ID;Ward;Text\n" + "".join(f"n{number};Süd;{sentence(number)}\n" for number in range(20))
+    rows = extract_bytes(table.encode("cp1252"), keep_fields="ward").rows
+    assert [(row["id"], row["ward"]) for row in rows] == [(f"n{number}", "Süd") for number in range(20)]
+
+
+@pytest.mark.parametrize("setting", ["id_field", "keep_fields"])
+def test_a_field_that_no_record_has_is_a_mistake(setting):
+    with pytest.raises(InputError, match="no document of this source has the field 'wrad'") as error:
+        extract_bytes(lines([{"text": "A note.", "ward": 1}]), **{setting: "wrad"})
+    assert error.value.key == f"corpus.sources.0.{setting}"

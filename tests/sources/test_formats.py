@@ -4,20 +4,30 @@ import bz2
 import csv
 import gzip
 import io
+import json
 import lzma
 import tempfile
-import zipfile
 from xml.sax.saxutils import escape
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
-from tests.sources.helpers import extract, extract_bytes, jsonl, page, response, sentence
+from orchestrator.sources.formats import json_values
+from tests.sources.helpers import (
+    arrow,
+    extract,
+    extract_bytes,
+    jsonl,
+    page,
+    parquet,
+    response,
+    sentence,
+    tarred,
+    zipped,
+)
 
 TEXTS = ["Één café, “heel” goed; zegt hij.", 'A "quoted" start,\nand a second line.', "Plain words."]
 
@@ -27,13 +37,10 @@ def table(delimiter=",", header=("id", "text")):
     return out.getvalue()
 
 
-def parquet(columns, **options):
-    pq.write_table(pa.table(columns), sink := io.BytesIO(), **options)
-    return sink.getvalue()
-
-
 FILES = {
     "jsonl": jsonl(TEXTS).decode(),
+    "array": json.dumps([{"Text": text} for text in TEXTS], ensure_ascii=False, indent=1),
+    "wrapped": json.dumps({"tags": [], "data": [{"text": text} for text in TEXTS]}, ensure_ascii=False),
     "csv": table(),
     "tsv": table("\t"),
     "semicolons": table(";", ("Id", "Text")),
@@ -97,18 +104,12 @@ def test_a_missing_text_field_lists_the_others(data):
     assert extract_bytes(data, text_field="body").texts == ["x"]
 
 
-def zipped():
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        archive.writestr("a.txt", "text")
-    return buffer.getvalue()
-
-
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b'[\n {"text": "x"}\n]', "not JSON Lines"),
-        (zipped(), "ZIP archive"),
-        (parquet({"text": ["x"]})[:-9], "cut short"),
+        (b"7z\xbc\xaf\x27\x1c", "7z archive"),
+        (zipped({"[Content_Types].xml": b"<Types/>"}), "office document"),
+        (parquet({"text": ["x"]})[:-9], "cut off"),
         (parquet({"text": [1]}), "holds int64, not text"),
         (bytes(range(256)), "binary data"),
         (b"", "dropped as empty"),
@@ -225,6 +226,10 @@ SAMPLES = [
     FILES["csv"].encode("utf-16"),
     parquet({"text": TEXTS, "url": TEXTS}, row_group_size=1),
     gzip.compress(parquet({"text": TEXTS})),
+    arrow({"text": TEXTS, "id": [1, 2, 3]}),
+    arrow({"text": TEXTS}, stream=False),
+    zipped({"a.txt": b"Some words.", "b.jsonl": jsonl(TEXTS)}),
+    tarred({"a.txt": b"Some words.", "b.jsonl": jsonl(TEXTS)})[:3072],
     f"<mediawiki>\n{wiki_page('A', 'Some [[text]].')}</mediawiki>".encode(),
     response(gzip.compress(page(sentence(0))), "Content-Encoding: gzip") + response(page(sentence(1))),
     b"filedesc://a 0 20140216050221 text/plain 2\n1\n\n"
@@ -240,3 +245,52 @@ def test_any_damage_gives_a_count_or_a_message(data, share, removed, inserted):
         assert extract_bytes(data[:at] + inserted + data[at + removed :]).rows
     except InputError as error:
         assert tempfile.gettempdir() in str(error)
+
+
+@pytest.mark.parametrize(
+    "spell",
+    [
+        json.dumps,
+        lambda records: json.dumps([record["text"] for record in records]),
+        lambda records: json.dumps({"version": 1.25, "about": {"a": [1]}, "articles": records, "next": None}),
+        lambda records: json.dumps({"data": records}, indent=2, ensure_ascii=False),
+        lambda records: "\n".join(json.dumps(record, indent=2) for record in records),
+        lambda records: "\n".join(json.dumps({"data": [record]}) for record in records),
+    ],
+    ids=["array", "strings", "object", "indented", "joined", "pages"],
+)
+@settings(max_examples=8, derandomize=True, deadline=None)
+@given(st.lists(st.text(min_size=1, max_size=9).filter(str.strip), min_size=1, max_size=12), st.integers(1, 50))
+def test_json_is_read_a_little_at_a_time(spell, texts, step):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_values, "_READ_BYTES", step)
+        patch.setattr(json_values, "MAX_RECORD_BYTES", 200)
+        assert extract_bytes(spell([{"text": text} for text in texts]).encode()).texts == texts
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_an_object_that_has_the_text_is_one_document(indent):
+    article = {"replies": [{"text": "A reply."}], "text": "The article."}
+    assert extract_bytes(json.dumps(article, indent=indent).encode()).texts == ["The article."]
+
+
+def test_a_wrapped_array_that_is_longer_than_the_sample():
+    texts = [sentence(number) for number in range(4000)]
+    assert extract_bytes(json.dumps({"n": 1, "data": [{"text": text} for text in texts]}).encode()).texts == texts
+
+
+@pytest.mark.parametrize(
+    ("unit", "encoding", "joint"),
+    [("lantern ", "utf-8", " "), ("夜の川", "utf-8", ""), ("夜のうちに川の水が増えて", "shift_jis", "")],
+)
+def test_a_line_of_any_length_is_read_in_pieces(unit, encoding, joint, monkeypatch):
+    monkeypatch.setattr("orchestrator.sources.stream.MAX_RECORD_BYTES", 500_000)
+    line = ("a" + unit * (1_300_000 // len(unit.encode(encoding)))).strip()
+    result = extract_bytes(line.encode(encoding), split="line")
+    assert (len(result.texts), result.dropped) == (4, {})
+    assert joint.join(result.texts) == line
+
+
+def test_the_commas_in_a_table_of_one_column_are_text():
+    assert extract_bytes(b"text\nWell, yes\nNo\n").texts == ["Well, yes", "No"]
+    assert extract_bytes(b'text\n"Well, yes"\nNo\n').texts == ["Well, yes", "No"]

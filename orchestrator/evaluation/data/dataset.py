@@ -11,7 +11,7 @@ from orchestrator.config.evaluate_files import Split
 from orchestrator.errors import InputError
 from orchestrator.evaluation.data import labels
 from orchestrator.evaluation.data.examples import Example, example_of, settle_choices
-from orchestrator.evaluation.data.files import File, read_files
+from orchestrator.evaluation.data.files import File, data_among, read_files
 from orchestrator.evaluation.data.formats import Format, read_records
 from orchestrator.objectives.randomness import permutation
 from orchestrator.store.inputs import InputFile
@@ -89,14 +89,15 @@ def blaming(key: str) -> Iterator[None]:
         raise InputError(str(error), error.key or key) from None
 
 
-def _files(task: TaskConfig, inputs: list[InputFile]) -> list[File]:
-    return [file for source in inputs for file in read_files(source, task.encoding)]
+def _files(task: TaskConfig, place: str, inputs: list[InputFile]) -> list[File]:
+    return [file for source in data_among(place, inputs) for file in read_files(source, task.encoding)]
 
 
 def _read_split(
     task: TaskConfig, name: str, split: Split, inputs: Mapping[str, list[InputFile]]
 ) -> tuple[list[Example], Format]:
-    files, references = _files(task, inputs[name]), _files(task, inputs.get(f"{name}.references", []))
+    files = _files(task, split.path, inputs[name])
+    references = _files(task, split.references, inputs[f"{name}.references"]) if split.references else []
     if references and len(references) != len(files):
         raise InputError(f"`path` has {len(files)} files, and `references` has {len(references)}")
     examples, layout = [], Format()
@@ -117,9 +118,8 @@ def _check_labels(
     with blaming(f"{key}.label_names"):
         names = task.label_names
         if isinstance(names, Split):
-            names = {
-                old: new for file in _files(task, inputs["label_names"]) for old, new in labels.read_names(file).items()
-            }
+            files = _files(task, names.path, inputs["label_names"])
+            names = {old: new for file in files for old, new in labels.read_names(file).items()}
     for examples in read.values() if names else ():
         labels.rename(examples, names)
     known = list(task.choices) or labels.labels_of(read.get("train", []))

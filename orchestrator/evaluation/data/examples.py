@@ -34,7 +34,7 @@ class Example:
 def example_of(record: Record, layout: Format, task: TaskConfig) -> Example:
     example = _MAKERS[task.kind](record, layout, task)
     example.spot, example.lines = record.spot, record.lines
-    example.id = None if record.lines or record.fields.get("id") is None else str(record.fields["id"])
+    example.id = None if record.lines or record.find("id") is None else str(record["id"])
     return example
 
 
@@ -125,7 +125,7 @@ def _answers(record: Record, layout: Format) -> list[tuple[str, Any]]:
         starts = starts if isinstance(starts, list) else []
         value = [{"text": text, "answer_start": (starts[at:] or [None])[0]} for at, text in enumerate(value["text"])]
     entries = value if isinstance(value, list) else [value]
-    start = record.fields.get("answer_start")
+    start = record.find("answer_start")
     pairs = [(one.get("text"), one.get("answer_start")) if isinstance(one, dict) else (one, start) for one in entries]
     return [(_text(text, record, "answers"), start) for text, start in pairs if text != ""]
 
@@ -138,7 +138,7 @@ def _offset(given: Any) -> int:
 
 def _question(record: Record, layout: Format, task: TaskConfig) -> Example:
     (question, passage), answers, spans = _texts(record, layout, 2), _answers(record, layout), []
-    if answers and record.fields.get("is_impossible") is True:
+    if answers and record.find("is_impossible") is True:
         raise record.spot.fault("the question is marked as impossible, and has an answer too")
     for text, given in answers:
         start = passage.find(text) if given is None else _offset(given)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import io
 import re
-import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from orchestrator.config.section import did_you_mean
 from orchestrator.errors import InputError
-from orchestrator.sources.charsets import is_binary, marked_charset
-from orchestrator.sources.compression import codec_of, decompress
+from orchestrator.sources.charsets import guess_charset, is_binary, marked_charset
+from orchestrator.sources.choosing import HELD_OUT, choose_files, why_not_data
+from orchestrator.sources.compression import codec_of, decompress, look_ahead, read_chunks
+from orchestrator.sources.containers import is_tar, is_zip, tar_members, zip_members
+from orchestrator.sources.fields import MISSING, find_field
+from orchestrator.sources.records import Truncated, Unreadable
 from orchestrator.store.filesystem import without_secrets
 from orchestrator.store.inputs import InputFile, open_input
 
@@ -43,22 +46,13 @@ class Record:
 
     def find(self, column: str) -> Any:
         """In any case, or None. `a.b` reaches into a mapping, or into each mapping of a list."""
-        if column in self.fields:
-            return self.fields[column]
-        if len(alike := [name for name in self.fields if name.lower() == column.lower()]) == 1:
-            return self.fields[alike[0]]
-        value: Any = self.fields
-        for name in column.split("."):
-            if isinstance(value, list) and all(isinstance(entry, dict) and name in entry for entry in value):
-                value = [entry[name] for entry in value]
-            else:
-                value = value.get(name) if isinstance(value, dict) else None
-        return value
+        value = find_field(self.fields, column)
+        return None if value is MISSING else value
 
     def __getitem__(self, column: str) -> Any:
         if (value := self.find(column)) is not None:
             return value
-        if column in self.fields:
+        if find_field(self.fields, column) is None:
             raise self.spot.fault(f"'{column}' has no value")
         names = [f"{name:.40}" for name in self.fields][:30]
         hint = "If the file has no header, give its `format` or name its `columns`"
@@ -82,12 +76,13 @@ class File:
     @cached_property
     def text(self) -> str:
         """With every line ending as a line feed."""
-        encoding = marked_charset(self.data) or self.encoding or "utf-8"
-        if encoding == "utf-8" and is_binary(self.data):
-            raise InputError(f"{self.name} is not text. Unpack a ZIP file, and save a spreadsheet as CSV")
+        stated = marked_charset(self.data) or self.encoding
+        if stated in (None, "utf-8") and is_binary(self.data):
+            raise InputError(f"{self.name} is not text. Save a spreadsheet as CSV")
+        encoding = stated or guess_charset(self.data) or "utf-8"
         try:
             # Python's csv module ends lines with \r\r\n on Windows, unless it is told not to.
-            return re.sub(r"\r{1,2}\n|\r", "\n", self.data.decode(encoding))
+            return re.sub(r"\r{1,2}\n|\r", "\n", self.data.decode(encoding).removesuffix("\x1a"))
         except UnicodeDecodeError as error:
             spot = Spot(self.name, self.data.count(b"\n", 0, error.start) + 1)
             raise spot.fault(f"it is not in {encoding}. Set the task's `encoding`, such as iso-8859-1") from None
@@ -101,41 +96,56 @@ class File:
         return lines
 
 
-def read_files(source: InputFile, encoding: str | None) -> Iterator[File]:
-    """The file itself, or those in it if it is a tar archive."""
+def read_files(source: InputFile, encoding: str | None) -> list[File]:
+    """The file itself, or those in it if it is a ZIP or tar archive."""
     name = without_secrets(source.url)
-    data = _unpacked(name, source)
-    if data[257:262] != b"ustar":
-        yield File(name, data, encoding)
-        return
-    try:
-        with tarfile.open(fileobj=io.BytesIO(data)) as archive:
-            for member in sorted(archive, key=lambda member: member.name):
-                shown = member.isfile() and not member.name.rpartition("/")[2].startswith(".")
-                if shown and not member.issparse() and (stream := archive.extractfile(member)):
-                    yield File(f"{name}/{member.name}", stream.read(), encoding)
-    except tarfile.TarError as error:
-        raise InputError(f"{name} is damaged: {error}") from None
-
-
-def _unpacked(name: str, source: InputFile) -> bytes:
-    too_large = InputError(f"{name} holds more than {MOST_BYTES >> 30} GiB, the most that a task's file may")
-    if source.size > MOST_BYTES:
-        raise too_large
     try:
         with open_input(source.url, patiently=True) as stream:
-            data = stream.read()
+            data = _unpacked(name, stream, MOST_BYTES)
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror or error}") from None
     if not source.is_unchanged():
         raise InputError(f"{name} has changed since this run began")
-    if not (codec := codec_of(data)):
-        return data
-    unpacked = bytearray()
-    for block in decompress(iter([data]), codec):
+    if not (is_zip(data) or is_tar(data)):
+        return [File(name, data, encoding)]
+    files, passed_over, room = {}, {}, MOST_BYTES
+    try:
+        for member, content in (zip_members if is_zip(data) else tar_members)(io.BytesIO(data)):
+            if reason := why_not_data(member):
+                passed_over[member] = reason
+            if reason in (None, HELD_OUT):
+                files[member] = File(f"{name}/{member}", _unpacked(name, content, room), encoding)
+                room -= len(files[member].data)
+    except (Truncated, Unreadable) as error:
+        raise InputError(f"{name}: {getattr(error, 'cause', error)}") from None
+    _check_one_split(name, passed_over, len(files))
+    return [files[member] for member in sorted(files)]
+
+
+def data_among(pattern: str, found: list[InputFile]) -> list[InputFile]:
+    """Without a folder's README, licence and the like."""
+    choice = choose_files(pattern, found)
+    held_out = tuple(f"/{name}" for name, reason in choice.passed_over.items() if reason == HELD_OUT)
+    _check_one_split(pattern, choice.passed_over, len(choice.files) + len(held_out))
+    return choice.files or [file for file in found if file.url.endswith(held_out)]
+
+
+def _check_one_split(place: str, passed_over: dict[str, str], files: int) -> None:
+    held_out = [name for name, reason in passed_over.items() if reason == HELD_OUT]
+    splits = {re.sub(r"\d+-of-.*", "", name) for name in held_out}
+    if held_out and (len(splits) > 1 or files > len(held_out)):
+        raise InputError(
+            f"{place} holds several splits, of which one is {held_out[0]}: name one split's folder or files"
+        )
+
+
+def _unpacked(name: str, stream: IO[bytes], room: int) -> bytes:
+    magic, blocks = look_ahead(read_chunks(stream), 16)
+    data = bytearray()
+    for block in decompress(blocks, codec) if (codec := codec_of(magic)) else blocks:
         if not isinstance(block, bytes):
             raise InputError(f"{name} is damaged: {block.cause}")
-        unpacked += block
-        if len(unpacked) > MOST_BYTES:
-            raise too_large
-    return bytes(unpacked)
+        data += block
+        if len(data) > room:
+            raise InputError(f"{name} holds more than {MOST_BYTES >> 30} GiB, the most that a task's file may")
+    return bytes(data)

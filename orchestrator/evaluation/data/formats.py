@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from orchestrator.config.evaluate import LIKELIHOOD_KINDS, TaskConfig
 from orchestrator.evaluation.data import nested, plain, tables
 from orchestrator.evaluation.data.files import File, Record
+from orchestrator.sources.formats.arrow import is_arrow
 
 Names = tuple[str, ...]
 
@@ -40,7 +41,7 @@ _ROUGE = ("rouge1", "rouge2", "rougeL")
 _OF_PARAPHRASES = ("accuracy", "f1")
 
 FORMATS = {
-    **{name: Format(name) for name in ("csv", "tsv", "jsonl", "json", "parquet", "text", "lines")},
+    **{name: Format(name) for name in ("csv", "tsv", "jsonl", "json", "parquet", "arrow", "text", "lines")},
     "conll": Format("conll", ("word",), ("tag",)),
     "conllu": Format("conllu", ("form",), ("upos",)),
     "mrpc": Format(None, ("#1 String", "#2 String"), ("Quality",), metrics=_OF_PARAPHRASES, symmetric=True),
@@ -76,6 +77,7 @@ _UNNAMED = (
     Format(None, ("tokens",), ("tags", "ner_tags", "labels", "label")),
     Format(None, ("text",), ("label", "labels", "reference", "score")),
 )
+_USUAL_COLUMNS = {name for layout in (*FORMATS.values(), *_UNNAMED) for name in (*layout.text, *layout.labels)}
 _BY_SUFFIX = {"csv": "table", "tsv": "table", "json": "json", "jsonl": "json"}
 
 
@@ -99,6 +101,8 @@ def _records(file: File, references: File | None, container: str, layout: Format
             return nested.read_json(file)
         case "parquet":
             return tables.read_parquet(file)
+        case "arrow":
+            return tables.read_arrow(file)
         case "conll":
             return plain.read_conll(file, task.columns)
         case "conllu":
@@ -109,12 +113,16 @@ def _records(file: File, references: File | None, container: str, layout: Format
             return plain.read_lines(file, references)
         case "story":
             return plain.read_story(file)
-    return tables.read_table(file, layout.columns, layout.text, task.quotes, "\t" if container == "tsv" else None)
+    parts = (*layout.labels, *layout.options, *layout.mentions, *re.findall(r"\{([^{}]+)\}", layout.template or ""))
+    usual = {*parts, *(() if layout.text else _USUAL_COLUMNS)}
+    return tables.read_table(file, layout.columns, layout.text, usual, task.quotes)
 
 
 def _container_of(file: File, task: TaskConfig) -> str:
-    if file.data[:4] == b"PAR1" == file.data[-4:]:
+    if file.data.startswith(b"PAR1\x15"):
         return "parquet"
+    if is_arrow(file.data):
+        return "arrow"
     if _BY_SUFFIX.get(file.suffix) == "json" or re.match(r'\s*(\{\s*"|\[\s*\{)', file.text):
         return "json"
     if task.kind == "tagging":

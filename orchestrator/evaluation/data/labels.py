@@ -39,11 +39,12 @@ def check_known(examples: Sequence[Example], known: Collection[str], whose: str,
 
 
 def check_not_a_header(examples: Sequence[Example]) -> None:
-    """With `columns`, a header that has other names would pass for an example of a class of its own."""
+    """With `columns`, a title or a header that has other names would pass for an example of a class of its own."""
     counts = Counter(name for example in examples for name in names_in(example))
     first = examples[0]
-    if [name for name, count in counts.items() if count == 1] == [first.label] and len(examples) > 5 * len(counts):
-        remedy = "If it is a header, leave out `columns` and use its names; if not, move the row down"
+    once = [name for name, count in counts.items() if count == 1]
+    if once and once == [one.label for one in examples[: len(once)]] and len(examples) > 5 * len(counts):
+        remedy = "If it is a title or a header, leave out `columns` and use its names; if not, move the row down"
         raise first.spot.fault(f"only this first row has the label {first.label!r:.40}. {remedy}")
 
 

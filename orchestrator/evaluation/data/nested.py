@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from orchestrator.evaluation.data.files import File, Record, Spot
+from orchestrator.sources.fields import find_field
+
+_WRAPPERS = ("data", "examples", "records", "rows", "items")
 
 
 class _Located(dict[str, Any]):
@@ -53,7 +56,15 @@ def _values(file: File) -> Iterator[tuple[Any, Spot]]:
     if len(lines) > 1 and re.fullmatch(r"\s*\{.*\}\s*", lines[0][1]):
         yield from ((_decode(json.loads, line, spot), spot) for spot, line in lines)
     elif lines:
-        yield parse(file), lines[0][0]
+        yield _unwrapped(parse(file)), lines[0][0]
+
+
+def _unwrapped(document: Any) -> Any:
+    """The examples in an object such as `{"data": [...]}`."""
+    if not isinstance(document, dict) or any(fits(document) for _, fits, _ in _SHAPES):
+        return document
+    lists = (find_field(document, name) for name in _WRAPPERS)
+    return next((entries for entries in lists if _first_has(entries)), document)
 
 
 def _decode(decode: Callable[[str], Any], text: str, start: Spot) -> Any:

@@ -1,50 +1,59 @@
-"""Tables: CSV, TSV and Parquet."""
+"""Tables: CSV, TSV, Parquet and Arrow."""
 
 from __future__ import annotations
 
-import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
+from typing import Any
+
+import pyarrow
+from pyarrow import parquet
 
 from orchestrator.errors import InputError
-from orchestrator.evaluation.data.files import MOST_BYTES, File, Record, Spot
+from orchestrator.evaluation.data.files import File, Record, Spot
+from orchestrator.sources.delimited import Layout, Row, find_layout, read_rows
+from orchestrator.sources.formats.arrow import read_batches
+from orchestrator.sources.records import Damage, Truncated
 
 MORE_COLUMNS = "..."
 """As the last of `columns`, it lets a row have more cells than are named."""
 
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 _DIGITS = re.compile(r"\d+")
 _NO_QUOTES = "If quotes are part of the text, set `quotes: false`"
 
-Rows = list[tuple[int, list[str]]]
+Rows = list[Row]
 
 
 def read_table(
-    file: File, columns: Sequence[str], wanted: Sequence[str], quotes: bool | None, delimiter: str | None = None
+    file: File, columns: Sequence[str], wanted: Sequence[str], usual: Collection[str], quotes: bool | None
 ) -> Iterator[Record]:
-    """`columns` names the cells, unless the first row is a header: one with those names, or all that are `wanted`."""
-    if stated := re.match(r"sep=(.)\n", file.text):  # Excel's way to name the delimiter. The line stays, but blank.
-        file, delimiter = File(file.name, file.text[5:].encode()), stated[1]
-    delimiter = delimiter or _delimiter_of(file, columns)
-    rows = [(line, cells) for line, cells in _rows(file, delimiter, quotes) if any(map(str.strip, cells))]
-    if not rows:
+    """`columns` names the cells, unless there is a header: one with those names, or with all that are `wanted`.
+
+    `usual` are further names by which a header is told from the title rows above it.
+    """
+    open_ended = list(columns[-1:]) == [MORE_COLUMNS]
+    names = list(columns[: len(columns) - open_ended])
+    expected = {name.casefold() for name in (*usual, *wanted, *names)} - {"_"}
+
+    def known_names(cells: list[str]) -> int:
+        folded = {cell.casefold() for cell in cells}
+        is_header = any(group and {name.casefold() for name in group} - {"_"} <= folded for group in (wanted, names))
+        return len(folded & expected) if is_header or not names else 0
+
+    if (layout := find_layout(file.lines, known_names, len(names) or None)) is None:
         return
-    names, first = list(columns), [cell.strip() for cell in rows[0][1]]
-    if (
-        not names
-        or names == first
-        or (wanted and {name.lower() for name in wanted} <= {name.lower() for name in first})
-    ):
-        names, header = first, Spot(file.name, rows.pop(0)[0])
-        if twice := [name for name in wanted if names.count(name) > 1]:
+    rows = _rows(file, layout, quotes)
+    if layout.is_known or not names:
+        names, open_ended, header = list(layout.first), False, Spot(file.name, rows.pop(0)[0])
+        if twice := [name for name in names if name.casefold() in expected and names.count(name) > 1]:
             raise header.fault(f"two columns are called '{twice[0]}'")
         Record(dict.fromkeys(names, ""), header).require(wanted)
-    open_ended = names[-1] == MORE_COLUMNS
-    names = names[: len(names) - open_ended]
-    while not names[-1]:  # A spreadsheet's empty columns.
-        names.pop()
+        while not names[-1]:  # A spreadsheet's empty columns.
+            names.pop()
+    else:
+        names = [""] * layout.margin(len(names)) + names
     for line, cells in rows:
         spot = Spot(file.name, line)
         if len(cells) < len(names) or (not open_ended and any(map(str.strip, cells[len(names) :]))):
@@ -54,38 +63,33 @@ def read_table(
 
 
 def read_parquet(file: File) -> Iterator[Record]:
-    import pyarrow
-    from pyarrow import parquet
-
     try:
-        rows = parquet.read_table(pyarrow.BufferReader(file.data)).to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+        return _numbered(file, parquet.read_table(pyarrow.BufferReader(file.data)).to_pylist())
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise InputError(f"{file.name} cannot be read as Parquet: {error}") from None
+
+
+def read_arrow(file: File) -> Iterator[Record]:
+    try:
+        return _numbered(
+            file, [row for batch in read_batches(io.BytesIO(file.data), file.data) for row in batch.to_pylist()]
+        )
+    except Truncated as error:
+        raise InputError(f"{file.name}: {error.cause}") from None
+
+
+def _numbered(file: File, rows: list[dict[str, Any]]) -> Iterator[Record]:
     return (Record(row, Spot(file.name, number)) for number, row in enumerate(rows, 1))
 
 
-def _delimiter_of(file: File, columns: Sequence[str]) -> str:
-    first = next((line for line in file.lines if line.strip()), "")
-    if "\t" in first and (file.suffix != "csv" or "\t" in _QUOTED_CELL.sub("", first)):
-        return "\t"
-    counts = {mark: _QUOTED_CELL.sub("", first).count(mark) + 1 for mark in ",;|"}
-    best = max(counts, key=lambda mark: (counts[mark] == len(columns), counts[mark]))
-    return "\t" if counts[best] == 1 and file.suffix != "csv" else best
-
-
-def _rows(file: File, delimiter: str, quotes: bool | None) -> Rows:
-    plain = [(number, line.split(delimiter)) for number, line in enumerate(file.lines, 1)]
-    if quotes is False or (quotes is None and delimiter == "\t" and not _was_written_with_quotes(plain)):
-        return plain
-    csv.field_size_limit(MOST_BYTES)
-    reader, rows, line = csv.reader(io.StringIO(file.text), delimiter=delimiter, strict=True), [], 1
-    try:
-        for cells in reader:
-            rows.append((line, cells))
-            line = reader.line_num + 1
-    except csv.Error:
-        raise Spot(file.name, line).fault(f"a quote opens a cell here, and does not close it. {_NO_QUOTES}") from None
+def _rows(file: File, layout: Layout, quotes: bool | None) -> Rows:
+    rows = []
+    for line, cells in read_rows(file.lines, layout, quotes):
+        if isinstance(cells, Damage):
+            raise Spot(file.name, line).fault(f"{cells.cause}. {_NO_QUOTES}")
+        rows.append((line, cells))
     if quotes is None:
+        plain = [(number, line.split(layout.delimiter)) for number, line in enumerate(file.lines, 1)]
         _refuse_swallowed_rows(file, rows, plain)
     return rows
 
@@ -105,13 +109,3 @@ def _refuse_swallowed_rows(file: File, rows: Rows, plain: Rows) -> None:
             if any(all(_DIGITS.sub("0", own[edge]) in values_at(edge) for own in filled) for edge in edges):
                 message = f"a quote joins this line to line {line + len(spanned) - 1}, though each looks like a row"
                 raise Spot(file.name, line).fault(f"{message}. {_NO_QUOTES}; if they are one row, `quotes: true`")
-
-
-def _was_written_with_quotes(rows: Rows) -> bool:
-    """In GLUE's files a quote is text. A spreadsheet encloses each cell that has one, and doubles it."""
-    quoted = [cell for _, cells in rows for cell in cells if '"' in cell]
-    if not quoted or not all(map(_QUOTED_CELL.fullmatch, quoted)):
-        return False
-    return any('""' in cell[1:-1] for cell in quoted) or all(
-        any('"' in cell for cell in cells) for _, cells in rows[:5]
-    )

@@ -17,11 +17,11 @@ from orchestrator.errors import InputError
 from orchestrator.sources.archive import Archive
 from orchestrator.sources.commoncrawl.index import Pointer, matching_records
 from orchestrator.sources.commoncrawl.labels import OTHER_LANGUAGE, label_of, mentions
-from orchestrator.sources.formats import Options, open_content
+from orchestrator.sources.formats import Options, read_records
 from orchestrator.sources.kinds import kind_of
 from orchestrator.sources.kinds.base import ARCHIVES
 from orchestrator.sources.kinds.commoncrawl import CommonCrawl
-from orchestrator.sources.records import Damage, Drop, Record, Unreadable
+from orchestrator.sources.records import Damage, Drop, Record, Truncated, Unreadable
 from orchestrator.sources.tally import Tally, check_damage
 from orchestrator.steps.job import WORK, Job
 from orchestrator.store.filesystem import without_secrets
@@ -84,7 +84,7 @@ class _Mirror:
     def copy_file(self, task: tuple[int, str], output: Folder) -> list[Any]:
         number, path = task
         with self._blaming(path) as url, open_input(url, patiently=True) as stream:
-            return self._keep(_records(stream, without_secrets(url)), number, output)
+            return self._keep(_records(stream, without_secrets(url), self.kind.source.allow_truncated), number, output)
 
     def look_up(self, task: tuple[int, str], output: Folder) -> list[Any]:
         (number, path), tally = task, Tally()
@@ -107,8 +107,10 @@ class _Mirror:
         with self._blaming(path) as url:
             where = f"{without_secrets(url)} at byte {offset}"
             data = read_range(url, offset, length)
-            records = _records(io.BytesIO(data), where) if data else iter(())
-            return next(records, (where, Damage("there is no page where the index says", "record 1")))
+            # A range holds one record, so that is all that can be lost.
+            records = _records(io.BytesIO(data), where, allow_truncated=True) if data else iter(())
+            _, record = next(records, (where, Damage("there is no page where the index says", "record 1")))
+            return where, Damage(record.cause, "record 1") if isinstance(record, Truncated) else record
 
     def _keep(self, records: Iterable[Found], number: int, output: Folder) -> list[Any]:
         tally = Tally()
@@ -152,9 +154,9 @@ class _Mirror:
         raise InputError(f"{without_secrets(url)}: {cause}", self.kind.key(setting))
 
 
-def _records(stream: IO[bytes], where: str) -> Iterator[Found]:
-    format, content = open_content(stream, Options(format="warc"))
-    return ((where, record) for record in format.read(content))
+def _records(stream: IO[bytes], where: str, allow_truncated: bool) -> Iterator[Found]:
+    options = Options(format="warc", allow_truncated=allow_truncated)
+    return ((where, record) for record in read_records(stream, options))
 
 
 def _batches(items: Iterator[Any], size: int) -> Iterator[list[Any]]:

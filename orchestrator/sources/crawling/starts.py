@@ -13,7 +13,8 @@ from orchestrator.errors import InputError
 from orchestrator.sources.charsets import decode_text
 from orchestrator.sources.crawling.frontier import Link, Outbox, partition_of
 from orchestrator.sources.crawling.urls import Scope, normalise
-from orchestrator.sources.formats import FORMATS, Options, open_content
+from orchestrator.sources.fields import pick
+from orchestrator.sources.formats import FORMATS, Options, open_content, records_of
 from orchestrator.sources.records import Damage, Drop, Record, Unreadable
 from orchestrator.sources.tally import Tally
 from orchestrator.store.folder import Folder
@@ -54,8 +55,8 @@ class Starts:
                 options = Options(text_field="url" if threshold is None else "score", split="line")
                 format, content = open_content(stream, options)
                 if format not in _LIST_FORMATS:
-                    raise Unreadable("a list of links should be CSV, JSON Lines or plain text")
-                for record in format.read(content):
+                    raise Unreadable("a list of links should be CSV, JSON or plain text")
+                for record in records_of(format, content):
                     where = f"{file}, {record.place}" if record.place else file
                     if isinstance(record, Drop):
                         raise record if record.cause else Unreadable("it is empty")
@@ -76,9 +77,9 @@ def _entry(record: Record, format: str) -> tuple[str, Any]:
         url, *rest = text.split(maxsplit=1) or [""]
         return url, "".join(rest)
     try:
-        fields = json.loads(text)
+        fields = pick(json.loads(text), ("url", "score"))
         return str(fields["url"]), fields.get("score")
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, RecursionError):
         raise Damage("it is not a JSON object with the field 'url'") from None
 
 

@@ -6,7 +6,16 @@ import re
 from itertools import count
 
 from orchestrator.sources.formats.base import Content, Format, Records
-from orchestrator.sources.records import MAX_RECORD_BYTES, NOT_TEXT, OVER_RECORD_LIMIT, TOO_LARGE, Damage, Drop, Record
+from orchestrator.sources.records import (
+    MAX_RECORD_BYTES,
+    NOT_TEXT,
+    OVER_RECORD_LIMIT,
+    TOO_LARGE,
+    Damage,
+    Drop,
+    Record,
+    Truncated,
+)
 
 _HEADER = re.compile(rb"(\w+:.{1,8192}?) \S{1,64} \d{12,14} .{1,1024} (\d{1,15})\r?\n")
 
@@ -25,7 +34,7 @@ def _read(content: Content) -> Records:
             if length > MAX_RECORD_BYTES and stream.skip(length):
                 yield Drop(TOO_LARGE, OVER_RECORD_LIMIT, place)
             elif len(body := stream.read(length)) < length:
-                raise Damage("the file ends before the record does")
+                raise Truncated("the file is cut off: it ends before the record does", place)
             elif not url.startswith("filedesc:"):
                 yield Record("http", body, place, url, web=True) if url.startswith("http") else Drop(NOT_TEXT)
         except Damage as damage:

@@ -6,18 +6,19 @@ from orchestrator.sources.charsets import is_binary
 from orchestrator.sources.formats.base import Content, Format, Options, Records
 from orchestrator.sources.records import NOT_TEXT, Drop, Unreadable
 
-# These may well hold the user's text, so skipping them would lose it. By (offset, magic bytes).
+# These may well hold the user's text, so skipping them would lose it. By magic bytes.
 _CONTAINERS = {
-    (0, b"PK\x03\x04"): "is a ZIP archive or an office document: unpack it, or save it as text or CSV",
-    (257, b"ustar"): "is a tar archive: unpack it",
-    (0, b"7z\xbc\xaf"): "is a 7z archive: unpack it",
-    (0, b"ARROW1"): "is an Arrow file: save it as Parquet",
-    (0, b"version https://git-lfs"): "is a Git LFS pointer, not the data: run `git lfs pull`",
+    b"7z\xbc\xaf": "is a 7z archive: unpack it",
+    b"Rar!\x1a\x07": "is a RAR archive: unpack it",
+    b"\x04\x22\x4d\x18": "is compressed with LZ4: unpack it",
+    b"\xd0\xcf\x11\xe0\xa1\xb1": "is an office document: save it as text or CSV",
+    b"SQLite format 3\0": "is an SQLite database: export its table as CSV",
+    b"version https://git-lfs": "is a Git LFS pointer, not the data: run `git lfs pull`",
 }
 
 
 def _advice(head: bytes) -> str | None:
-    return next((advice for (offset, magic), advice in _CONTAINERS.items() if head.startswith(magic, offset)), None)
+    return next((advice for magic, advice in _CONTAINERS.items() if head.startswith(magic)), None)
 
 
 def _matches(head: bytes, options: Options) -> bool:

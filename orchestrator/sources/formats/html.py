@@ -10,7 +10,7 @@ from orchestrator.sources.records import Damage, Record
 
 def _read(content: Content) -> Records:
     try:
-        yield Record("html", content.stream.read(MAX_PAGE_BYTES + 1), "byte 0", web=True)
+        yield Record("html", content.stream.read(MAX_PAGE_BYTES + 1), "byte 0", web=True, name=content.name)
     except Damage as damage:
         yield Damage(damage.cause, "byte 0")
 

@@ -1,4 +1,4 @@
-"""JSON Lines: one object on each line."""
+"""JSON Lines, with one object on each line. `json_values` finds the records of any other JSON."""
 
 from __future__ import annotations
 
@@ -9,47 +9,61 @@ from typing import Any
 
 from orchestrator.sources.charsets import decode_text
 from orchestrator.sources.fields import MISSING, find_field, pick
+from orchestrator.sources.formats import json_values
 from orchestrator.sources.formats.base import Content, Format, Options, Records, Span
+from orchestrator.sources.formats.json_values import DECODER
 from orchestrator.sources.records import (
     MAX_RECORD_BYTES,
     Damage,
     MissingField,
     Record,
-    Unreadable,
+    Truncated,
     describe_missing_field,
 )
 
 MAX_NESTING = 100
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 _OBJECT = re.compile(rb'\s*\{\s*"')
-_ONE_DOCUMENT = re.compile(rb'\s*(\[\s*\{\s*"|\{[ \t]*\r?\n\s*")')
-# Not strict, since exporters leave raw tabs in strings. Python refuses very long integers.
-_DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) if len(digits) < 640 else digits)
 
 
 def _matches(head: bytes, options: Options) -> bool:
     objects = [bool(_OBJECT.match(line)) for line in head.splitlines()[:100] if line.strip()]
-    return bool(objects) and (objects[0] or 2 * sum(objects) >= len(objects) or bool(_ONE_DOCUMENT.match(head)))
+    is_lines = bool(objects) and (objects[0] or 2 * sum(objects) >= len(objects))
+    return is_lines or json_values.matches(head, options.text_field)
+
+
+def _is_lines(content: Content) -> bool:
+    return not json_values.matches(content.head, content.options.text_field)
 
 
 def _read(content: Content) -> Records:
-    if _ONE_DOCUMENT.match(content.head):
-        raise Unreadable(
-            "it is JSON but not JSON Lines, which has one object on each line; `jq -c '.[]'` converts an array"
-        )
+    return _read_lines(content) if _is_lines(content) else json_values.read(content)
+
+
+def _read_lines(content: Content) -> Records:
     for number, line in content.stream.numbered_lines():
         if isinstance(line, Damage):
             yield line
         # Files that were joined with `cat` keep their byte-order marks, and DOS ends a file with Ctrl-Z.
-        elif line := line.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\n\x1a"):
-            yield Record("json", line, f"line {number}", charset=content.charset)
+        elif body := line.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\n\x1a"):
+            if not line.endswith(b"\n") and body.startswith(b"{") and not _is_whole(body, content.charset):
+                raise Truncated("the file is cut off: it ends in the middle of a record", f"line {number}")
+            yield Record("json", body, f"line {number}", charset=content.charset)
+
+
+def _is_whole(line: bytes, charset: str) -> bool:
+    try:
+        DECODER.decode(line.decode(charset or "utf-8", "replace"))
+    except (json.JSONDecodeError, RecursionError):
+        return False
+    return True
 
 
 def parse(record: Record, options: Options) -> tuple[str, str | None, dict[str, str | None]]:
-    """The text, the URL and the metadata of one line."""
+    """The text, the URL and the metadata of one record."""
     text_field = options.text_field
     try:
-        fields = _DECODER.decode(decode_text(record.body, record.charset))
+        fields = DECODER.decode(decode_text(record.body, record.charset))
     except RecursionError:
         raise Damage(_TOO_DEEP) from None
     except json.JSONDecodeError as error:
@@ -75,7 +89,7 @@ def _check_nesting(value: Any) -> None:
 
 
 def _spans(content: Content, size: int, target: int) -> list[Span]:
-    if not content.as_stored:
+    if not (content.as_stored and _is_lines(content)):
         return []
     starts = [0]
     for offset in range(target, size, target):

@@ -13,13 +13,23 @@ from orchestrator.sources.compression import GZIP, read_chunks
 from orchestrator.sources.fields import pick
 from orchestrator.sources.formats.base import Content, Format, Records, Span
 from orchestrator.sources.http import media_of, parse_fields
-from orchestrator.sources.records import MAX_RECORD_BYTES, NOT_TEXT, OVER_RECORD_LIMIT, TOO_LARGE, Damage, Drop, Record
+from orchestrator.sources.records import (
+    MAX_RECORD_BYTES,
+    NOT_TEXT,
+    OVER_RECORD_LIMIT,
+    TOO_LARGE,
+    Damage,
+    Drop,
+    Record,
+    Truncated,
+)
 from orchestrator.sources.stream import Stream
 
 _VERSION = re.compile(rb"WARC/[01]\.\d+\r?\n")
 _START = re.compile(_VERSION.pattern + rb"(?:WARC|Content)-", re.I)
 _WITH_CONTENT = ("response", "resource", "conversion")
 _MAX_HEADER_LINES = 1000
+_CUT_OFF = "the file is cut off: it ends before the record does"
 
 
 def _read(content: Content) -> Records:
@@ -31,6 +41,8 @@ def _read(content: Content) -> Records:
                 waiting.labels = {**parse_fields(entry.body), **waiting.labels}
             yield waiting
             waiting = None
+        if isinstance(entry, Truncated):
+            raise entry
         if isinstance(entry, Drop):
             yield entry
         elif entry.labels["warc-type"] in _WITH_CONTENT:
@@ -56,6 +68,8 @@ def _entries(stream: Stream) -> Records:
                 return
             lost = False
             yield _entry(stream, f"record {number}")
+        except Truncated as truncated:
+            yield truncated  # So that the record before it is not lost.
         except Damage as damage:
             yield Damage(damage.cause, f"record {number}")
             lost = True
@@ -68,19 +82,23 @@ def _entry(stream: Stream, place: str) -> Record | Drop:
             stream.unread(start[0])
             raise Damage("its header is cut short")
         lines.append(line[: 16 << 10])
+    if not line:
+        raise Truncated(_CUT_OFF, place)
     headers = parse_fields(b"".join(lines))
     if not re.fullmatch("[0-9]{1,15}", headers.get("content-length", "")) or "warc-type" not in headers:
         raise Damage("its header lacks a valid Content-Length or WARC-Type")
     length = int(headers["content-length"])
     if length > MAX_RECORD_BYTES:
         if not stream.skip(length):
-            raise Damage("the file ends before the record does")
+            raise Truncated(_CUT_OFF, place)
         return Drop(TOO_LARGE, OVER_RECORD_LIMIT, place)
     body = stream.read(length)
     after = stream.readline()
     if len(body) < length or (after.strip() and not _VERSION.match(after)):
         swallowed = body + after
-        stream.unread(swallowed[start.start() :] if (start := _START.search(swallowed)) else b"")
+        if not (start := _START.search(swallowed)) and len(body) < length:
+            raise Truncated(_CUT_OFF, place)
+        stream.unread(swallowed[start.start() :] if start else b"")
         raise Damage("the record does not have the length that its header states")
     if after.strip():
         stream.unread(after)

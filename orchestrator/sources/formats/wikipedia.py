@@ -6,11 +6,13 @@ import re
 from urllib.parse import quote
 from xml.etree import ElementTree
 
-from orchestrator.sources.formats.base import Content, Format, Records
-from orchestrator.sources.records import MAX_RECORD_BYTES, OVER_RECORD_LIMIT, TOO_LARGE, Damage, Drop, Record
+from orchestrator.sources.fields import pick
+from orchestrator.sources.formats.base import Content, Format, Options, Records
+from orchestrator.sources.records import MAX_RECORD_BYTES, OVER_RECORD_LIMIT, TOO_LARGE, Damage, Drop, Record, Truncated
 
 _ROOT = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<mediawiki\b")
 _BASE = re.compile(rb"<base>([^<]*/)[^</]*</base>")
+_FIELDS = {"id": "id", "title": "title", "timestamp": "revision[last()]/timestamp"}
 
 
 def _read(content: Content) -> Records:
@@ -35,12 +37,12 @@ def _read(content: Content) -> Records:
             yield Drop(TOO_LARGE, OVER_RECORD_LIMIT, f"page {number}")
         for page in pages:
             number += 1
-            yield _record(page[max(page.find(b"<page>"), 0) :] + b"</page>", f"page {number}", site)
-    if b"<page>" in buffer:
-        yield Damage("the file ends before the page does", f"page {number + 1}")
+            yield _record(page[max(page.find(b"<page>"), 0) :] + b"</page>", f"page {number}", site, content.options)
+    if b"</mediawiki>" not in buffer:
+        raise Truncated("the file is cut off: it ends before the dump does", f"page {number + 1}")
 
 
-def _record(page: bytes, place: str, site: str | None) -> Record | Drop:
+def _record(page: bytes, place: str, site: str | None, options: Options) -> Record | Drop:
     try:
         element = ElementTree.fromstring(page)
     except ElementTree.ParseError as error:
@@ -49,7 +51,8 @@ def _record(page: bytes, place: str, site: str | None) -> Record | Drop:
         return Drop("not_article")
     title = element.findtext("title", "").replace(" ", "_")
     url = site + quote(title, safe="/:(),") if site else None
-    return Record("wikitext", element.findtext("revision[last()]/text", "").encode(), place, url)
+    fields = pick({name: element.findtext(path) for name, path in _FIELDS.items()}, options.metadata)
+    return Record("wikitext", element.findtext("revision[last()]/text", "").encode(), place, url, fields=fields)
 
 
 FORMAT = Format(lambda head, options: bool(_ROOT.match(head)), _read)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any, Generic, TypeVar
 
 from orchestrator.config.schema import Config
@@ -15,7 +14,7 @@ from orchestrator.steps.step import Step
 from orchestrator.store.inputs import InputFile, open_input
 
 if TYPE_CHECKING:
-    from orchestrator.sources.formats.base import Content, Format, Options, Records, Span
+    from orchestrator.sources.formats.base import Options, Records, Span
 
 ARCHIVES = "warc/"
 """Where in its output a step that fetches leaves its WARC files."""
@@ -28,6 +27,8 @@ class Kind(Generic[Settings]):
     config: Config
     index: int
     source: Settings
+    notes: list[str] = field(default_factory=list)
+    """What `find_inputs` has to tell the user."""
 
     def key(self, setting: str | None = None) -> str:
         """The dotted config key of this source, or of one of its settings."""
@@ -75,16 +76,14 @@ class Kind(Generic[Settings]):
 
     def spans(self, file: InputFile, target: int) -> list[Span]:
         """Parts of about `target` bytes that `records` can read apart. With none, the file is copied in pieces."""
-        with self._content(file, None) as (format, content):
-            return format.spans(content, file.size, target) if content.file.seekable() else []
-
-    def records(self, file: InputFile, span: Span | None) -> Records:
-        with self._content(file, span) as (format, content):
-            yield from format.read(content)
-
-    @contextmanager
-    def _content(self, file: InputFile, span: Span | None) -> Iterator[tuple[Format, Content]]:
         from orchestrator.sources.formats import open_content
 
         with self.open(file) as stream:
-            yield open_content(stream, self.options(), span)
+            format, content = open_content(stream, self.options())
+            return format.spans(content, file.size, target) if stream.seekable() else []
+
+    def records(self, file: InputFile, span: Span | None) -> Records:
+        from orchestrator.sources.formats import read_records
+
+        with self.open(file) as stream:
+            yield from read_records(stream, self.options(), span, file.name)

@@ -3,22 +3,41 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
 from orchestrator.config.sources import PathSource
 from orchestrator.errors import InputError
+from orchestrator.sources.choosing import Choice, choose_files
 from orchestrator.sources.kinds.base import Kind
 from orchestrator.store.inputs import InputFile, find_files, open_input
+
+_MAY_BE_SOURCES = re.compile(r"corpus\.sources\.\d+\.path|.*\.trusted(\.\d+)?|knowledge\.anchors(\.\d+)?")
+"""The settings whose files may be meant to be trained on too."""
 
 
 class Path(Kind[PathSource]):
     def find_inputs(self) -> list[InputFile]:
-        return find_files(self.source.path, self.key("path"), without=[self.config.store])
+        choice = self.choose(find_files(self.source.path, self.key("path"), without=[self.config.store]))
+        if not choice.files:
+            message = f"{self.source.path} holds no data, only {choice.describe()}. To read such a file, name it"
+            raise InputError(message, self.key("path"))
+        if choice.passed_over:
+            self.notes[:] = [f"Passed over in {self.key()}: {choice.describe()}. To read such a file, name it"]
+        return choice.files
+
+    def choose(self, found: Sequence[InputFile]) -> Choice:
+        """Leaves out what is no data, and what the config names for another use, such as a task's test set."""
+        places = self.config.places()
+        in_use = {key: place for key, place in places.items() if not _MAY_BE_SOURCES.fullmatch(key)}
+        return choose_files(self.source.path, found, in_use)
 
     def reading(self) -> dict[str, Any]:
-        return self.source.model_dump(include={"format", "text_field", "id_field", "keep_fields", "split", "encoding"})
+        return self.source.model_dump(
+            include={"format", "text_field", "id_field", "keep_fields", "split", "encoding", "allow_truncated"}
+        )
 
     @contextmanager
     def open(self, file: InputFile) -> Iterator[IO[bytes]]:

@@ -43,7 +43,7 @@ def test_only_the_listed_pages_that_score_enough_are_fetched(site, tmp_path, sav
         ("http://127.0.0.1/ 3\nhttp://127.0.0.1/a\n", "line 2: it has no score"),
         ('{"link": "http://127.0.0.1/"}\n', "line 1: it is not a JSON object with the field 'url'"),
         ("", "links: it is empty"),
-        ("<html><body></body></html>", "should be CSV, JSON Lines or plain text"),
+        ("<html><body></body></html>", "should be CSV, JSON or plain text"),
     ],
 )
 def test_a_wrong_list_is_named(tmp_path, content, message):
