@@ -75,7 +75,7 @@ class Loop:
             scores = self.validate(stretch.sequence_length) if last or step % train.validate_every == 0 else None
             self.journal.record(state, stretch, loss, norm, rate, scores)
             if last or high_in_a_row >= _LONGEST_SPIKE_STEPS:
-                self._refuse_divergence(step, scores, loss if high_in_a_row else 0)
+                self._refuse_divergence(step, (scores or {}).get("validation_loss"), loss if high_in_a_row else 0)
 
             self.saver.check()
             planned = last or step % self.checkpoint.every_steps == 0 or step in self.checkpoint.milestones
@@ -91,8 +91,8 @@ class Loop:
     def _highest_sound_loss(self) -> float:
         return _DIVERGED_FACTOR * max(self.chance_loss, self.state.first_loss or 0)
 
-    def _refuse_divergence(self, step: int, scores: dict[str, float] | None, training_loss: float) -> None:
-        name, loss = ("validation", scores["validation_loss"]) if scores else ("training", training_loss)
+    def _refuse_divergence(self, step: int, validation_loss: float | None, training_loss: float) -> None:
+        name, loss = ("training", training_loss) if validation_loss is None else ("validation", validation_loss)
         if not loss <= self._highest_sound_loss:
             self.saver.wait()
             raise self.on_divergence(
