@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.config.compatibility import missing_files
 from orchestrator.config.schema import Config
 from orchestrator.pipeline.planning import Plan, blaming, make_plan
+from orchestrator.pipeline.remarks import remarks_on
 
 
 def forecast(config: Config, until: str | None = None) -> dict[str, Any]:
@@ -25,7 +26,7 @@ def forecast(config: Config, until: str | None = None) -> dict[str, Any]:
 
             finished = {name: planned.result for name, planned in plan.steps.items()}
             result |= size_up(config, finished)
-    result["warnings"] += lacking
+    result["warnings"] += [*lacking, *remarks_on(plan), *(note for one in plan.missing for note in one.step.notes)]
     if warning := plan.abandoned_work():
         result["warnings"].append(warning)
     return result

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from math import inf
+from typing import NamedTuple
 
 from orchestrator.checkpoints.catalog import list_steps
 from orchestrator.config.schema import Config
@@ -13,6 +15,7 @@ from orchestrator.config.section import did_you_mean
 from orchestrator.errors import InputError
 from orchestrator.pipeline.graph import steps_of
 from orchestrator.pipeline.identity import Record, differences, inputs_of, record_of
+from orchestrator.pipeline.migration import Migration
 from orchestrator.steps.lock import Lock, step_url
 from orchestrator.steps.result import Result
 from orchestrator.steps.step import STAGES, Step
@@ -29,6 +32,8 @@ class Planned:
     url: str
     result: Result | None
     inputs: list[InputFile] = field(default_factory=list)
+    from_lock: bool = False
+    """Its inputs were taken from the lock of an unfinished run, and not looked up."""
 
     @property
     def fingerprint(self) -> str:
@@ -57,6 +62,18 @@ class Plan:
             if name in needed and planned.result is None:
                 needed.update(need.name for need in planned.step.needs)
         return [planned for name, planned in self.steps.items() if name in needed and planned.result is None]
+
+    @property
+    def kept(self) -> list[str]:
+        """The stages with a step that an earlier release built, and that this one would build differently."""
+        own = (planned for planned in self.steps.values() if not planned.step.adopted_from)
+        return list(dict.fromkeys(one.step.stage for one in own if one.record["version"] < one.step.version))
+
+    @property
+    def builds_what_it_did(self) -> bool:
+        """Whether the last stage up to `train` is the lock's. If not, it should start from today's data."""
+        last = next((name for name in reversed(STAGES[: STAGES.index("train") + 1]) if name in self.steps), None)
+        return last is None or self.earlier.steps.get(last, {}).get("fingerprint") == self.steps[last].fingerprint
 
     def causes(self, name: str) -> list[str]:
         """What has changed, in a step or in those before it, since this run was last started."""
@@ -98,28 +115,42 @@ def make_plan(config: Config, until: str | None = None, restart: bool = False) -
         raise InputError(f"--until: '{until}' is no stage; {did_you_mean(until, STAGES)}")
     with blaming(config), first_contact(f"{config.store} cannot be read", "store"):
         earlier = Lock.read(config.run_url)
-    pins = earlier.steps if earlier.unfinished and not restart else {}
-    spared = _spared(config, pins)
+    if not restart:
+        plan, spared = _plan(config, until, earlier, keep=True)
+        needs_spared = any(planned.step.name in spared for planned in plan.missing)
+        if not needs_spared and (earlier.unfinished or not plan.kept or plan.builds_what_it_did):
+            return plan
+    return _plan(config, until, earlier, keep=False)[0]
+
+
+def _plan(config: Config, until: str | None, earlier: Lock, keep: bool) -> tuple[Plan, set[str]]:
+    """With `keep`, an unfinished run keeps to its lock, and a finished one to what an earlier release built for it."""
+    wanted = steps_of(config, until)
+    outdated = {step.name for step in wanted if earlier.steps.get(step.name, {}).get("version", inf) < step.version}
+    pins = {name: pin for name, pin in earlier.steps.items() if keep and (earlier.unfinished or name in outdated)}
+    spared, migration = _spared(config, earlier.steps) if pins else set(), Migration(earlier)
     steps: dict[str, Planned] = {}
     problems = []
-    for step in steps_of(config, until):
+    for step in wanted:
         try:
             needs = [steps[need.name].fingerprint for need in step.needs if need.name in steps]
             same_places = _within(earlier.places, step.config_key) == _within(_places(config), step.config_key)
-            steps[step.name] = _plan_step(config, step, needs, pins.get(step.name), same_places, step.name in spared)
+            pin = (
+                _Pin(pins[step.name], same_places and earlier.unfinished, step.name in spared, migration)
+                if step.name in pins
+                else None
+            )
+            steps[step.name] = _plan_step(config, step, needs, pin)
         except InputError as error:
             problems.append(config.blame(error.key, str(error)) if error.key else str(error))
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
-    plan = Plan(config, earlier, steps, until)
-    if any(planned.step.name in spared for planned in plan.missing):  # The config has changed, and needs it after all.
-        return make_plan(config, until, restart=True)
-    return plan
+    return Plan(config, earlier, steps, until), spared & pins.keys()
 
 
 def plan_alone(config: Config, step: Step) -> Planned:
     """For a step that needs no other, with no regard to any run's lock."""
-    return _plan_step(config, step, [], None, same_places=False, spared=False)
+    return _plan_step(config, step, [], None)
 
 
 @contextmanager
@@ -154,34 +185,46 @@ def _spared(config: Config, pins: dict[str, Record]) -> set[str]:
     return spared
 
 
-def _plan_step(
-    config: Config, step: Step, needs: list[str], pin: Record | None, same_places: bool, spared: bool
-) -> Planned:
+class _Pin(NamedTuple):
+    """A step as the run's lock has it."""
+
+    record: Record
+    keeps_inputs: bool
+    """Whether the files that it recorded still count, whatever lies at their places now."""
+    spared: bool
+    migration: Migration
+
+
+def _plan_step(config: Config, step: Step, needs: list[str], pin: _Pin | None) -> Planned:
     if step.adopted_from:
         return _adopt(step, step.adopted_from)
 
-    def planned(inputs: list[InputFile], version: int) -> Planned:
-        record = record_of(step, needs, inputs, version)
+    def planned(record: Record, inputs: list[InputFile]) -> Planned:
         url = step_url(config.store, step.kind, record["fingerprint"])
         return Planned(step, record, url, Result.open(url), inputs)
 
-    def honours_pin(candidate: Planned) -> bool:
+    def as_pinned(pin: _Pin, inputs: list[InputFile]) -> Planned | None:
+        record = record_of(step, needs, inputs, pin.record["version"])
+        if record["fingerprint"] == pin.record["fingerprint"]:
+            found = planned(record, inputs)
+        elif pin.migration.keeps(pin.record, step, needs, inputs):
+            found = planned(pin.record, inputs)
+        else:
+            return None
         # Only training goes on across versions. Any other half-built step would mix the shards of two.
-        usable = spared or candidate.result is not None or bool(list_steps(Folder(candidate.url)))
-        return pin is not None and candidate.fingerprint == pin["fingerprint"] and usable
+        return found if pin.spared or found.result or list_steps(Folder(found.url)) else None
 
-    if pin is None:
-        return planned(step.find_inputs(), step.version)
-    if same_places and honours_pin(candidate := planned(inputs_of(pin), pin["version"])):
-        return candidate
+    if pin and pin.keeps_inputs and (found := as_pinned(pin, inputs_of(pin.record))):
+        return replace(found, from_lock=True)
     inputs = step.find_inputs()
-    if same_places:  # Files that have appeared since wait for the next run, so that finished tasks stay valid.
-        present = {(file.size, file.digest, file.name): file for file in inputs}
-        pinned = [present.get((file.size, file.digest, file.name)) for file in inputs_of(pin)]
-        if pinned and None not in pinned and planned(inputs_of(pin), pin["version"]).fingerprint == pin["fingerprint"]:
+    if pin and pin.keeps_inputs:
+        # Files that have appeared since wait for the next run, so that finished tasks stay valid.
+        recorded, present = inputs_of(pin.record), {(file.size, file.digest, file.name): file for file in inputs}
+        pinned = [present.get((file.size, file.digest, file.name)) for file in recorded]
+        is_same = record_of(step, needs, recorded, pin.record["version"])["fingerprint"] == pin.record["fingerprint"]
+        if pinned and None not in pinned and is_same:
             inputs = [file for file in pinned if file]
-    candidate = planned(inputs, pin["version"])
-    return candidate if honours_pin(candidate) else planned(inputs, step.version)
+    return (pin and as_pinned(pin, inputs)) or planned(record_of(step, needs, inputs, step.version), inputs)
 
 
 def _adopt(step: Step, url: str) -> Planned:

@@ -14,6 +14,7 @@ from orchestrator.errors import DamagedError, InputError
 from orchestrator.pipeline.building import build_step
 from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone
 from orchestrator.pipeline.preflight import check_cluster
+from orchestrator.pipeline.remarks import remarks_on
 from orchestrator.pipeline.repair import find_damage, withdraw
 from orchestrator.pipeline.waves import build_side_by_side, waves
 from orchestrator.steps.job import Compute
@@ -66,6 +67,8 @@ class Run:
             self._check()
             if self._repair and (damage := find_damage(self.plan)):
                 self._withdraw(damage, progress)
+            for note in remarks_on(self.plan):
+                progress.note(note)
             for stage, planned in self.plan.stages.items():
                 if planned.result:
                     progress.stage_finished(stage, cached=True, seconds=0)

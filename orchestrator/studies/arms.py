@@ -117,6 +117,9 @@ class Arms:
 
     def check(self) -> None:
         """Raises what can be known to be wrong before a cluster starts."""
+        if len({"corpus" in arm.run.plan.kept for arm in self}) > 1:
+            cause = "an earlier release built the corpus of some arms, and this one would give the others another"
+            raise InputError(f"{cause}. Go back to the seeds and variants that the sweep had, or pass --restart")
         checked, inputs = set(), dict[str, list[str]]()
         for arm in self:
             if any(inputs.setdefault(source, digests) != digests for source, digests in arm.inputs.items()):

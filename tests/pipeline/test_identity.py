@@ -16,6 +16,7 @@ from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.pipeline import graph
 from orchestrator.pipeline.forecast import forecast
 from orchestrator.pipeline.planning import make_plan
+from orchestrator.pipeline.remarks import remarks_on
 from orchestrator.steps.lock import Lock
 from orchestrator.store import lease
 from orchestrator.store.folder import Folder
@@ -165,7 +166,13 @@ def cut_off(project):
 def test_an_unfinished_run_resumes_whatever_happened_to_its_sources(cut_off, change):
     change(cut_off)
     execute(load(cut_off), until="corpus")
-    assert execute(load(cut_off), until="train").stages["train"]["resumed_from"] == 2
+    resumed = execute(load(cut_off), until="train")
+    assert resumed.stages["train"]["resumed_from"] == 2
+    assert sum("goes on with the text that it began with" in note for note in resumed.notes) == 1
+
+
+def test_a_resume_says_nothing_of_sources_that_are_as_they_were(cut_off):
+    assert not list(remarks_on(make_plan(load(cut_off))))
 
 
 def test_an_unfinished_run_needs_neither_its_sources_nor_their_raw_text(cut_off):
@@ -199,7 +206,8 @@ def test_an_unfinished_run_resumes_whatever_happened_to_our_versions(cut_off, mo
     for name in ("corpus_step", "tokens_step", "train_step"):
         monkeypatch.setattr(graph, name, newer(getattr(graph, name)))
     assert execute(load(cut_off), until="train").stages["train"]["resumed_from"] == 2
-    assert make_plan(load(cut_off)).causes("corpus") == ["this release builds corpus differently"]
+    assert make_plan(load(cut_off)).causes("corpus") == []
+    assert make_plan(load(cut_off), restart=True).causes("corpus") == ["this release builds corpus differently"]
 
 
 def test_pointing_an_unfinished_run_at_other_text_is_a_change_and_at_the_same_text_is_none(cut_off):

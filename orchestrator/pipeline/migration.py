@@ -1,0 +1,71 @@
+"""Lets a run keep the steps that an earlier release built for it, for as long as its config asks for the same.
+
+A step whose version has gone up has another fingerprint, and so has all that follows it. Without this, an upgrade would
+train every finished run again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from pydantic import TypeAdapter, ValidationError
+
+from orchestrator.config.filters import Filter
+from orchestrator.config.schema import Config
+from orchestrator.pipeline.graph import steps_of
+from orchestrator.pipeline.identity import Record, inputs_of
+from orchestrator.sources.kinds import kind_of
+from orchestrator.sources.kinds.path import Path
+from orchestrator.steps.lock import Lock
+from orchestrator.steps.step import Step
+from orchestrator.store.inputs import InputFile
+
+_FILTERS_SINCE_VERSION_1: list[tuple[list[object], list[object]]] = [
+    (["fineweb"], ["auto"]),
+    (["fix_unicode", "fineweb"], ["auto"]),
+    ([{"url_blocklist": {"lists": []}}], []),
+    ([{"quality_classifier": {"trusted": [], "pareto": 9}}], []),
+    ([{"c4": {"word_blocklist": {"lists": []}}}], ["c4"]),
+]
+"""What the default and the recipes gave for `corpus.filters` then, and what the same config file gives now."""
+
+
+class Migration:
+    def __init__(self, lock: Lock) -> None:
+        self._lock = lock
+
+    def keeps(self, pin: Record, step: Step, needs: list[str], inputs: list[InputFile]) -> bool:
+        """Whether `pin` is what an earlier release made of the very thing that `step` asks for."""
+        if pin["version"] >= step.version or pin["needs"] != needs:
+            return False
+        return any(
+            then.settings == step.settings and _contents(inputs) in map(_contents, self._readings(config, then, pin))
+            for config in self._configs
+            for then in steps_of(config)
+            if then.name == step.name
+        )
+
+    @cached_property
+    def _configs(self) -> list[Config]:
+        """The lock does not say what was written and what was a default, so it may stand for either of two configs."""
+        try:
+            config = Config.model_validate(self._lock.config)
+        except ValidationError:
+            return []
+        filters = TypeAdapter(list[Filter]).validate_python
+        return [config] + [
+            config.model_copy(update={"corpus": config.corpus.model_copy(update={"filters": filters(now)})})
+            for then, now in _FILTERS_SINCE_VERSION_1
+            if config.corpus and config.corpus.filters == filters(then)
+        ]
+
+    def _readings(self, config: Config, step: Step, pin: Record) -> Iterator[list[InputFile]]:
+        """The files that were read, and those of them that would be now: a folder's README no longer is."""
+        yield inputs_of(pin)
+        if step.kind == "extract" and isinstance(kind := kind_of(config, step.argument), Path):
+            yield kind.choose(inputs_of(pin)).files
+
+
+def _contents(files: list[InputFile]) -> list[tuple[int, str]]:
+    return [(file.size, file.digest) for file in files]
