@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import orchestrator
+from orchestrator.pipeline.planning import make_plan
 from orchestrator.steps.result import Result
+from tests.support.cli import status_of
 from tests.support.training import execute
 
 # Each store holds a run of two ranks at ZeRO 2 that was killed in step 3. These are the unbroken run's losses.
@@ -24,3 +26,51 @@ def test_an_old_store_opens_whole_and_its_run_resumes(tmp_path, version):
     assert [name for name, stage in outcome.stages.items() if not stage["cached"]] == ["train", "export", "report"]
     assert outcome.stages["train"]["resumed_from"] == 2
     assert outcome.column("loss") == pytest.approx(LOSSES[version], rel=1e-4)
+
+
+@pytest.fixture
+def defaults(tmp_path):
+    """A finished and an unfinished run of a release that filtered all text as web pages, and read READMEs."""
+    return shutil.copytree(Path(__file__).parent / "version-1-defaults", tmp_path / "project")
+
+
+def test_a_finished_run_is_not_built_again_though_defaults_and_versions_have_changed(defaults, capfd):
+    for _ in ("with the old lock", "with the new one"):
+        outcome = execute(orchestrator.load(defaults / "finished.yaml"), compute="no cluster")
+        assert [stage["cached"] for stage in outcome.stages.values()] == [True] * 7
+        assert any("an earlier release" in note and "--restart" in note for note in outcome.notes)
+    run = outcome.config.run_url
+    assert status_of(["run", defaults / "finished.yaml", f"store={defaults}/store", "--repair"]) == 0
+    assert status_of(["report", run]) == 0
+    assert "/project" not in Path(run, "model-card.md").read_text()
+    capfd.readouterr()
+    assert status_of(["predict", run, "the miller sold the ladder", "--task", "article"]) == 0
+    assert capfd.readouterr().out.split()[0] in ("True", "False")
+
+
+def test_an_unfinished_run_resumes_with_the_losses_that_it_would_have_had(defaults):
+    config = orchestrator.load(defaults / "unfinished.yaml")
+    outcome = execute(config)
+    assert outcome.stages["train"]["resumed_from"] == 2
+    assert outcome.column("loss") == pytest.approx([5.775939, 5.783433, 5.791486, 5.760741], rel=1e-5)
+    assert make_plan(config).missing == []
+
+
+@pytest.mark.parametrize(
+    ("change", "first_built"),
+    [
+        ("evaluate.tasks.article.epochs=1", "evaluate.model.article.0"),
+        ("corpus.filters=[gopher]", "extract-0"),
+        ("train.steps=3", "extract-0"),
+        ("name=new", "extract-0"),
+    ],
+)
+def test_a_new_training_starts_from_todays_corpus_and_a_new_task_from_the_old_model(defaults, change, first_built):
+    assert make_plan(orchestrator.load(defaults / "finished.yaml", [change])).missing[0].step.name == first_built
+
+
+def test_an_old_corpus_is_not_kept_once_its_text_has_changed_or_with_restart(defaults):
+    config = orchestrator.load(defaults / "finished.yaml")
+    assert make_plan(config, restart=True).missing[0].step.name == "extract-0"
+    (defaults / "text/0.txt").unlink()
+    assert make_plan(config).missing[0].step.name == "extract-0"
