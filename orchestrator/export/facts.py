@@ -102,6 +102,8 @@ def _corpus(
         kind = next(key for key in ("path", "commoncrawl", "crawl", "docstrings") if key in source)
         origin = source[kind].get("seeds") if kind == "crawl" else source[kind]
         sizes = {key: sum(shard[key] for shard in shards) if corpus else None for key in ("documents", "bytes")}
+        read = corpus["sources"][index] if "sources" in corpus else {}
+        sizes |= {key: read.get(key) for key in ("documents_in", "bytes_in")}
         sources.append({"name": source["name"], "kind": kind, "origin": origin, "weight": source["weight"], **sizes})
     return {
         "sources": sources,

@@ -65,9 +65,12 @@ def _tables(facts: Mapping[str, Any]) -> Iterator[Table]:
     corpus, measured = facts["corpus"] or {}, (facts["tokenizer"] or {}).get("languages") or {}
     yield Table(
         "Sources",
-        ("Source", "Documents", "Bytes", "Weight"),
+        ("Source", "Documents read", "Kept", "Bytes read", "Kept", "Weight"),
         [
-            (_source(source), *(show(source[key]) for key in ("documents", "bytes", "weight")))
+            (
+                _source(source),
+                *(show(source[key]) for key in ("documents_in", "documents", "bytes_in", "bytes", "weight")),
+            )
             for source in corpus.get("sources", ())
         ],
     )

@@ -38,7 +38,9 @@ def _expand(file: StudyFile) -> Study:
     variants = [_variant(file, factors, levels) for levels in _combinations(settings, factors)]
     if any(not (variant.config.train and variant.config.corpus) for variant in variants):
         raise InputError("needs `corpus` and `train` sections, since a study compares pretrainings", "base")
-    warnings = [f"{key} is varied, so its override has no effect" for key in file.overridden if key in keys]
+    for key in sorted(set(file.overridden) & set(keys)):
+        raise InputError(f"sets {key} in each arm, so the override of that key would have no effect", "vary")
+    warnings = []
     if set(keys) & set(BUDGET_KEYS):
         warnings.append("the budget is itself varied, so arms do not get the same one")
     else:
