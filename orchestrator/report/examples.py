@@ -19,11 +19,12 @@ _WORDS = range(7, 15)
 
 def examples_of(folder: str, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Empty for an export that neither fills masks nor continues text."""
-    model = _with_head(folder)
+    model = load_language_model(folder)
     return try_out(model, transformers.AutoTokenizer.from_pretrained(folder), samples) if model else []
 
 
-def _with_head(folder: str) -> Any:
+def load_language_model(folder: str) -> Any:
+    """The export as a model that fills masks or continues text, or None where it does neither."""
     config = transformers.AutoConfig.from_pretrained(folder)
     if config.architectures[0] in OWN_MODELS:
         return None

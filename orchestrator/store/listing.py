@@ -66,7 +66,7 @@ class Listing:
         """All files in this folder and below it, by relative name, but for the files and folders to `skip`."""
         if scheme_of(self.url) in ("s3", "s3a"):
             return {name: details for name, details in self._objects().items() if not self._skips(name, skip)}
-        found = {}
+        found: dict[str, Details] = {}
         for name, details in self.entries().items():
             if skip(self / name):
                 continue

@@ -57,7 +57,7 @@ class Scoring:
     def __call__(self) -> dict[str, float | None]:
         import torch
 
-        from orchestrator.export.checks import for_examples
+        from orchestrator.report.examples import load_language_model
         from orchestrator.tokenization.encoding import STATISTICS
         from orchestrator.tokenization.marking import Marker
         from orchestrator.tokenization.special import Vocabulary
@@ -74,7 +74,7 @@ class Scoring:
         counts = view_tensors(self.tokens.files[STATISTICS].read())["counts"] + 1
         device, loss, labelled = "cuda" if torch.cuda.is_available() else "cpu", 0.0, []
         with downloaded(self.export.files) as scratch, torch.no_grad():
-            model = for_examples(scratch).to(device)
+            model = load_language_model(scratch).to(device)
             for inputs, labels in _batches(list(rows), max(1, _TOKENS_AT_ONCE // self.length)):
                 logits, wanted = model(input_ids=torch.tensor(inputs, device=device)).logits, labels >= 0
                 targets = torch.tensor(labels[wanted], device=device)
