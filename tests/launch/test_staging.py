@@ -121,3 +121,12 @@ def test_a_hub_model_is_found_in_the_store_by_a_node_without_the_hub_or_its_cach
     assert "the Hugging Face hub cannot be reached" in plan_on_a_node().stderr
     assert stage(config, RayProfile(kind="ray"), Notes())["tokenizer"]["pretrained"] == name
     assert plan_on_a_node().returncode == 0
+
+
+def test_a_folder_arrives_without_the_files_that_its_source_passes_over(laptop, tmp_path):
+    for name in ("README.md", "story.txt", "texts/page.txt"):
+        (laptop / name).write_text(f"The text of {name}.")
+    overrides = {"store": str(tmp_path / "store"), "corpus.sources": [str(laptop), f"{laptop}/*.md"]}
+    config = orchestrator.load(laptop / "c.yaml", overrides)
+    arrived = as_the_job_reads_it(stage(config, RayProfile(kind="ray"), Notes()))
+    assert fingerprints(arrived) == fingerprints(config)

@@ -130,10 +130,12 @@ def test_a_resumed_download_asks_for_nothing_twice(mirror, tmp_path, monkeypatch
     assert sum(path.endswith(".warc.gz") for path in mirror.paths) == 3 * FILES
 
 
-def test_a_file_that_is_short_at_its_source_is_counted(mirror):
+def test_a_file_that_is_short_at_its_source_is_used_only_when_that_is_allowed(mirror):
     mirror.pages[f"/{FIRST}"] = with_ranges(PUBLISHED[FIRST][:-300])
-    downloaded = download(mirror)
-    assert downloaded.dropped == {"damaged": 1} and len(downloaded.texts) == len(texts()) - 1
+    with pytest.raises(InputError, match="cut off"):
+        download(mirror)
+    downloaded = download(mirror, allow_truncated=True)
+    assert downloaded.dropped == {"damaged": 1, "truncated": 1} and len(downloaded.texts) == len(texts()) - 1
 
 
 @pytest.mark.parametrize(("format", "name"), [("warc", "whirlwind.warc.gz"), ("wet", "whirlwind.warc.wet.gz")])
