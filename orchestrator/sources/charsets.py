@@ -6,7 +6,7 @@ import codecs
 import re
 from contextlib import suppress
 
-from resiliparse.parse.encoding import detect_encoding, map_encoding_to_html5
+from resiliparse.parse.encoding import EncodingDetector, map_encoding_to_html5
 
 from orchestrator.sources.compression import Blocks
 from orchestrator.sources.records import Damage, Unreadable
@@ -21,6 +21,7 @@ _BYTE_ORDER_MARKS = {
 _ASCII = bytes(range(128))
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\v\f\r\b\x1b"))
 _RUN_OF_HIGH_BYTES = re.compile(rb"[\x80-\xff]{4}")
+_SIGN_IN_A_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]*[a-z][\x80-\x84\x86-\x8b\x8d-\x91\x9d\x9f][a-z]{2,}")
 _META_CHARSET = re.compile(rb"""<(?:meta[^>]{0,200}charset|\?xml[^>]{0,100}encoding)\s*=\s*["']?\s*([\w-]+)""", re.I)
 # With fewer bytes outside ASCII than this, a detector cannot tell the Latin character sets apart.
 _EVIDENCE_BYTES = 40
@@ -62,6 +63,21 @@ def guess_charset(sample: bytes) -> str:
     if sample.isascii():
         return ""
     return "utf-8" if _is_mostly_utf8(sample) else _legacy_charset(sample)
+
+
+def file_charset(sample: bytes) -> str:
+    """As `guess_charset`, but it refuses the old Mac and DOS character sets, which the detector takes for Windows'."""
+    charset = guess_charset(sample)
+    if charset.startswith(("cp1252", "cp1257", "iso8859")):
+        signs = _SIGN_IN_A_WORD.findall(sample)
+        if len(signs) > _count_high_bytes(sample) / 20:
+            word = signs[0].decode("cp1252", "replace")
+            raise Unreadable(
+                f"its character set is unclear, since Windows-1252 gives words such as '{word}'. "
+                "Set `encoding`, such as mac_roman, cp850 or cp1250",
+                "encoding",
+            )
+    return charset
 
 
 def decode_text(data: bytes, charset: str) -> str:
@@ -112,13 +128,15 @@ def _legacy_charset(data: bytes) -> str:
     if _count_high_bytes(data) < _EVIDENCE_BYTES and not _RUN_OF_HIGH_BYTES.search(data):
         return "cp1252"
     words = b" ".join(word for word in re.split(rb"[\s<>]+", data[: 1 << 20]) if not word.isascii())
-    charset = _python_name(detect_encoding(words) or "")
+    (detector := EncodingDetector()).update(words)
+    charset = _python_name(detector.encoding(html5_compatible=False) or "")
     return charset if charset and not charset.startswith("utf") else "cp1252"
 
 
 def _python_name(label: str) -> str | None:
     # Browsers read these labels as supersets, and pages rely on that.
-    supersets = {"shift_jis": "cp932", "euc_kr": "cp949", "gbk": "gb18030", "big5": "big5hkscs"}
+    supersets = {"shift_jis": "cp932", "euc_kr": "cp949", "gbk": "gb18030", "iso8859-11": "cp874", "big5": "big5hkscs"}
+    label = {"cp949": "euc-kr"}.get(label, label)  # The detector's name for it is no label of HTML's.
     try:
         standard = map_encoding_to_html5(label, fallback_utf8=False) or ""
         name = codecs.lookup(standard.lower().replace("windows-", "cp").removesuffix("-i")).name

@@ -31,10 +31,10 @@ class Converter:
 
     def __call__(self, record: Record) -> Document:
         """Raises `Drop` when the record gives no document."""
-        document = CONVERTERS[record.media](self, record)
-        if not document.text or document.text.isspace():
+        text, url, fields, *_ = CONVERTERS[record.media](self, record)
+        if not text or text.isspace():
             raise Drop(EMPTY)
-        return document._replace(fields={**record.fields, **document.fields}, web=record.web, name=record.name)
+        return Document(text, url, fields or record.fields, record.web, record.name)
 
 
 def _page(record: Record) -> str:

@@ -62,6 +62,13 @@ class Truncated(Drop):
     def __init__(self, cause: str, place: str = "") -> None:
         super().__init__(TRUNCATED, cause, place)
 
+    def unless_refused(self, allow_truncated: bool) -> Truncated:
+        if allow_truncated:
+            return self
+        where = f"{self.place}: " if self.place else ""
+        remedy = "Fetch or make the file again, or set a source's `allow_truncated: true` to use what is left"
+        raise Unreadable(f"{where}{self.cause}, and how much is lost is unknown. {remedy}", "allow_truncated")
+
 
 class Unreadable(Exception):
     """A whole file cannot be read as it is. `setting` is the key of the source that may mend that."""

@@ -241,6 +241,17 @@ def test_a_label_only_in_the_test_file_is_refused_even_beyond_the_limit(write):
         dataset("tagging", train=train, test=test, limit=1)
 
 
+def test_one_label_in_several_spellings_is_one_class(write):
+    train = write("text,label\na,GOOD\nb,good\nc,good\nd,Bad\ne,bad.\nf,m\ng,M\n", "train")
+    test = write("text,label\nh,Good\ni,ｂａｄ\n", "test")
+    read = dataset("classification", train=train, test=test)
+    assert (read.labels, [one.label for one in read.tests[""]]) == (["Bad", "M", "good", "m"], ["good", "Bad"])
+    apart = dataset("classification", train=train, test=train, label_names={"good": "good", "GOOD": "GOOD"})
+    assert {"good", "GOOD"} < set(apart.labels)
+    tags = pairs(write("a B-PER\nb B-PER\nc B-per\n\nd Vmis\ne VMIS\n"), "tagging")
+    assert [row[-1] for row in tags] == [["B-PER"] * 3, ["Vmis", "VMIS"]]
+
+
 def test_a_header_does_not_become_a_class(write):
     train = write("review\tstars\n" + "good\t1\nbad\t0\n" * 10)
     with pytest.raises(InputError, match="line 1: only this first row has the label 'stars'"):
@@ -273,7 +284,7 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(write, monkeypatch):
         (["1", "2"], ["2", "1", "0"], {"1": "1", "2": "2"}),
         (["1", "-1"], ["NEGATIVE", "POSITIVE"], "line 2: the label '1' is not among those of the model"),
         (["0", "2"], ["NEGATIVE", "POSITIVE"], "line 3: the label '2' is not among those of the model"),
-        (["Yes", "yes"], ["yes", "no"], "line 3: .* would all be the model's 'yes'"),
+        (["No", "no"], ["yes", "no"], "line 3: .* would all be the model's 'no'"),
     ],
 )
 def test_labels_match_a_model_by_name_or_else_by_index(write, own, outputs, expected):

@@ -9,6 +9,7 @@ from tests.sources.helpers import extract_bytes, jsonl
 GERMAN = "Die Brücke über den Fluss wurde im Frühjahr für Fußgänger geöffnet."
 JAPANESE = "夜のうちに川の水が増えて、古い木の橋が流されてしまいました。町の人々は新しい橋を作ることにしました。"
 RUSSIAN = "Ночью вода в реке поднялась и унесла старый деревянный мост. Жители решили построить новый."
+KOREAN = "밤사이 강물이 불어나 오래된 나무 다리가 떠내려갔습니다. 마을 사람들은 새 다리를 놓기로 했습니다."
 POLISH = "Zażółć gęślą jaźń, powiedział głośno, idąc przez łąkę w stronę źródła."
 
 
@@ -22,6 +23,7 @@ POLISH = "Zażółć gęślą jaźń, powiedział głośno, idąc przez łąkę 
         (JAPANESE, "shift_jis", ""),
         (JAPANESE, "euc_jp", "utf-8"),
         (JAPANESE, "iso2022_jp", "iso-2022-jp"),
+        (KOREAN, "euc_kr", ""),
         (RUSSIAN, "cp1251", "iso-8859-1"),
         (RUSSIAN, "koi8-r", "koi8-r"),
         (POLISH, "iso-8859-2", "iso-8859-2"),
@@ -45,9 +47,17 @@ def test_any_page_decodes_to_valid_text(data, declared):
     assert text.encode().decode() == text
 
 
-@pytest.mark.parametrize(("text", "charset"), [(RUSSIAN, "cp1251"), (JAPANESE, "shift_jis"), (POLISH * 4, "cp1250")])
+@pytest.mark.parametrize(("text", "charset"), [(RUSSIAN, "cp1251"), (JAPANESE, "shift_jis"), (POLISH * 4, "cp1250"), (KOREAN, "cp949")])
 def test_the_character_set_of_a_file_is_detected(text, charset):
     assert extract_bytes(jsonl([text]).decode().encode(charset)).texts == [text]
+
+
+@pytest.mark.parametrize("charset", ["mac_roman", "cp850"])
+def test_old_mac_and_dos_files_are_not_garbled(charset):
+    with pytest.raises(InputError, match="character set is unclear") as error:
+        extract_bytes(GERMAN.encode(charset))
+    assert error.value.key == "corpus.sources.0.encoding"
+    assert extract_bytes(GERMAN.encode(charset), encoding=charset).texts == [GERMAN]
 
 
 def test_a_stated_encoding_wins():

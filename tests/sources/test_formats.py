@@ -39,7 +39,7 @@ def table(delimiter=",", header=("id", "text")):
 
 FILES = {
     "jsonl": jsonl(TEXTS).decode(),
-    "array": json.dumps([{"Text": text} for text in TEXTS], ensure_ascii=False, indent=1),
+    "array": "// Export of 3 May\n" + json.dumps([{"Text": text} for text in TEXTS], ensure_ascii=False, indent=1),
     "wrapped": json.dumps({"tags": [], "data": [{"text": text} for text in TEXTS]}, ensure_ascii=False),
     "csv": table(),
     "tsv": table("\t"),

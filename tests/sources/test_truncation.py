@@ -33,6 +33,7 @@ WHOLE = {
     "bz2": bz2.compress(jsonl(TEXTS), 1),
     "xz": lzma.compress(jsonl(TEXTS), preset=0),
     "csv.gz": gzip.compress("\n".join(["text", *TEXTS]).encode()),
+    "csv": "".join(["id,text\n", *(f'{at},"{text}"\n' for at, text in enumerate(TEXTS))]).encode(),
     "jsonl": jsonl(TEXTS),
     "json": json.dumps([{"text": text} for text in TEXTS]).encode(),
     "json.gz": gzip.compress(json.dumps({"data": [{"text": text} for text in TEXTS]}).encode()),
@@ -69,6 +70,13 @@ def test_a_cut_off_file_is_used_only_when_that_is_allowed(name, tmp_path):
 def test_no_cut_goes_unnoticed(name, lost):
     with pytest.raises(InputError, match="cut off"):
         extract_bytes(WHOLE[name][:-lost], {"max_damaged_share": 1})
+
+
+def test_what_a_failed_download_leaves(tmp_path):
+    write_files(tmp_path, {"part-0.jsonl.gz": gzip.compress(jsonl(["sound"])), "part-1.jsonl.gz": b""})
+    with pytest.raises(InputError, match=r"part-1\.jsonl\.gz: the file is cut off"):
+        extract(tmp_path)
+    assert extract({"path": str(tmp_path), "allow_truncated": True}).dropped == {"truncated": 1}
 
 
 def test_a_tar_archive_that_ends_between_two_files():

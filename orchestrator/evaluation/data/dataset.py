@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -13,6 +13,7 @@ from orchestrator.evaluation.data import labels
 from orchestrator.evaluation.data.examples import Example, example_of, settle_choices
 from orchestrator.evaluation.data.files import File, data_among, read_files
 from orchestrator.evaluation.data.formats import Format, read_records
+from orchestrator.evaluation.metrics import is_entity_tag
 from orchestrator.objectives.randomness import permutation
 from orchestrator.store.inputs import InputFile
 
@@ -120,6 +121,7 @@ def _check_labels(
         if isinstance(names, Split):
             files = _files(task, names.path, inputs["label_names"])
             names = {old: new for file in files for old, new in labels.read_names(file).items()}
+    _respell(task, read, [*names, *names.values(), *task.choices])
     for examples in read.values() if names else ():
         labels.rename(examples, names)
     known = list(task.choices) or labels.labels_of(read.get("train", []))
@@ -140,6 +142,14 @@ def _check_labels(
         if label and known and label not in known:
             raise InputError(f"'{label}' is none of the labels: {', '.join(known[:20])}", f"{key}.{role}")
     return known
+
+
+def _respell(task: TaskConfig, read: dict[str, list[Example]], stated: Collection[str]) -> None:
+    spellings = labels.usual_spellings(read.values(), stated)
+    if task.kind == "tagging":  # In some sets of morphological tags, each letter's case has a meaning.
+        spellings = {name: usual for name, usual in spellings.items() if is_entity_tag(usual)}
+    for examples in read.values() if spellings else ():
+        labels.rename(examples, spellings)
 
 
 def _hold_out(examples: list[Example], task: TaskConfig) -> tuple[list[Example], list[Example]]:

@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from orchestrator.config.section import did_you_mean
 from orchestrator.errors import InputError
-from orchestrator.sources.charsets import guess_charset, is_binary, marked_charset
+from orchestrator.sources.charsets import file_charset, is_binary, marked_charset
 from orchestrator.sources.choosing import HELD_OUT, choose_files, why_not_data
 from orchestrator.sources.compression import codec_of, decompress, look_ahead, read_chunks
 from orchestrator.sources.containers import is_tar, is_zip, tar_members, zip_members
@@ -79,10 +79,12 @@ class File:
         stated = marked_charset(self.data) or self.encoding
         if stated in (None, "utf-8") and is_binary(self.data):
             raise InputError(f"{self.name} is not text. Save a spreadsheet as CSV")
-        encoding = stated or guess_charset(self.data) or "utf-8"
         try:
+            encoding = stated or file_charset(self.data) or "utf-8"
             # Python's csv module ends lines with \r\r\n on Windows, unless it is told not to.
             return re.sub(r"\r{1,2}\n|\r", "\n", self.data.decode(encoding).removesuffix("\x1a"))
+        except Unreadable as error:
+            raise InputError(f"{self.name}: {error}") from None
         except UnicodeDecodeError as error:
             spot = Spot(self.name, self.data.count(b"\n", 0, error.start) + 1)
             raise spot.fault(f"it is not in {encoding}. Set the task's `encoding`, such as iso-8859-1") from None

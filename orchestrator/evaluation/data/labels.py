@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
@@ -62,6 +63,21 @@ def rename(examples: Iterable[Example], names: Mapping[str, str]) -> None:
     for example in examples:
         renamed = [names.get(name, name) for name in names_in(example)]
         example.label = renamed if isinstance(example.label, list) else renamed[0]
+
+
+def usual_spellings(splits: Iterable[Sequence[Example]], stated: Collection[str]) -> dict[str, str]:
+    """`Positive`, `POSITIVE` and `positive.` are one label, spelt as it is `stated`, or as most often in the first split.
+
+    Labels of one or two characters are codes, in which case may matter.
+    """
+    counts = (Counter(name for example in examples for name in names_in(example)) for examples in splits)
+    usual: dict[str, str] = {}
+    spellings = {}
+    for name in (*stated, *(name for count in counts for name, _ in count.most_common())):
+        folded = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+        if len(folded) > 2 and usual.setdefault(folded, name) != name and name not in stated:
+            spellings[name] = usual[folded]
+    return spellings
 
 
 def read_names(file: File) -> dict[str, str]:

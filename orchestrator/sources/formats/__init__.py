@@ -40,11 +40,7 @@ def read_records(file: IO[bytes], options: Options, span: Span | None = None, na
 def records_of(format: Format, content: Content) -> Records:
     """Raises `Unreadable` where an unknown number of records is lost, unless the options allow that."""
     for record in _with_losses(format, content):
-        if isinstance(record, Truncated) and not content.options.allow_truncated:
-            where = f"{record.place}: " if record.place else ""
-            remedy = "Fetch or make the file again, or set a source's `allow_truncated: true` to use what is left"
-            raise Unreadable(f"{where}{record.cause}, and how much is lost is unknown. {remedy}", "allow_truncated")
-        yield record
+        yield record.unless_refused(content.options.allow_truncated) if isinstance(record, Truncated) else record
 
 
 def _with_losses(format: Format, content: Content) -> Records:
@@ -83,7 +79,7 @@ def open_content(file: IO[bytes], options: Options, span: Span | None = None, na
         if old_mac := _has_cr_line_ends(head):
             head = head.replace(b"\r", b"\n")
             blocks = (block.replace(b"\r", b"\n") if isinstance(block, bytes) else block for block in blocks)
-        charset = "utf-8" if stated else charsets.guess_charset(head)
+        charset = "utf-8" if stated else charsets.file_charset(head)
         as_stored = not (codec or stated or old_mac)
     return format, Content(Stream(blocks), head, charset, options, file, codec, as_stored, span, name, losses)
 

@@ -16,14 +16,14 @@ from orchestrator.sources.records import MAX_RECORD_BYTES, Record, Truncated
 DECODER = json.JSONDecoder(strict=False, parse_int=lambda digits: int(digits) if len(digits) < 640 else digits)
 
 _READ_BYTES = 1 << 20
-_SPACE = re.compile(r"[\s\ufeff\x1a]*")
+_SPACE = re.compile(r"(?:[\s\ufeff\x1a]|//[^\r\n]*[\r\n])*+")
 _ARRAY = re.compile(r'\[\s*(\{\s*["}]|"(?:[^"\\\n]|\\.)*+("\s*(,\s*"|\]\s*\Z)|\Z)|\]\s*\Z)')
 _OPEN_OBJECT = re.compile(r'\{[ \t]*\r?\n\s*"')
 _HOLDS_OBJECTS = re.compile(r'"\s*:\s*\[\s*\{\s*"')
 
 
 def matches(head: bytes, text_field: str) -> bool:
-    text = head.decode(errors="replace").strip()
+    text = _SPACE.sub("", head.decode(errors="replace"), count=1).rstrip()
     if _ARRAY.match(text) or _OPEN_OBJECT.match(text):
         return True
     if not re.match(r'\{\s*"', text):

@@ -8,7 +8,7 @@ from orchestrator.sources.charsets import guess_charset
 from orchestrator.sources.delimited import Layout, find_layout, read_rows
 from orchestrator.sources.fields import match_name
 from orchestrator.sources.formats.base import Content, Format, Options, Records
-from orchestrator.sources.records import Damage, Record, Unreadable, describe_missing_field
+from orchestrator.sources.records import Damage, Record, Truncated, Unreadable, describe_missing_field
 
 _SAMPLE_BYTES = 64 << 10
 
@@ -45,13 +45,17 @@ def _read(content: Content) -> Records:
         raise Unreadable(f"line {layout.line}: two columns are called '{twice[0]}'")
     columns = {path: names.index(name) for path, name in wanted.items() if name is not None}
 
+    ends_in_line = is_damaged = False
+
     def lines() -> Iterator[str | Damage]:
+        nonlocal ends_in_line
         # A bad byte passes through, so that it damages only its own row.
         for _, line in content.stream.numbered_lines():
+            ends_in_line = isinstance(line, bytes) and not line.endswith(b"\n")
             yield line if isinstance(line, Damage) else line.rstrip(b"\r\n\x1a").decode(charset, "surrogateescape")
 
     for number, row in read_rows(lines(), layout):
-        place = f"line {number}"
+        place, is_damaged = f"line {number}", isinstance(row, Damage) or len(row) <= columns[options.text_field]
         if isinstance(row, Damage):
             yield Damage(row.cause, place)
         elif len(row) <= columns[options.text_field] or any(map(str.strip, row[len(names) :])):
@@ -59,12 +63,17 @@ def _read(content: Content) -> Records:
         elif number > layout.line:
             cells = {path: row[at].encode(charset, "surrogateescape") for path, at in columns.items() if at < len(row)}
             body = cells[options.text_field]
-            fields = {path: _decode(cells[path], charset) for path in ("url", *options.metadata) if path in cells}
+            fields = {
+                path: _decode(cells[path], content.charset) for path in ("url", *options.metadata) if path in cells
+            }
             yield Record("text", body, place, fields.get("url"), content.charset, fields=fields)
+    if ends_in_line and is_damaged:
+        raise Truncated("the file is cut off: it ends in the middle of a row", place)
 
 
 def _decode(cell: bytes, charset: str) -> str | None:
-    return cell.decode(guess_charset(cell) or charset if charset == "utf-8" else charset, "replace").strip() or None
+    """`charset` is empty where the start of the file was all ASCII."""
+    return cell.decode(charset or guess_charset(cell) or "ascii", "replace").strip() or None
 
 
 FORMAT = Format(_matches, _read)

@@ -6,14 +6,20 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from orchestrator.config.sources import PathSource
 from orchestrator.errors import InputError
 from orchestrator.sources.choosing import Choice, choose_files
 from orchestrator.sources.kinds.base import Kind
+from orchestrator.sources.records import Truncated
 from orchestrator.store.inputs import InputFile, find_files, open_input
 
+if TYPE_CHECKING:
+    from orchestrator.sources.formats.base import Records, Span
+
+_PACKED = re.compile(r"\.(t?gz|zst|bz2|xz|zip|tar|parquet|arrow)$", re.IGNORECASE)
+_SHORTEST_PACKED_BYTES = 9
 _MAY_BE_SOURCES = re.compile(r"corpus\.sources\.\d+\.path|.*\.trusted(\.\d+)?|knowledge\.anchors(\.\d+)?")
 """The settings whose files may be meant to be trained on too."""
 
@@ -38,6 +44,13 @@ class Path(Kind[PathSource]):
         return self.source.model_dump(
             include={"format", "text_field", "id_field", "keep_fields", "split", "encoding", "allow_truncated"}
         )
+
+    def records(self, file: InputFile, span: Span | None) -> Records:
+        # What a failed download leaves is too short to show its format, so the name has to.
+        if file.size < _SHORTEST_PACKED_BYTES and _PACKED.search(file.url):
+            cut_off = Truncated(f"the file is cut off: it has only {file.size} bytes")
+            return iter([cut_off.unless_refused(self.source.allow_truncated)])
+        return super().records(file, span)
 
     @contextmanager
     def open(self, file: InputFile) -> Iterator[IO[bytes]]:
