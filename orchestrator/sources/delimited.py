@@ -17,6 +17,7 @@ from orchestrator.sources.records import MAX_RECORD_BYTES, Damage
 
 DELIMITERS = "\t,;|"
 HEADER_WITHIN_LINES = 50
+_TITLES_OVER_ONE_COLUMN = 4
 _SAMPLE_ROWS = 20
 _QUOTING_SAMPLE_CHARACTERS = 1 << 20
 
@@ -69,13 +70,13 @@ def find_layout(
     delimiters = DELIMITERS
     if stated := _STATED_DELIMITER.fullmatch(lines[0] if lines else ""):  # Excel's way to name it.
         lines[0], delimiters = "", stated[1]
-    present = [mark for mark in delimiters if any(mark in line for line in lines)] or [delimiters[0]]
+    present = [mark for mark in delimiters if mark == delimiters[0] or any(mark in line for line in lines)]
     tables = {mark: rows for mark in present if (rows := _sample(lines, mark))}
     headers = [found for mark, rows in tables.items() for found in _headers(lines, rows, mark, known_names)]
     if headers:
-        return max(headers, key=lambda found: (found[0], -found[1].line, len(found[1].first) > 1, found[1].fit))[1]
+        return max(headers, key=lambda found: _merit_of_header(*found))[1]
     if width == 1 and not stated:
-        tables = {"\t": rows} if (rows := _sample(lines, "\t")) else {}
+        tables = {mark: rows for mark, rows in tables.items() if mark == "\t"}
     layouts = [_layout(lines, rows, _count_titles(rows), mark) for mark, rows in tables.items()]
 
     def merit(layout: Layout) -> tuple[bool, bool, float, bool, int]:
@@ -86,9 +87,16 @@ def find_layout(
     return max(layouts, key=merit, default=None)
 
 
+def _merit_of_header(known: int, layout: Layout) -> tuple[int, bool, int, bool, float]:
+    """A title may be the name of a column too, so the top of a regular table wins over an earlier lone word."""
+    is_regular = layout.has_plain_names and layout.fit >= 0.9
+    return known, is_regular, -layout.line, len(layout.first) > 1, layout.fit
+
+
 def _sample(lines: list[str], delimiter: str) -> list[Row]:
     """The rows that are not empty. A quotation mark that is never closed costs only its own line."""
-    rows, at = [], 0
+    rows: list[Row] = []
+    at = 0
     csv.field_size_limit(MAX_RECORD_BYTES)
     while at < len(lines) and len(rows) < HEADER_WITHIN_LINES + _SAMPLE_ROWS:
         rest = (f"{line}\n" for line in islice(lines, at, None))
@@ -111,11 +119,10 @@ def _headers(
         if line > HEADER_WITHIN_LINES or not (known := known_names(cells)):
             continue
         layout = _layout(lines, rows, index, delimiter, is_known=True)
-        is_alone = sum(map(bool, cells)) == 1
-        if is_alone and any(known_names(later) for _, later in rows[index + 1 : titles + 1]):
-            continue  # A title that happens to be the name of a column.
+        is_all_names = sum(map(bool, cells)) > 1 and all(map(_COLUMN_NAME.fullmatch, cells))
+        tops_one_column = index < _TITLES_OVER_ONE_COLUMN and all(len(others) == 1 for _, others in rows)
         # One expected word further down may just as well be a value, and the rows above it would be lost.
-        if index <= titles or known > 1 or (not is_alone and all(map(_COLUMN_NAME.fullmatch, cells))):
+        if index <= titles or known > 1 or tops_one_column or is_all_names:
             yield known, layout
 
 
@@ -171,7 +178,8 @@ def _parse(
         return
     for number, line in lines:
         if quotes is None and isinstance(line, str) and '"' in line:
-            seen, size = [(number, line)], len(line)
+            seen: list[tuple[int, str | Damage]] = [(number, line)]
+            size = len(line)
             while size < _QUOTING_SAMPLE_CHARACTERS and (entry := next(lines, None)):
                 seen.append(entry)
                 size += len(str(entry[1])) + 1

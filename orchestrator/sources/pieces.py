@@ -51,7 +51,7 @@ def pack(pieces: Iterable[Piece], target: int) -> list[list[Piece]]:
 
 def dump_records(records: list[Record]) -> bytes:
     # Labels serve only to select pages, which has been done by now.
-    index = [
+    index: list[tuple[object, ...]] = [
         (one.media, len(one.body), one.place, one.url, one.charset, {}, one.fields, one.web, one.name)
         for one in records
     ]

@@ -47,7 +47,9 @@ def test_any_page_decodes_to_valid_text(data, declared):
     assert text.encode().decode() == text
 
 
-@pytest.mark.parametrize(("text", "charset"), [(RUSSIAN, "cp1251"), (JAPANESE, "shift_jis"), (POLISH * 4, "cp1250"), (KOREAN, "cp949")])
+@pytest.mark.parametrize(
+    ("text", "charset"), [(RUSSIAN, "cp1251"), (JAPANESE, "shift_jis"), (POLISH * 4, "cp1250"), (KOREAN, "cp949")]
+)
 def test_the_character_set_of_a_file_is_detected(text, charset):
     assert extract_bytes(jsonl([text]).decode().encode(charset)).texts == [text]
 

@@ -169,6 +169,9 @@ def test_quotation_marks_in_a_tsv_file_can_be_just_text():
         "Title\n\ntext\n\nMore of it.",
         '<p align="center">Logo</p>\n\n# Markdown',
         "[1] A",
+        "Text\n\nA heading, and prose below it.\nMore of it.",
+        "# Signs\n\n| Text | Meaning |\n|---|---|\n| Stop | Halt here |\n| Slow | Take care |",
+        "A long essay. " * 50 + "\n\nid,text\n1,an example\n2,another",
     ],
 )
 def test_prose_is_not_taken_for_another_format(text):
@@ -293,4 +296,6 @@ def test_a_line_of_any_length_is_read_in_pieces(unit, encoding, joint, monkeypat
 
 def test_the_commas_in_a_table_of_one_column_are_text():
     assert extract_bytes(b"text\nWell, yes\nNo\n").texts == ["Well, yes", "No"]
+    assert extract_bytes(b"Export, May\n\nTEXT\nWell, text\nNo\n").texts == ["Well, text", "No"]
+    assert extract_bytes(b"Text\nn,text\n1,Yes\n2,No\n").texts == ["Yes", "No"]
     assert extract_bytes(b'text\n"Well, yes"\nNo\n').texts == ["Well, yes", "No"]

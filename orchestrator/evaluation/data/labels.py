@@ -66,7 +66,7 @@ def rename(examples: Iterable[Example], names: Mapping[str, str]) -> None:
 
 
 def usual_spellings(splits: Iterable[Sequence[Example]], stated: Collection[str]) -> dict[str, str]:
-    """`Positive`, `POSITIVE` and `positive.` are one label, spelt as it is `stated`, or as most often in the first split.
+    """`Positive`, `POSITIVE` and `positive.` are one label, spelt as `stated`, or as most often in the first split.
 
     Labels of one or two characters are codes, in which case may matter.
     """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from orchestrator.sources.charsets import guess_charset
@@ -11,6 +12,8 @@ from orchestrator.sources.formats.base import Content, Format, Options, Records
 from orchestrator.sources.records import Damage, Record, Truncated, Unreadable, describe_missing_field
 
 _SAMPLE_BYTES = 64 << 10
+_TITLE_BYTES = 500
+_MARKDOWN_RULE = re.compile(rb"[-:| ]*-[-:| ]*")
 
 
 def _layout(head: bytes, options: Options) -> Layout | None:
@@ -26,10 +29,17 @@ def _layout(head: bytes, options: Options) -> Layout | None:
 def _matches(head: bytes, options: Options) -> bool:
     if (layout := _layout(head, options)) is None:
         return False
+    lines = head[:_SAMPLE_BYTES].splitlines()
+    above, below = lines[: layout.line - 1], lines[layout.line :]
+    is_markdown = any(map(_MARKDOWN_RULE.fullmatch, below[:1]))
+    if is_markdown or sum(map(len, above)) > max(_TITLE_BYTES, sum(map(len, below))):  # Prose with a table in it.
+        return False
     if not layout.is_known:  # It is taken for a table so that the error can list its columns.
         return layout.has_plain_names and layout.fit >= 0.9
     if len(layout.first) == 1:  # In prose, "Text" may be a heading.
-        return layout.line == 1 and layout.first == [options.text_field]
+        rows = b"\n".join(below).strip()
+        is_exact = layout.line == 1 and layout.first == [options.text_field]
+        return is_exact or (any(below[:1]) and b"\n" in rows and b"\n\n" not in rows)
     return layout.fit >= 0.5 or (layout.has_plain_names and layout.line == 1)
 
 
