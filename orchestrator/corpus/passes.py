@@ -38,7 +38,7 @@ class Handover:
         return f"{kind}/{self.number}-{shard}"
 
     def __call__(self, table: pa.Table, shard: int, tally: Tally, output: Folder) -> dict[str, Any]:
-        value = tally.report(output, f"{self.number}-{shard}") | describe(table) | {"shard": shard}
+        value: dict[str, Any] = {"shard": shard, **tally.report(output, f"{self.number}-{shard}"), **describe(table)}
         if not len(table):
             return value
         if self.is_last:
