@@ -111,7 +111,10 @@ def _remove_copies(corpus: CorpusConfig, context: Context, kept: list[Document],
         for document, original in zip(dropped, originals, strict=True):
             fate = fates[document.row]
             fate.kept, fate.rule = False, method.reason
-            fate.value = None if original == NOWHERE else f"a copy of {fates[original].place}"
+            if original != NOWHERE:
+                first = fates[original]
+                elsewhere = "" if first.file == fate.file else f" in {first.file.rpartition('/')[2]}"
+                fate.value = f"a copy of {first.place}{elsewhere}"
         for row, text in zip(table["row"].to_pylist(), table["text"].to_pylist(), strict=True):
             if text != texts[row]:
                 fates[row].edit(method.reason, texts[row], text)
