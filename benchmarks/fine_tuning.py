@@ -41,9 +41,9 @@ def ours(folder, model, settings, seeds):
     return seconds, details["model"]["tasks"]["sst2"]["metrics"]["accuracy"]["values"]
 
 
-def theirs(folder, model, sampling, seeds):
+def theirs(folder, model, seeds):
     script = Path(__file__).with_name("trainer_peer.py")
-    seconds, printed = timed(script, folder, model, sampling, BATCH_SIZE, RATE, seeds)
+    seconds, printed = timed(script, folder, model, BATCH_SIZE, RATE, seeds)
     return seconds, json.loads(printed.splitlines()[-1])
 
 
@@ -59,11 +59,11 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         splits = [[(one.texts[0], int(one.label)) for one in part] for part in (data.train, data.tests[""])]
         Path(folder, "examples.json").write_text(json.dumps(splits))
-        results = {}
-        for batches, sampling in (("grouped by length", "group_by_length"), ("random batches", "random")):
-            settings = files | {"group_by_length": sampling != "random"}
-            results[f"orchestrator, {batches}"] = ours(folder, options.model, settings, options.seeds)
-            results[f"Trainer, dynamic padding, {batches}"] = theirs(folder, options.model, sampling, options.seeds)
+        results = {
+            "orchestrator": ours(folder, options.model, files, options.seeds),
+            "orchestrator, one pass": ours(folder, options.model, files | {"group_by_length": False}, options.seeds),
+            "Trainer, dynamic padding": theirs(folder, options.model, options.seeds),
+        }
     print_table(
         f"{options.model}, one epoch of {options.examples:,} examples of SST-2, {os.cpu_count()} CPUs",
         ["", "Whole command, s", "Accuracy, by seed"],

@@ -14,7 +14,7 @@ from transformers import (
 )
 
 
-def accuracy(folder, name, sampling, batch_size, rate, seed):
+def accuracy(folder, name, batch_size, rate, seed):
     set_seed(seed)
     tokenizer = AutoTokenizer.from_pretrained(name)
     train, test = (
@@ -22,7 +22,7 @@ def accuracy(folder, name, sampling, batch_size, rate, seed):
         for split in json.loads(Path(folder, "examples.json").read_text())
     )
     arguments = TrainingArguments(
-        output_dir=f"{folder}/{sampling}",
+        output_dir=f"{folder}/trainer",
         seed=seed,
         num_train_epochs=1,
         per_device_train_batch_size=int(batch_size),
@@ -31,7 +31,6 @@ def accuracy(folder, name, sampling, batch_size, rate, seed):
         warmup_steps=0.1,
         weight_decay=0.01,
         optim="adamw_torch_fused",
-        train_sampling_strategy=sampling,
         save_strategy="no",
         report_to=[],
         disable_tqdm=True,

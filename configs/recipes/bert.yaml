@@ -6,6 +6,7 @@ published:
   scores: {MNLI-m: 84.4, SST-2: 92.9, SQuAD 1.1 F1: 88.5, CoNLL-2003 test F1: 92.4}
   differences:
     - Google released no vocabulary trainer, so WordPiece is learnt our way.
+    - Stripping accents keeps the marks that are letters, such as Hindi's vowel signs. BERT deletes them.
     - Adam corrects its bias here, and BERT's does not.
     - A document of one sentence is cut between words, where BERT always pairs it with a random text.
 

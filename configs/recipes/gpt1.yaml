@@ -8,6 +8,7 @@ published:
     - Adam's betas and epsilon are its defaults.
   differences:
     - Words are split at spaces and punctuation, not by spaCy.
+    - Fine-tuning learns a similarity pair in both orders, and does not add up their scores.
     - The warm-up of 2,000 steps is a share here, worked out for about a billion tokens.
 
 corpus: {languages: [en], filters: [fix_unicode], dedup: []}

@@ -92,8 +92,9 @@ def of_tags(right: list[list[str]], given: list[list[str]], of_entities: bool) -
     return {"f1": _harmonic(precision, recall), "precision": precision, "recall": recall} | scores
 
 
-def match_answer(answers: Sequence[str], given: str, english: bool) -> tuple[float, float]:
+def match_answer(answers: Sequence[str], given: str, english: bool | None = None) -> tuple[float, float]:
     """SQuAD's exact match and F1, each against the answer that suits it best. No answer is the empty text."""
+    english = wording.are_english([answers])[0] if english is None else english
     words, best = wording.answer_words(given, english), (0.0, 0.0)
     for right in [right for answer in answers if (right := wording.answer_words(answer, english))] or [[]]:
         shared = (Counter(right) & Counter(words)).total()

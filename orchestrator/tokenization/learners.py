@@ -12,11 +12,13 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.tokenization.alphabet import CJK, check_size, choose_alphabet, lines_of
 from orchestrator.tokenization.conversion import add_special_tokens
-from orchestrator.tokenization.normalizing import normalize, normalizers_of
+from orchestrator.tokenization.normalizing import JOINERS, normalize, normalizers_of
 from orchestrator.tokenization.sentence_piece import run_trainer
 from orchestrator.tokenization.special import SPACE, SPELLINGS, sentinel_spellings
 
 _INSIDE, _END = "##", "</w>"
+# GPT-2's own pattern ends a word at each mark, so that no piece could span a vowel sign of Hindi or Thai.
+_GPT2_WORD = rf"'(?:s|t|re|ve|m|ll|d)| ?[\p{{L}}\p{{M}}{JOINERS}]+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
 # WordPiece gives up on a word of over 100 characters, which in Thai is a sentence. A letter keeps its marks.
 _AT_MOST_100 = r".{1,100}(?!\p{M})|.{1,100}"
 
@@ -33,9 +35,9 @@ def learn(text: str, settings: TokenizerConfig) -> Tokenizer:
 
 
 def _byte_level(text: str, settings: TokenizerConfig, room: int) -> Tokenizer:
-    cutting: Any = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    if settings.splits_cjk:
-        cutting = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(f"[{CJK}]"), "isolated"), cutting])
+    patterns = [f"[{CJK}]"] * settings.splits_cjk + [_GPT2_WORD]
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    cutting = pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = _learn_merges(lines_of(normalize(text, settings)), cutting, symbols, room)
     numbers = _number([*symbols, *(left + right for left, right in merges)], settings, room, text)
