@@ -70,5 +70,4 @@ bench-corpus: install
 	$(BIN)/python -m benchmarks.crawler
 
 reference: install
-	$(BIN)/python -m orchestrator.config.reference > docs/config-keys.md
-	$(BIN)/python -m orchestrator.config.json_schema > docs/config.schema.json
+	$(BIN)/python -m orchestrator.config.reference docs

@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 
 import orchestrator
+from orchestrator.data.loader import DataLoader
 from orchestrator.models.building import empty_model
-from orchestrator.models.cpu import speed_up_dropout
+from orchestrator.models.forward import speed_up_dropout
 from orchestrator.store.cache import FileCache
-from orchestrator.training.feed import Feed
-from orchestrator.training.planned import planned_objective
+from orchestrator.training.estimates import planned_objective
 from tests.support.shared import SHARED
 from tests.support.training import execute
 
@@ -42,7 +42,7 @@ def load(folder, length, *overrides):
 
 def feed_of(config, prepared):
     objective = planned_objective(config, {"tokenizer": prepared.result("tokenizer")})
-    return objective, Feed(config, objective, prepared.result("tokens"), FileCache(Path(config.store), 1 << 30))
+    return objective, DataLoader(config, objective, prepared.result("tokens"), FileCache(Path(config.store), 1 << 30))
 
 
 def text_tokens(batch):
@@ -51,22 +51,22 @@ def text_tokens(batch):
 
 def making_rate(config, prepared):
     """Tokens without padding, per second of this process's CPU time."""
-    feed, length = feed_of(config, prepared)[1], config.train.sequence_length
-    feed.passes(0, BATCH_SIZE, length)  # Compiles the kernels and divides the shards, which happens once.
+    loader, length = feed_of(config, prepared)[1], config.train.sequence_length
+    loader.micro_batches(0, BATCH_SIZE, length)  # Compiles the kernels and divides the shards, which happens once.
     started = time.process_time()
-    steps = [feed.passes(step * BATCH_SIZE * length, BATCH_SIZE, length) for step in range(1, STEPS + 1)]
+    steps = [loader.micro_batches(step * BATCH_SIZE * length, BATCH_SIZE, length) for step in range(1, STEPS + 1)]
     return sum(text_tokens(batch) for passes in steps for batch in passes) / (time.process_time() - started)
 
 
 def consuming_rate(config, prepared):
     """Forward and backward passes alone, on the shortest sequences: a real step is slower still."""
-    objective, feed = feed_of(config, prepared)
+    objective, loader = feed_of(config, prepared)
     model, initial = empty_model(objective.model_config), objective.initial_weights(print)
     speed_up_dropout(model)
     learner = objective.learner(model)
     for name, weight in learner.named_parameters():
         weight.data = initial(name)
-    (batch,) = feed.passes(0, 16, config.train.sequence_length)
+    (batch,) = loader.micro_batches(0, 16, config.train.sequence_length)
     rates = []
     for _ in range(3):
         started = time.process_time()

@@ -25,9 +25,9 @@ def timed_saves(scratch, train):
     import torch
 
     from orchestrator.store.filesystem import connect
-    from orchestrator.training.state import Saver
+    from orchestrator.training.checkpointing import CheckpointSaver
 
-    save, rank = Saver.save, torch.distributed.get_rank()
+    save, rank = CheckpointSaver.save, torch.distributed.get_rank()
 
     def seconds(work):
         torch.distributed.barrier()
@@ -50,7 +50,7 @@ def timed_saves(scratch, train):
             with open(Path(scratch, "times"), "a") as times:
                 print(pause, background, written, uploaded, file=times)
 
-    Saver.save = both
+    CheckpointSaver.save = both
     train()
 
 

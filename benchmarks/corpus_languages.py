@@ -15,11 +15,9 @@ import numpy as np
 
 from orchestrator.config.corpus import CorpusConfig
 from orchestrator.corpus.chain import Chain
-from orchestrator.corpus.characters import PUNCTUATION
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
-from orchestrator.corpus.sentences import sentence_starts
-from orchestrator.corpus.words import split_words
+from orchestrator.corpus.words import PUNCTUATION, sentence_starts, split_words
 from tests.support.shared import SHARED
 
 COMPARABLE = {

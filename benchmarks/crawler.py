@@ -16,10 +16,10 @@ from pydoc_data.topics import topics
 
 import aiohttp
 
-import orchestrator.sources.crawling.driver  # noqa: F401  (imports are not timed)
+import orchestrator.corpus.sources.crawler.rounds  # noqa: F401  (imports are not timed)
 from benchmarks.common import print_table
 from orchestrator.config.schema import Config
-from orchestrator.sources.steps import source_steps
+from orchestrator.corpus.sources.steps import source_steps
 from tests.support.jobs import build
 
 PROSE = " ".join(" ".join(topics.values()).replace("<", "").split())

@@ -41,7 +41,7 @@ def distillation(store):
 
 def electra(store):
     """Two tiny models of one shape with the same FLOPs, fine-tuned to find names in Dutch."""
-    from orchestrator.training.sizing import size_up
+    from orchestrator.training.estimates import size_up
 
     files = f"{SHARED}/data/tasks/conll2002-nl"
     common = (
@@ -87,7 +87,7 @@ def _pass_memory(architecture, length, attention):
     import torch
 
     from orchestrator.models.building import empty_model
-    from orchestrator.training.planned import planned_objective
+    from orchestrator.training.estimates import planned_objective
 
     torch.set_num_threads(1)
     overrides = [f"model={{architecture: {architecture}, size: mini, dropout: 0}}", f"train.sequence_length={length}"]
@@ -104,7 +104,7 @@ def _pass_memory(architecture, length, attention):
 def reformer(store):
     """The memory that one forward and backward pass of 4 layers × 256 adds to a fresh process."""
     context = get_context("forkserver")
-    context.set_forkserver_preload(["orchestrator.training.planned", "transformers.models.gpt2.modeling_gpt2"])
+    context.set_forkserver_preload(["orchestrator.training.estimates", "transformers.models.gpt2.modeling_gpt2"])
     models = [("reformer", None), ("gpt2", "eager"), ("gpt2", "sdpa")]
     print("| Tokens | Reformer, MB | Full attention | Full attention, fused |\n|--:|--:|--:|--:|")
     for length in (1024, 2048, 4096, 8192):

@@ -25,11 +25,11 @@ import trafilatura
 import xxhash
 from resiliparse.extract.html2text import extract_plain_text
 
-from orchestrator.sources import http
-from orchestrator.sources.charsets import decode_page
-from orchestrator.sources.formats import Options, open_content
-from orchestrator.sources.markup import EXTRACTORS
-from orchestrator.sources.records import Drop, Record
+from orchestrator.corpus.sources import http
+from orchestrator.corpus.sources.charsets import decode_page
+from orchestrator.corpus.sources.formats import Options, open_content
+from orchestrator.corpus.sources.markup import EXTRACTORS
+from orchestrator.corpus.sources.records import Drop, Record
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data" / "web"
 HALVES = ("tuning", "held-out")

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from benchmarks.common import print_table, workshop_in
 from orchestrator.errors import StoppedError
-from orchestrator.pipeline.forecast import forecast
+from orchestrator.pipeline.planning import forecast
 from tests.support.jobs import InProcess
 from tests.support.training import execute
 
@@ -26,9 +26,9 @@ STEPS_PER_STAGE = 2
 def measured(folder, train):
     import torch
 
-    from orchestrator.training.state import Saver
+    from orchestrator.training.checkpointing import CheckpointSaver
 
-    save = Saver.save
+    save = CheckpointSaver.save
 
     def save_and_leave(saver, state, **keywords):
         save(saver, state, **keywords)
@@ -38,7 +38,7 @@ def measured(folder, train):
         torch.distributed.barrier()
         raise StoppedError("measured")
 
-    Saver.save = save_and_leave
+    CheckpointSaver.save = save_and_leave
     train()
 
 

@@ -32,9 +32,9 @@ def trainer_seconds(config, tokens, tuned_malloc):
     import torch
     import transformers
 
-    from orchestrator.store.tensors import view_tensors
+    from orchestrator.store.cache import view_tensors
     from orchestrator.training.devices import tune_allocator
-    from orchestrator.training.planned import planned_objective
+    from orchestrator.training.estimates import planned_objective
 
     if tuned_malloc:
         tune_allocator(torch.device("cpu"), zero_stage=0)

@@ -31,7 +31,7 @@ def load(config: str | os.PathLike[str], overrides: Iterable[str] | Mapping[str,
 def run(config: Config | str | os.PathLike[str], *, until: str | None = None, restart: bool = False) -> dict[str, Any]:
     """Builds what is missing and resumes what was cut off. Returns what `orchestrator run --json` prints."""
     from orchestrator.pipeline.running import Run
-    from orchestrator.steps.progress import Progress
+    from orchestrator.steps.job import Progress
 
     return Run(load(config) if isinstance(config, str | os.PathLike) else config, until, restart).execute(Progress())
 

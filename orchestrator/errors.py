@@ -1,5 +1,8 @@
 """Failures that are reported as a message, without a traceback. Each class has its exit status."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class OrchestratorError(Exception):
     """A failure whose message says all that the user needs."""
@@ -36,3 +39,10 @@ class DamagedError(OrchestratorError):
 
 class LeaseLostError(OrchestratorError):
     """Another driver has taken over this work."""
+
+
+def did_you_mean(word: object, choices: Iterable[str]) -> str:
+    """The end of a message about a wrong name: the nearest valid one, or else all of them."""
+    names = list(choices)
+    nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.55)
+    return f"did you mean '{nearest[0]}'?" if nearest else f"the choices are {', '.join(names)}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from orchestrator.steps.result import MANIFEST
+from orchestrator.steps.step import MANIFEST
 from orchestrator.store.folder import Folder
 
 MODEL_FILES = "model"

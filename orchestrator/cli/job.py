@@ -16,8 +16,8 @@ from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.store.filesystem import is_local, without_secrets
 
 if TYPE_CHECKING:
-    from orchestrator.launch.heartbeat import Heartbeat
-    from orchestrator.launch.order import Order
+    from orchestrator.launch.launcher import JobSpec
+    from orchestrator.launch.status import Heartbeat
 
 _SECONDS_BEFORE_A_RETRY = 30
 # A job that has waited days in a queue should not be lost to a hiccup of the store.
@@ -33,13 +33,13 @@ def job(
     join: Annotated[str | None, typer.Option(help="Only serve as a node of this head.")] = None,
 ) -> None:
     """Carry out a submitted job."""
-    from orchestrator.launch.order import VARIABLE, Order
+    from orchestrator.launch.launcher import VARIABLE, JobSpec
 
     if join:
-        from orchestrator.launch.allocation import as_worker
+        from orchestrator.launch.slurm_script import as_worker
 
         return as_worker(join)
-    order = Order.from_json(file.read_text() if file else os.environ.get(VARIABLE, ""))
+    order = JobSpec.from_json(file.read_text() if file else os.environ.get(VARIABLE, ""))
     promised = {"ORCHESTRATOR_CPUS": order.cpus, "ORCHESTRATOR_GPUS": order.gpus}
     os.environ.update({name: str(count) for name, count in promised.items() if count is not None})
     try:
@@ -55,9 +55,9 @@ def job(
         raise
 
 
-def _carry_out(order: Order) -> None:
-    from orchestrator.launch.heartbeat import Heartbeat
-    from orchestrator.steps.stopping import signalled
+def _carry_out(order: JobSpec) -> None:
+    from orchestrator.launch.status import Heartbeat
+    from orchestrator.steps.process import signalled
     from orchestrator.store.folder import Folder
 
     has_started = _check_wanted(order)
@@ -80,11 +80,11 @@ def _carry_out(order: Order) -> None:
         raise
 
 
-def _check_wanted(order: Order) -> bool:
+def _check_wanted(order: JobSpec) -> bool:
     """Returns whether an earlier job of this submission has worked on the run."""
-    from orchestrator.launch.records import State, is_asked_to_stop
+    from orchestrator.launch.status import State, is_asked_to_stop
+    from orchestrator.store.filesystem import first_contact
     from orchestrator.store.folder import Folder
-    from orchestrator.store.retries import first_contact
 
     if order.submission is None:
         return False
@@ -101,25 +101,25 @@ def _check_wanted(order: Order) -> bool:
     return state.driver is not None
 
 
-def _allocation(order: Order, heartbeat: Heartbeat) -> AbstractContextManager[None]:
+def _allocation(order: JobSpec, heartbeat: Heartbeat) -> AbstractContextManager[None]:
     if order.launcher != "slurm":
         return nullcontext()
-    from orchestrator.launch.allocation import as_head
+    from orchestrator.launch.slurm_script import as_head
 
     heartbeat.begin("starting Ray")
     return as_head()
 
 
-def _work(order: Order, restart: bool, heartbeat: Heartbeat) -> None:
-    from orchestrator.cli import doctor
-    from orchestrator.cli.driving import drive
+def _work(order: JobSpec, restart: bool, heartbeat: Heartbeat) -> None:
+    from orchestrator.cli import cluster
+    from orchestrator.cli.progress import drive
     from orchestrator.cli.summary import summarise
-    from orchestrator.launch.work import work_of
+    from orchestrator.launch.submit import work_of
     from orchestrator.pipeline.running import Run
 
     if order.task == "doctor":
         heartbeat.begin("checking the cluster")
-        heartbeat.report(doctor.examine_here(order.config["store"]))
+        heartbeat.report(cluster.examine_here(order.config["store"]))
         return
     heartbeat.begin("looking up the inputs")
     invocation = work_of(replace(order, restart=restart)).invocation()

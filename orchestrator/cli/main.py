@@ -6,22 +6,9 @@ import sys
 
 import typer
 
-from orchestrator.cli import (
-    checkpoints,
-    doctor,
-    explain,
-    follow,
-    job,
-    plan,
-    predict,
-    recipes,
-    report,
-    run,
-    submit,
-    sweep,
-)
+from orchestrator.cli import cluster, job, plan, results, run
 from orchestrator.errors import DamagedError, OrchestratorError, StoppedError
-from orchestrator.steps.stopping import interruptible
+from orchestrator.steps.process import interruptible
 from orchestrator.store.filesystem import without_secrets
 
 app = typer.Typer(
@@ -33,18 +20,18 @@ app = typer.Typer(
 )
 app.command()(run.run)
 app.command()(plan.plan)
-app.command()(submit.submit)
-app.command()(follow.status)
-app.command()(follow.logs)
-app.command()(follow.cancel)
-app.command()(doctor.doctor)
+app.command()(cluster.submit)
+app.command()(cluster.status)
+app.command()(cluster.logs)
+app.command()(cluster.cancel)
+app.command()(cluster.doctor)
 app.command(hidden=True)(job.job)
-app.command()(sweep.sweep)
-app.command()(report.report)
-app.command()(predict.predict)
-app.command()(explain.explain)
-app.command()(recipes.recipes)
-app.add_typer(checkpoints.app, name="checkpoints")
+app.command()(run.sweep)
+app.command()(results.report)
+app.command()(results.predict)
+app.command()(plan.explain)
+app.command()(plan.recipes)
+app.add_typer(results.app, name="checkpoints")
 
 
 def main() -> None:

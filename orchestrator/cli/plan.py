@@ -1,23 +1,32 @@
-"""`orchestrator plan`."""
+"""`orchestrator plan`, `explain` and `recipes`: what a config would do, without running it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
 
 import orchestrator
-from orchestrator.cli.options import ConfigArgument, Json, Overrides, Until, show
-from orchestrator.cli.words import printable, size
+from orchestrator.cli.output import ConfigArgument, Json, Overrides, Until, printable, show, size
 from orchestrator.errors import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.config.schema import Config
+    from orchestrator.corpus.explain import Fate
+    from orchestrator.store.folder import StoredFile
 
 
 def plan(config: ConfigArgument, overrides: Overrides = None, until: Until = None, as_json: Json = False) -> None:
     """Check a config or a study, and say what would run, why, and what it needs."""
-    from orchestrator.config.study import is_study
+    from orchestrator.studies.config import is_study
 
     if is_study(config):
-        from orchestrator.studies.forecast import forecast_study
-        from orchestrator.studies.loading import load_study
+        from orchestrator.studies.design import load_study
+        from orchestrator.studies.sweep import forecast_study
 
         if until:
             raise InputError("--until is for a config: a study needs every stage")
@@ -26,7 +35,7 @@ def plan(config: ConfigArgument, overrides: Overrides = None, until: Until = Non
 
     loaded = orchestrator.load(config, overrides)
 
-    from orchestrator.pipeline.forecast import forecast
+    from orchestrator.pipeline.planning import forecast
 
     result = forecast(loaded, until)
     return show(result, "\n".join(_describe(result)), as_json)
@@ -65,3 +74,135 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
             marks = ["fits" if entry["fits"] else "does not fit"] + ["chosen"] * (int(stage) == result["zero_stage"])
             yield f"  ZeRO {stage}  {size(entry['bytes']):>8}  {', '.join(marks)}"
     yield from (f"\nWarning: {warning}" for warning in result["warnings"])
+
+
+_SHOWN_CHANGES = 8
+
+
+def explain(
+    config: ConfigArgument,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Documents, in any format that a source may have.")],
+    overrides: Overrides = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Read only this many documents.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show which rule drops each document of a file, with the value and the threshold, and what is edited."""
+    from orchestrator.config.loading import load
+    from orchestrator.errors import InputError
+    from orchestrator.store.filesystem import absolute
+
+    settings = load(config, overrides)
+    from orchestrator.corpus import explain
+
+    try:
+        fates = explain.explain(settings, absolute(file), _classifiers(settings), limit)
+    except InputError as error:
+        raise InputError(settings.blame(error.key, str(error))) if error.key else error from None
+    dropped = Counter(fate.rule for fate in fates if not fate.kept)
+    kept = len(fates) - dropped.total()
+    counts = {"documents_in": len(fates), "documents_out": kept, "dropped": dict(dropped.most_common())}
+    several_files = len({fate.file for fate in fates}) > 1
+    lines = [_describe_document(fate, several_files) for fate in fates]
+    lines.append(f"\nKept {kept:,} of {len(fates):,} documents.")
+    lines += [f"{count:>8,}  {rule}" for rule, count in dropped.most_common()]
+    show(counts | {"documents": [asdict(fate) for fate in fates]}, "\n".join(lines), as_json)
+
+
+def _classifiers(config: Config) -> dict[str, StoredFile]:
+    """A classifier is trained on the whole corpus, so it has to come from the finished stage."""
+    from orchestrator.corpus.steps import check
+    from orchestrator.errors import InputError
+    from orchestrator.pipeline.planning import make_plan
+
+    if config.corpus is None:
+        raise InputError("is missing, so there are no filters to explain", "corpus")
+    check(config)
+    keys = [key for name, _, key in config.corpus.all_filters() if name == "quality_classifier"]
+    if not keys:
+        return {}
+    result = make_plan(config, "corpus").steps["corpus"].result
+    if result is None:
+        raise InputError("is trained while the corpus is built: first use `run --until corpus`", keys[0])
+    return {name: file for name, file in result.files.items() if name.startswith("classifiers/")}
+
+
+def _describe_document(fate: Fate, with_file: bool) -> str:
+    verdict = "kept" if fate.kept else f"dropped by {fate.rule}"
+    if fate.value is not None:
+        verdict += f": {_show(fate.value)}"
+    if fate.threshold is not None:
+        verdict += f" ({'wanted' if isinstance(fate.threshold, str) else 'threshold'} {_show(fate.threshold)})"
+    if fate.kept and fate.edited_by:
+        verdict += f", edited by {', '.join(fate.edited_by)}"
+    heading = f"{fate.file}, {fate.place}" if with_file else fate.place
+    about = f"\n    [{fate.language} {fate.language_score:.2f}] {_show(fate.url or fate.start)}" if fate.start else ""
+    shown = fate.changes[:_SHOWN_CHANGES]
+    edits = [f"\n    {change.by}: {change.before!r:.100} → {change.after!r:.100}" for change in shown]
+    if more := len(fate.changes) - len(shown):
+        edits.append(f"\n    and {more:,} more, which --json lists")
+    return f"{heading}: {verdict}{about}{''.join(edits)}"
+
+
+def _show(value: float | str) -> str:
+    if isinstance(value, str):  # Text from the web must not steer the terminal.
+        return "".join(character if character.isprintable() else " " for character in value[:100])
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+Names = Annotated[
+    list[str] | None, typer.Argument(metavar="[NAME [NAME]]", help="Recipes, or config files of your own.")
+]
+
+
+def recipes(names: Names = None, as_json: Json = False) -> None:
+    """List the recipes' choices. With one name, show that recipe; with two, where they differ."""
+    from orchestrator.config import loading as shipped
+    from orchestrator.config.loading import load
+    from orchestrator.errors import InputError
+
+    if not names:
+        rows = [{"name": name, **_summary(config)} for name, config in shipped.recipes().items()]
+        show(rows, _table([list(rows[0]), *(list(row.values()) for row in rows)]), as_json)
+    elif len(names) == 1:
+        config = load(names[0])
+        about, choices = config.published.model_dump() if config.published else {}, shipped.choices_of(config)
+        notes = [f"{key}: {line}" for key, value in about.items() for line in _lines(value)]
+        settings = _table([[key, value] for key, value in choices.items() if value not in (None, [], {})])
+        show({"published": about, "choices": choices}, "\n".join([*map(printable, notes), "", settings]), as_json)
+    elif len(names) == 2:
+        found = shipped.differences(*map(load, names))
+        text = _table([["", *names], *([key, *values] for key, values in found.items())])
+        result = {key: dict(zip(names, values, strict=True)) for key, values in found.items()}
+        show(result, text if found else "They make the same choices.", as_json)
+    else:
+        raise InputError(f"recipes compares two names, and was given {len(names)}")
+
+
+def _summary(config: Config) -> dict[str, str]:
+    model, tokenizer, objective = config.model, config.tokenizer, config.objective
+    kind = config.objective_kind or "mlm"
+    return {
+        "language": ",".join(config.corpus.languages if config.corpus else []) or "any",
+        "model": model.pretrained or f"{model.architecture} {model.size}",
+        "tokenizer": f"{tokenizer.kind} {tokenizer.vocab_size}{' uncased' * tokenizer.lowercase}" if tokenizer else "-",
+        "objective": kind,
+        "masking": f"{objective.masking} {objective.unit}" if config.masks_tokens else "-",
+        "sentence_task": objective.sentence_task if config.masks_tokens else "-",
+        "input_format": objective.format,
+    }
+
+
+def _lines(value: Any) -> list[str]:
+    if isinstance(value, dict):
+        return [", ".join(f"{name} {score:g}" for name, score in value.items())] if value else []
+    return value if isinstance(value, list) else [f"{value:,}" if isinstance(value, int) else value] if value else []
+
+
+def _table(rows: Sequence[Sequence[Any]]) -> str:
+    cells = [[printable(cell if isinstance(cell, str) else _spell(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _spell(value: Any) -> str:
+    return "-" if value is None else json.dumps(value, ensure_ascii=False).replace('"', "")

@@ -1,15 +1,82 @@
-"""What a run ends with: the corpus funnel, the validation loss, a few guesses, the scores and where the result is."""
+"""What a run prints at its end: the corpus, the validation loss, a few predictions and the scores."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from orchestrator.cli.corpus_summary import describe_corpus
-from orchestrator.cli.scores import describe_scores
-from orchestrator.cli.words import printable
-from orchestrator.export.facts import warnings_of
+from orchestrator.cli.output import printable, size
+from orchestrator.export.run_facts import warnings_of
 from orchestrator.pipeline.planning import Plan
+
+
+def describe_corpus(corpus: dict[str, Any]) -> Iterator[str]:
+    by_rule: Counter[str] = Counter()
+    for reason, count in corpus["dropped"].items():
+        by_rule[reason if reason.startswith("duplicate") else reason.partition(".")[0]] += count
+    yield "\nCorpus"
+    yield f"  {corpus['documents_in']:>12,}  documents read"
+    yield from (f"  {-count:>12,}  {printable(rule)}" for rule, count in by_rule.items() if count)
+    yield f"  {corpus['documents_out']:>12,}  kept"
+    # Corpora that were stored without figures for their sources can still be summarised.
+    if sources := corpus.get("sources"):
+        yield from _table([("source", "documents in", "out", "text in", "out", "kept"), *map(_row, sources)])
+
+
+def _row(source: dict[str, Any]) -> tuple[str, ...]:
+    # Rounded down, so that 100% means that nothing was lost.
+    kept = 1000 * source["bytes_out"] // max(source["bytes_in"], 1) / 10
+    documents = (f"{source[key]:,}" for key in ("documents_in", "documents_out"))
+    return printable(source["name"]), *documents, size(source["bytes_in"]), size(source["bytes_out"]), f"{kept:.1f}%"
+
+
+def _table(rows: list[tuple[str, ...]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    yield ""
+    for name, *figures in rows:
+        yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
+
+
+def describe_scores(details: dict[str, Any], store: str) -> Iterator[str]:
+    model, baseline, difference = details["model"], details["baseline"], details["difference"]
+    rows = [["", "", "model", "baseline", "difference"]] if baseline else []
+    for task, entry in model["tasks"].items():
+        for number, (name, value) in enumerate(entry["metrics"].items()):
+            row = ["" if number else task, name + " *" * (name in entry["counted"]), _with_interval(value)]
+            if baseline and name in (changes := difference["tasks"][task]["metrics"]):
+                row += [_with_interval(baseline["tasks"][task]["metrics"][name]), _figure(changes[name], "+")]
+            rows.append(row)
+    if model["average"] is not None:
+        rows.append(["average", "of *", _figure(model["average"])])
+        if baseline and difference["average"] is not None:
+            rows[-1] += [_figure(baseline["average"]), _figure(difference["average"], "+")]
+    widths = [max(len(row[at]) for row in rows if at < len(row)) for at in range(max(map(len, rows)))]
+    yield "\nScores"
+    for row in rows:
+        yield f"  {'  '.join(cell.ljust(width) for cell, width in zip(row, widths, strict=False))}".rstrip()
+    tasks = {task: entry for task, entry in model["tasks"].items() if "kind" in entry}
+    for task, entry in tasks.items():
+        if entry["cut"]:
+            yield f"  {task}: {entry['cut']:,} of {entry['examples']:,} test examples were cut to fit `max_length`"
+        if constant := entry.get("constant_trials"):
+            seeds = f", with {constant} of {len(entry['trials'])} seeds" * (len(entry["trials"]) > 1)
+            yield f"  {task}: the model gave one and the same answer throughout{seeds}, so it has not learnt the task"
+    if tuned := {task: entry["fine_tuned"] for task, entry in tasks.items() if entry["fine_tuned"]}:
+        yield "\nFine-tuned models"
+        for task, path in tuned.items():
+            limit = " (transformers has no class for its head: use `predict`)" * (tasks[task].get("checked") == "ids")
+            yield f"  {task}: {store.rstrip('/')}/{path}{limit}"
+
+
+def _figure(value: float, sign: str = "") -> str:
+    return format(value, f"{sign}.4f" if abs(value) < 10 else f"{sign}.2f" if abs(value) < 1e6 else f"{sign}.3g")
+
+
+def _with_interval(value: dict[str, Any]) -> str:
+    margin = f" ± {_figure(value['interval'][1] - value['mean'])}" if value["interval"] else ""
+    return _figure(value["mean"]) + margin
+
 
 _TITLES = {"train": "Checkpoints", "export": "Model", "evaluate": "Scores and predictions", "report": "Report"}
 _PAGES = {"train": "/checkpoints", "report": "/report.html"}

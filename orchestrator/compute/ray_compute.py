@@ -1,22 +1,165 @@
-"""The `Compute` of a Ray cluster that this process is connected to."""
+"""Runs tasks on a Ray cluster: a pool of actors for data work, and single long calls."""
 
 from __future__ import annotations
 
 import threading
 import time
+import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
 from orchestrator.compute import nodes
-from orchestrator.compute.calls import call, in_flight
-from orchestrator.compute.everywhere import on_every_node
-from orchestrator.compute.pool import Pool
-from orchestrator.steps.importing import heavy_imports
+from orchestrator.compute.nodes import capacity, room, staying_nodes
+from orchestrator.errors import OrchestratorError, StoppedError
 from orchestrator.steps.job import Capacity
+from orchestrator.steps.process import heavy_imports
 
 if TYPE_CHECKING:
     from orchestrator.compute.demand import Demand
+
+
+_RETRIES = 3
+_SECONDS_BETWEEN_POLLS = 0.5
+
+
+in_flight: list[int] = []
+"""The GPUs, or else the CPUs, that each of this driver's calls has asked for."""
+
+
+def _run(function: Callable[[], Any], threads: int) -> Any:
+    with heavy_imports():
+        import torch
+
+    torch.set_num_threads(threads)
+    try:
+        return function()
+    except OrchestratorError as error:
+        return error  # Raised, it would arrive wrapped in Ray's traceback.
+
+
+_ON_CPUS = ray.remote(max_retries=_RETRIES)(_run)
+# A worker that has used a GPU stays on that card, and keeps its memory.
+_ON_A_GPU = ray.remote(max_retries=_RETRIES, max_calls=1)(_run)
+
+
+def call(function: Callable[[], Any], side_by_side: int, poll: Callable[[], None]) -> Any:
+    gpus, nodes = capacity(shared=True).gpus, room(shared=False)
+    if gpus:
+        cpus = min((node.cpus // node.gpus for node in nodes if node.gpus), default=0)
+    else:  # As many as still let all the calls find room at once.
+        sizes = range(1, max((node.cpus for node in nodes), default=0) + 1)
+        cpus = max((size for size in sizes if sum(node.cpus // size for node in nodes) >= side_by_side), default=1)
+    task = (_ON_A_GPU if gpus else _ON_CPUS).options(num_cpus=cpus, num_gpus=int(gpus))
+    reference, asked = task.remote(function, max(cpus, 1)), 1 if gpus else cpus
+    in_flight.append(asked)
+    try:
+        while not ray.wait([reference], timeout=_SECONDS_BETWEEN_POLLS)[0]:
+            poll()
+    except BaseException:
+        ray.cancel(reference, force=True)
+        raise
+    finally:
+        in_flight.remove(asked)
+    try:
+        outcome = ray.get(reference)
+    except (ray.exceptions.WorkerCrashedError, ray.exceptions.NodeDiedError, ray.exceptions.OutOfMemoryError) as error:
+        raise OrchestratorError(f"a worker died {_RETRIES + 1} times on one task: {error}") from None
+    if isinstance(outcome, OrchestratorError):
+        raise outcome
+    return outcome
+
+
+_SECONDS_TO_ANSWER = 600
+_GONE = (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError)
+
+
+@ray.remote(num_cpus=0)
+def _call(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+def on_every_node(function: Callable[[], Any]) -> dict[str, Any]:
+    calls = {}
+    for node in staying_nodes():
+        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+        name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+        calls[name] = _call.options(scheduling_strategy=there).remote(function)
+    answers = {}
+    for name, call in sorted(calls.items()):
+        try:
+            with suppress(*_GONE):
+                answers[name] = ray.get(call, timeout=_SECONDS_TO_ANSWER)
+        except ray.exceptions.GetTimeoutError:
+            raise StoppedError(f"the node {name} has not answered for {_SECONDS_TO_ANSWER} seconds") from None
+    return answers
+
+
+@ray.remote(num_cpus=1, max_restarts=-1, max_task_retries=_RETRIES)
+class _Worker:
+    def __init__(self) -> None:
+        self._phase = ""
+        self._function: Callable[[Any], Any] = print
+
+    def ready(self) -> None:
+        pass
+
+    def run(self, phase: str, function: list[Any], task: Any) -> Any:
+        # The function comes as a reference, so a restarted actor can fetch it and a warm one need not.
+        if phase != self._phase:
+            self._phase, self._function = phase, ray.get(function[0])
+        try:
+            return self._function(task)
+        except OrchestratorError as error:
+            return error  # Raised, it would arrive wrapped in Ray's traceback.
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._actors: list[Any] = []
+
+    def __len__(self) -> int:
+        return len(self._actors)
+
+    def shrink(self, size: int) -> None:
+        while len(self._actors) > size:
+            ray.kill(self._actors.pop())
+
+    def map(self, function: Callable[[Any], Any], tasks: Sequence[Any], workers: int) -> Iterator[tuple[int, Any]]:
+        wanted = min(workers, len(tasks))
+        while len(self._actors) < wanted:
+            self._actors.append(_Worker.remote())  # type: ignore[attr-defined]
+        phase, reference = uuid.uuid4().hex, ray.put(function)
+        waiting, unfinished = deque(range(len(tasks))), len(tasks)
+        # An actor gets work only once it has answered: on a busy cluster some never find a CPU.
+        calls: dict[Any, tuple[Any, int | None]] = {
+            actor.ready.remote(): (actor, None) for actor in self._actors[:workers]
+        }
+        while unfinished:
+            for call in ray.wait(list(calls), timeout=1)[0]:
+                actor, index = calls.pop(call)
+                outcome = _outcome_of(call)
+                if waiting:
+                    following = waiting.popleft()
+                    calls[actor.run.remote(phase, [reference], tasks[following])] = (actor, following)
+                if index is not None:
+                    unfinished -= 1
+                    yield index, outcome
+
+
+def _outcome_of(call: Any) -> Any:
+    try:
+        outcome = ray.get(call)
+    except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+        raise OrchestratorError(f"a worker died {_RETRIES + 1} times on one task: {error}") from None
+    if isinstance(outcome, OrchestratorError):
+        raise outcome
+    return outcome
 
 
 class RayCompute:
@@ -73,7 +216,7 @@ class RayCompute:
     ) -> None:
         """With `spread`, no two ranks share a node."""
         with heavy_imports():
-            from orchestrator.compute.ranks import run_ranks, threads_for
+            from orchestrator.compute.ray_train import run_ranks, threads_for
 
         self._empty_the_pool()
         gpus = self.capacity().gpus

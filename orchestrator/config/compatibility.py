@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from orchestrator.config.objective import LOSS_WEIGHTS
-from orchestrator.config.section import did_you_mean
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, did_you_mean
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config

@@ -10,8 +10,9 @@ from orchestrator.config.dedup import Decontaminate, Dedup
 from orchestrator.config.edits import Files
 from orchestrator.config.filters import Filter, ListedFilter, single_filters
 from orchestrator.config.languages import LanguageCode, LanguageModel, embedded_languages, iso_code
-from orchestrator.config.section import How, Location, Section, did_you_mean
+from orchestrator.config.section import How, Location, Section
 from orchestrator.config.sources import Source
+from orchestrator.errors import did_you_mean
 
 
 def _check_language(code: str, info: ValidationInfo) -> str:

@@ -6,9 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from orchestrator.config.choice import Choice
 from orchestrator.config.edits import Files, NoSettings
-from orchestrator.config.section import Section
+from orchestrator.config.section import Choice, Section
 
 
 class Spans(Section):

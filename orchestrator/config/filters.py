@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from orchestrator.config.choice import Choice
 from orchestrator.config.edits import (
     Blocklist,
     Files,
@@ -25,7 +24,7 @@ from orchestrator.config.quality import (
     Junk,
     LongLines,
 )
-from orchestrator.config.section import Section
+from orchestrator.config.section import Choice, Section
 
 
 class Annotations(Section):

@@ -1,4 +1,4 @@
-"""From a file, what it extends and the overrides to a checked `Config`, or to one error that lists every mistake."""
+"""From a file, what it extends and the overrides to a checked `Config`, and the shipped recipes."""
 
 from __future__ import annotations
 
@@ -12,12 +12,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from orchestrator.config import yaml_reader
-from orchestrator.config.conflicts import ALTERNATIVES, Conflict, find_conflicts
-from orchestrator.config.origins import Origins
-from orchestrator.config.schema import Config
-from orchestrator.config.section import did_you_mean
-from orchestrator.config.unused import unused_settings
-from orchestrator.errors import InputError
+from orchestrator.config.schema import Config, Origins
+from orchestrator.config.validation import ALTERNATIVES, Conflict, find_conflicts, unused_settings
+from orchestrator.errors import InputError, did_you_mean
 from orchestrator.store.filesystem import absolute, is_local
 from orchestrator.store.inputs import open_input
 
@@ -237,3 +234,46 @@ def _without(data: Any, keys: set[str], prefix: str) -> Any:
         if prefix + name not in keys
         and not (isinstance(value, list) and any(key.startswith(f"{prefix}{name}.") for key in keys))
     }
+
+
+_SECTIONS = ("corpus", "tokenizer", "tokens", "knowledge", "model", "objective", "train")
+
+
+def recipes() -> dict[str, Config]:
+    return {name: load(path) for name, path in shipped_configs().items() if path.parent.name == "recipes"}
+
+
+def choices_of(config: Config) -> dict[str, Any]:
+    """The settings that shape the model, by dotted key."""
+    choices: dict[str, Any] = {
+        "model.pretrained": config.model.pretrained,
+        "objective.teacher": config.objective.teacher,
+    }
+    for name in _SECTIONS:
+        if section := getattr(config, name):
+            choices |= section.identity(name, without=["sources"])
+    if config.model.pretrained or config.objective.teacher:  # Its tokenizer comes with it.
+        choices = {key: value for key, value in choices.items() if not key.startswith("tokenizer.")}
+    if config.corpus:
+        for key in ("filters", "dedup"):
+            choices[f"corpus.{key}"] = [entry.name for entry in getattr(config.corpus, key)]
+    return choices | {"objective.kind": config.objective_kind}
+
+
+def differences(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
+    pair = choices_of(first), choices_of(second)
+    found = {}
+    for key in {*pair[0], *pair[1]}:
+        if pair[0].get(key) != pair[1].get(key):
+            found[key] = (_value(first, pair[0], key), _value(second, pair[1], key))
+    return dict(sorted(found.items(), key=lambda entry: (_SECTIONS.index(entry[0].partition(".")[0]), entry[0])))
+
+
+def _value(config: Config, choices: dict[str, Any], key: str) -> Any:
+    """A newer setting is left out of the choices while it has its default, which is then what to show."""
+    section, _, name = key.partition(".")
+    if key in choices or not any(other.startswith(f"{section}.") for other in choices):
+        return choices.get(key)
+    value = getattr(getattr(config, section), name, None)
+    is_brought = section == "model" and config.model.pretrained
+    return value if isinstance(value, str | int | float) and not is_brought else None

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue
 
-from orchestrator.config.pretrained import Pretrained
-from orchestrator.config.section import How, Section
+from orchestrator.config.section import How, Pretrained, Section
 
 ArchitectureName = Literal[
     "bert", "roberta", "albert", "camembert", "xlm-roberta", "flaubert", "modernbert", "distilbert", "electra",

@@ -7,8 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from orchestrator.config.pretrained import Pretrained
-from orchestrator.config.section import AddedLater, How, Location, Section
+from orchestrator.config.section import AddedLater, How, Location, Pretrained, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 InputFormat = Literal["packed", "full_sentences", "doc_sentences", "segment_pair", "sentence_pair"]

@@ -1,8 +1,10 @@
-"""The whole config."""
+"""The whole config, and where each of its keys was set."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from pydantic import AfterValidator, Field, PrivateAttr
@@ -13,11 +15,49 @@ from orchestrator.config.evaluate import EvaluateConfig
 from orchestrator.config.knowledge import KnowledgeConfig
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.objective import ObjectiveConfig
-from orchestrator.config.origins import Origins
-from orchestrator.config.published import PublishedConfig
 from orchestrator.config.section import How, Location, Section
 from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
 from orchestrator.config.training import CheckpointConfig, TrainConfig
+
+
+@dataclass
+class Origins:
+    file: str = ""
+    """What to name for a key that was set nowhere."""
+    places: dict[str, str] = field(default_factory=dict, compare=False)
+    """`file:line` by dotted key. List entries are numbered from 0."""
+    layers: dict[str, int] = field(default_factory=dict, compare=False)
+    """By dotted key, which layer set it last: each file is one, after those that it extends, and the overrides are."""
+    layer: int = 0
+    """The layer that is being laid."""
+
+    def is_overruled(self, key: str, by: Iterable[str]) -> bool:
+        """Whether `key` is only inherited by the layer that set one of the others."""
+        return any(self.layers.get(other, 0) > self.layers.get(key, 0) for other in by)
+
+    def blame(self, key: str, message: str) -> str:
+        holder = key
+        while holder and holder not in self.places:
+            holder = holder.rpartition(".")[0]
+        return ": ".join(part for part in (self.places.get(holder, self.file), key, message) if part)
+
+
+class PublishedConfig(Section):
+    title: str
+    """The published model's name."""
+    citation: str
+    """Its paper and its code."""
+    data: str = ""
+    """The text that it was trained on."""
+    parameters: int | None = None
+    """Its number of parameters, at the recipe's size."""
+    scores: dict[str, float] = {}
+    """What its authors report, in percent unless the name says otherwise."""
+    unconfirmed: list[str] = []
+    """The recipe's values that could not be checked in the authors' paper or code."""
+    differences: list[str] = []
+    """Where the recipe knowingly departs from them."""
+
 
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -73,3 +113,23 @@ class Config(Section):
     def blame(self, key: str, message: str) -> str:
         """`message`, after the file and line where `key` was set."""
         return self._origins.blame(key, message)
+
+
+def train_settings(config: Config) -> TrainConfig:
+    assert config.train is not None
+    return config.train
+
+
+def source_weights(config: Config) -> list[float]:
+    """Empty when all are 1, as they are for a corpus that is used `from` elsewhere."""
+    weights = [source.weight for source in config.corpus.sources] if config.corpus else []
+    return weights if any(weight != 1 for weight in weights) else []
+
+
+def models_named(config: Config) -> dict[str, tuple[str, str]]:
+    """The models from elsewhere that training reads, by the name of their step: the source, and the key that has it."""
+    sources = {
+        "pretrained": (config.model.pretrained, "model.pretrained"),
+        "teacher": (config.objective.teacher, "objective.teacher"),
+    }
+    return {name: (source, key) for name, (source, key) in sources.items() if source}

@@ -1,11 +1,12 @@
-"""The base of every config section, and the marks that decide which settings enter a fingerprint."""
+"""The base of every config section, the types of its values, and which settings enter a fingerprint."""
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Self, get_origin
+from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -13,14 +14,20 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     ModelWrapValidatorHandler,
+    PrivateAttr,
+    SerializerFunctionWrapHandler,
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails, InitErrorDetails, PydanticCustomError
 
-from orchestrator.store.filesystem import absolute
+from orchestrator import registry
+from orchestrator.errors import did_you_mean
+from orchestrator.store.filesystem import absolute, is_local
 
 
 class How:
@@ -74,13 +81,6 @@ Location = Annotated[str, BeforeValidator(_locate), AfterValidator(Place), How]
 """A path or URL, made absolute. A place is never part of an identity. Write `Annotated[Location | None, How]` too."""
 
 
-def did_you_mean(word: object, choices: Iterable[str]) -> str:
-    """The end of a message about a wrong name: the nearest valid one, or else all of them."""
-    names = list(choices)
-    nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.55)
-    return f"did you mean '{nearest[0]}'?" if nearest else f"the choices are {', '.join(names)}"
-
-
 class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid",
@@ -92,6 +92,10 @@ class Section(BaseModel):
         serialize_by_alias=True,
         defer_build=True,
     )
+
+    @classmethod
+    def fields_by_key(cls) -> dict[str, FieldInfo]:
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
         """The settings that shape a result, as JSON values by dotted key. All count unless they are marked."""
@@ -110,6 +114,10 @@ class Section(BaseModel):
         for name, field in type(self).model_fields.items():
             places |= _places_in(getattr(self, name), f"{prefix}.{field.alias or name}".lstrip("."))
         return places
+
+    def components(self, prefix: str = "") -> dict[str, Component]:
+        """Every component in this section and below it, by dotted key."""
+        return {key: value for key, value in _values_in(self, prefix) if isinstance(value, Component)}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -177,6 +185,16 @@ def _is_text(annotation: Any) -> bool:
     return annotation is str or (bool(options) and not is_container and all(map(_is_text, options)))
 
 
+def _values_in(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """`value` and all that is nested in it, by dotted key."""
+    yield key, value
+    if isinstance(value, Section):
+        value = {field.alias or name: getattr(value, name) for name, field in type(value).model_fields.items()}
+    listed = enumerate(value) if isinstance(value, list | tuple) else ()
+    for name, inner in value.items() if isinstance(value, dict) else listed:
+        yield from _values_in(inner, f"{key}.{name}".lstrip("."))
+
+
 def _places_in(value: Any, key: str) -> dict[str, str]:
     if isinstance(value, Place):
         return {key: str(value)}
@@ -195,3 +213,147 @@ def _identity_of(value: Any) -> Any:
     if isinstance(value, dict):
         return {str(key): _identity_of(item) for key, item in value.items()}
     return value
+
+
+class Choice(Section):
+    """A subclass has one optional field for each name. Its fields are the table of what can be chosen."""
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.model_fields_set))
+
+    @property
+    def settings(self) -> Any:
+        return getattr(self, self.name)
+
+    def identity(self, prefix: str, *, without: Any = ()) -> dict[str, Any]:
+        # Only the chosen name counts, so that a new choice changes no fingerprint.
+        return {f"{prefix}.{self.name}".lstrip("."): self.settings.identity("")}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, data: Any) -> Any:
+        if isinstance(data, str):
+            data = {data: None}
+            if (name := next(iter(data))) not in cls.model_fields:
+                raise ValueError(f"{name!r:.60} is not known; {did_you_mean(name, cls.model_fields)}")
+        if not isinstance(data, dict) or len(data) != 1:
+            raise ValueError("should be one name, or one name with its settings under it: {name: {key: value}}")
+        ((name, settings),) = data.items()
+        if settings is None and name in cls.model_fields:
+            fields = get_args(cls.model_fields[name].annotation)[0].model_fields
+            if required := [key for key, field in fields.items() if field.is_required()]:
+                raise ValueError(f"needs its setting `{required[0]}`: {{{name}: {{{required[0]}: ...}}}}")
+        return {name: {} if settings is None else settings}
+
+    @model_serializer(mode="wrap")
+    def _only_the_choice(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {self.name: handler(self).get(self.name, {})}
+
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
+
+
+def is_hub_name(source: str) -> bool:
+    """Whether the value of a `Pretrained` is a Hugging Face name. Any other is an absolute path or a URL."""
+    return _HUB_NAME.fullmatch(source) is not None
+
+
+def _locate_model(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not value:
+        raise ValueError("is empty, and should be a Hugging Face name, a folder or a URL")
+    place = absolute(str(value), getattr(value, "base", ""))
+    # As in transformers, a folder wins over a model of the same name.
+    return str(value) if is_hub_name(value) and not (is_local(place) and os.path.isdir(place)) else place
+
+
+Pretrained = Annotated[str, BeforeValidator(_locate_model), AfterValidator(Place), How]
+"""A Hugging Face `name` or `name@revision`, a folder, an export's URL, a run's address or a checkpoint's URL.
+
+Write `Annotated[Pretrained | None, How]`. A name counts among the config's places as a path does, so that changing it
+makes an unfinished run look the model up again.
+"""
+
+
+class Component(Section):
+    """Something that a config chooses by name. Its fields are its settings, and its methods its code.
+
+    Its module is imported with the config, so it should import torch and the like only inside those methods.
+    """
+
+    group: ClassVar[str]
+    """Its group in the registry."""
+    version: ClassVar[int | str | None] = None
+    """For a user's component. Without it, any edit to its file counts as a change of its results."""
+    also_chosen_by: ClassVar[tuple[str, ...]] = ()
+    """The dotted keys that decide its kind where that is not given."""
+
+    kind: str | None = None
+    """The name that it was chosen by."""
+
+    _ignored: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @classmethod
+    def choose(cls, kind: str, settings: Mapping[str, Any]) -> Self:
+        """The component of this group with that name. Settings that belong to another kind are set aside."""
+        try:
+            chosen = registry.find(cls.group, kind)
+        except ValueError as error:
+            raise _error_at("kind", kind, str(error)) from None
+        ignored = {
+            key: value for key, value in settings.items() if key not in chosen.fields_by_key() and cls._kinds_with(key)
+        }
+        component = chosen.model_validate(
+            {"kind": kind} | {key: settings[key] for key in settings if key not in ignored}
+        )
+        component._ignored = ignored
+        return component
+
+    def ignored_settings(self) -> dict[str, list[str]]:
+        """The keys that were set aside and are not at their defaults, each with the kinds that would use it."""
+        kinds = {key: self._kinds_with(key) for key in self._ignored}
+        return {
+            key: kinds[key]
+            for key, value in self._ignored.items()
+            if all(registry.find(self.group, kind).fields_by_key()[key].default != value for kind in kinds[key])
+        }
+
+    def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
+        code = registry.code_version(type(self))
+        return super().identity(prefix, without=without) | ({f"{prefix}.code".lstrip("."): code} if code else {})
+
+    @classmethod
+    def _kinds_with(cls, key: str) -> list[str]:
+        return [kind for kind in registry.BUILT_IN[cls.group] if key in registry.find(cls.group, kind).fields_by_key()]
+
+    @model_serializer(mode="wrap")
+    def _with_ignored(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A study's variant may choose the kind that they are for."""
+        return handler(self) | self._ignored
+
+
+def by_kind(base: type[Component], default: str | None = None) -> BeforeValidator:
+    """For a field whose mapping names its component: `Annotated[SerializeAsAny[Task], by_kind(Task)]`."""
+
+    def choose(data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if (kind := data.get("kind") or default) is None:
+            raise _error_at("kind", None, f"is required; {did_you_mean('', registry.names(base.group))}")
+        return base.choose(kind, data)
+
+    return BeforeValidator(choose)
+
+
+def name_in(group: str) -> AfterValidator:
+    """For a field that only names a component: `Annotated[str, name_in("optimizer")]`."""
+    return AfterValidator(lambda name: registry.find(group, name) and name)
+
+
+def _error_at(key: str, value: Any, message: str) -> ValidationError:
+    error = InitErrorDetails(
+        type=PydanticCustomError("explained", "{text}", {"text": message}), loc=(key,), input=value
+    )
+    return ValidationError.from_exception_data("Component", [error])

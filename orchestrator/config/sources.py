@@ -9,7 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, Serialize
 
 from orchestrator.config.crawl import CrawlSettings, as_list
 from orchestrator.config.filters import Filter
-from orchestrator.config.section import AddedLater, How, Location, Section, did_you_mean
+from orchestrator.config.section import AddedLater, How, Location, Section
+from orchestrator.errors import did_you_mean
 
 OWN_COLUMNS = (
     *("id", "text", "url", "web", "source", "language", "language_score"),

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from orchestrator.config.pretrained import Pretrained
-from orchestrator.config.section import AddedLater, How, Location, Section
+from orchestrator.config.section import AddedLater, How, Location, Pretrained, Section
 
 Kind = Literal["unigram", "bpe", "unigram_wordpiece", "bpe_wordpiece", "wordpiece", "word_bpe", "byte_bpe"]
 

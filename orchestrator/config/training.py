@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
 
-from orchestrator.config.section import AddedLater, How, Section
+from orchestrator import registry
+from orchestrator.config.section import How, Section, name_in
 from orchestrator.store.filesystem import absolute
 
-UNSHARDABLE = {"lamb": "needs the norm of each whole tensor", "adafactor": "needs the rows and columns of each matrix"}
-"""Optimisers that would go silently wrong on ZeRO's partitions, and why."""
+if TYPE_CHECKING:
+    from orchestrator.training.optimizers import Optimizer
 
 _SHORTEST = 8
 
@@ -28,9 +30,9 @@ class Phase(Section):
     """By default, `train.sequence_length`."""
     batch_size: Count | None = None
     """By default, `train.batch_size`."""
-    length_share: Annotated[Fraction | None, AddedLater(None)] = None
+    length_share: Fraction | None = None
     """The sequence length as a share of `train.sequence_length`, so that it follows when that is changed."""
-    batch_share: Annotated[Fraction | None, AddedLater(None)] = None
+    batch_share: Fraction | None = None
     """The batch size as a share of `train.batch_size`."""
 
     @model_validator(mode="after")
@@ -50,7 +52,7 @@ class Phase(Section):
 class BatchRamp(Section):
     start: Count | None = None
     """The batch size of the first step. It grows linearly to the full size."""
-    start_share: Annotated[Fraction, AddedLater(1 / 16)] = 1 / 16
+    start_share: Fraction = 1 / 16
     """Without `start`: the first step's share of the full size."""
     share: Fraction
     """The share of the steps that the ramp takes."""
@@ -124,8 +126,10 @@ class TrainConfig(Section):
     """Keeps the documents that are packed into one sequence from attending to each other. A pair is one."""
     language_exponent: Share = 1.0
     """A language is sampled in proportion to its size raised to this. Multilingual BERT used 0.7."""
-    optimizer: Literal["adamw", "lamb", "adafactor"] = "adamw"
+    optimizer: Annotated[str, name_in("optimizer")] = "adamw"
     """`lamb` and `adafactor` need whole tensors, and so ZeRO 0."""
+    optimizer_settings: dict[str, JsonValue] = {}
+    """The optimiser's own settings, if it has any."""
     learning_rate: Annotated[float, Field(gt=0)] = 1e-4
     """The peak rate."""
     schedule: Literal["linear", "cosine", "inverse_sqrt", "wsd"] = "linear"
@@ -183,6 +187,21 @@ class TrainConfig(Section):
     timeout_minutes: Annotated[float, How, Field(gt=0)] = 30.0
     """How long to wait for a step before restarting the ranks, and for lost machines before stopping."""
 
+    @field_validator("optimizer_settings")
+    @classmethod
+    def _check_optimizer_settings(cls, settings: dict[str, JsonValue], info: ValidationInfo) -> dict[str, JsonValue]:
+        if "optimizer" in info.data:
+            registry.find("optimizer", info.data["optimizer"]).model_validate(settings)
+        return settings
+
+    @property
+    def chosen_optimizer(self) -> Optimizer:
+        return registry.find("optimizer", self.optimizer).model_validate(self.optimizer_settings)
+
+    def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
+        own = self.chosen_optimizer.identity(f"{prefix}.optimizer_settings", without=["kind"])
+        return super().identity(prefix, without=[*without, "optimizer_settings"]) | own
+
     @property
     def longest_sequence(self) -> int:
         return max([self.sequence_length, *(phase.sequence_length or 0 for phase in self.phases)])
@@ -190,7 +209,7 @@ class TrainConfig(Section):
     @property
     def allowed_zero_stages(self) -> list[int]:
         lowest = {"none": 0, "optimizer": 1, "all": 3}[self.offload]
-        highest = 0 if self.optimizer in UNSHARDABLE else 3
+        highest = 0 if self.chosen_optimizer.unshardable else 3
         return [stage for stage in range(lowest, highest + 1) if self.zero_stage in ("auto", stage)]
 
 

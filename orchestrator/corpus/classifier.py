@@ -16,15 +16,13 @@ import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from orchestrator.config.edits import QualityClassifier
-from orchestrator.corpus.characters import SKIP, case_folding, code_points
 from orchestrator.corpus.context import Context
-from orchestrator.corpus.inputs import Input
+from orchestrator.corpus.inputs import Input, read_documents
 from orchestrator.corpus.pieces import Piece
-from orchestrator.corpus.reading import read_documents
-from orchestrator.corpus.shingles import folded_words, shingles
+from orchestrator.corpus.sources.formats import Options
+from orchestrator.corpus.sources.records import Drop
+from orchestrator.corpus.words import SKIP, case_folding, code_points, folded_words, shingles
 from orchestrator.errors import InputError
-from orchestrator.sources.formats import Options
-from orchestrator.sources.records import Drop
 from orchestrator.store.folder import Folder
 
 FOLDS = 2

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from orchestrator.config.schema import Config
 from orchestrator.corpus.document import Label
-from orchestrator.corpus.identifiers import Identifier, guess_with_cld2, load_fasttext
 from orchestrator.corpus.inputs import Input, inputs_by_place
+from orchestrator.corpus.languages import Identifier, guess_with_cld2, load_fasttext
 from orchestrator.store.folder import StoredFile
 from orchestrator.store.inputs import InputFile
 

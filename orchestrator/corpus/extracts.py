@@ -11,7 +11,7 @@ from orchestrator.config.sources import CommonCrawlSource, CrawlSource, PathSour
 from orchestrator.corpus.document import Document
 from orchestrator.corpus.pieces import Piece
 from orchestrator.corpus.steps import source_names
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result
 
 _BATCH = 256
 _WEB_FILE = re.compile(r"\.(warc|wet|arc|x?html?)(\.\w+)?$", re.IGNORECASE)

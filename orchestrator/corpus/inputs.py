@@ -6,15 +6,23 @@ Every path in the settings is found here, so a new filter's files enter the fing
 from __future__ import annotations
 
 import re
+import sys
+import unicodedata
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from orchestrator.config.corpus import CorpusConfig
+from orchestrator.corpus.sources.charsets import decode_text, is_binary
+from orchestrator.corpus.sources.extract import Converter, Document
+from orchestrator.corpus.sources.formats import Options, open_content, read_records
+from orchestrator.corpus.sources.records import Drop, Unreadable
 from orchestrator.errors import InputError
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result
 from orchestrator.store.filesystem import scheme_of
-from orchestrator.store.inputs import InputFile, find_files
+from orchestrator.store.inputs import InputFile, find_files, open_input
 
 _NOT_FOR_CLEANING = re.compile(r"corpus\.(from|sources\.\d+\.(?!filters\.))")
 
@@ -63,3 +71,47 @@ def _files_at(place: str, key: str) -> list[InputFile]:
         stored = finished_corpus(place, key).files_under("documents/")
         return [InputFile(file.url, file.size, file.checksum) for file in stored]
     return find_files(place, key)
+
+
+@contextmanager
+def opened(given: Input) -> Iterator[IO[bytes]]:
+    try:
+        with open_input(given.file.url, patiently=True) as stream:
+            yield stream
+    except (FileNotFoundError, PermissionError) as error:
+        raise given.error(f"it cannot be opened: {error.strerror or error}") from None
+    except Unreadable as error:
+        raise given.error(str(error)) from None
+    except Drop as drop:
+        raise given.error(drop.cause) from None
+
+
+def read_text(given: Input) -> str:
+    with opened(given) as stream:
+        _, content = open_content(stream, Options(format="text"))
+        if is_binary(content.head):
+            raise given.error("it is not a text file; an archive has to be unpacked first")
+        text = decode_text(content.stream.read(sys.maxsize), content.charset)
+    return unicodedata.normalize("NFC", text.removeprefix("\ufeff"))
+
+
+def read_entries(lists: list[Input]) -> Iterator[str]:
+    """The lines of list files, without comments and blank lines."""
+    lines = (line.strip() for given in lists for line in read_text(given).splitlines())
+    entries = (line for line in lines if line and not line.startswith("#"))
+    if (first := next(entries, None)) is None:
+        raise lists[0].error("it has no entries, so it would block nothing")
+    yield first
+    yield from entries
+
+
+def read_documents(given: Input, options: Options, extractor: str) -> Iterator[tuple[str, Document | Drop]]:
+    """Each record's place in the file, with its text or the reason why it has none."""
+    convert = Converter(extractor, options)
+    with opened(given) as stream:
+        for record in read_records(stream, options):
+            try:
+                outcome = record if isinstance(record, Drop) else convert(record)
+            except Drop as drop:
+                outcome = drop
+            yield record.place, outcome

@@ -11,14 +11,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.corpus.chain import Chain
-from orchestrator.corpus.dedup.method import NOWHERE, Keys, Method, no_verdicts
+from orchestrator.corpus.dedup.methods import NOWHERE, Keys, Method, no_verdicts
 from orchestrator.corpus.dedup.survivors import ask, ledger
-from orchestrator.corpus.document import Check
+from orchestrator.corpus.document import Check, finished, parquet_bytes, read_table, to_table
 from orchestrator.corpus.exchange import Parcel, receive, send
 from orchestrator.corpus.extracts import Extract
 from orchestrator.corpus.pieces import Piece
 from orchestrator.corpus.rejects import Tally
-from orchestrator.corpus.tables import finished, parquet_bytes, read_table, to_table
 from orchestrator.steps.job import WORK
 from orchestrator.store.folder import Folder, StoredFile
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.corpus.tables import read_table
-from orchestrator.steps.result import Result
+from orchestrator.corpus.document import read_table
+from orchestrator.steps.step import Result
 from orchestrator.store.folder import StoredFile
 
 SHARD_BYTES = 16 << 20

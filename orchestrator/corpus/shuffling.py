@@ -17,9 +17,9 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
+from orchestrator.corpus.document import finished, parquet_bytes, read_table
 from orchestrator.corpus.exchange import Parcel, deliver, receive, send
 from orchestrator.corpus.passes import describe
-from orchestrator.corpus.tables import finished, parquet_bytes, read_table
 from orchestrator.steps.job import Done, Job
 from orchestrator.store.folder import Folder, StoredFile
 

@@ -9,8 +9,8 @@ from orchestrator.config.edits import PythonFilter
 from orchestrator.config.filters import Annotations, ListedFilter
 from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import find_inputs
+from orchestrator.corpus.sources.steps import source_steps
 from orchestrator.errors import InputError
-from orchestrator.sources.steps import source_steps
 from orchestrator.steps.step import Step
 from orchestrator.store.filesystem import is_local
 

@@ -1,4 +1,4 @@
-"""Splits text into words for the quality filters.
+"""Characters, words, sentences and hashes of runs of words, in any script.
 
 FineWeb's thresholds were set on spaCy's English tokens, so this follows its main habits: punctuation is peeled off
 the ends of a word, hyphenated words and contractions are split, and numbers and addresses stay whole.
@@ -6,21 +6,98 @@ the ends of a word, hyphenated words and contractions are split, and numbers and
 
 from __future__ import annotations
 
+import re
+import sys
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+import regex
 from numba import njit
 
-from orchestrator.corpus.characters import (
-    DIGIT,
-    IDEOGRAPH,
-    LETTER,
-    PUNCTUATION,
-    SPACE,
-    UNSPACED,
-    character_classes,
-    code_points,
-)
+SPACE, LETTER, DIGIT, PUNCTUATION, SYMBOL, IDEOGRAPH, UNSPACED = range(7)
+"""Ideographs (with kana) and the unspaced letters of South-East Asia are written with no spaces between words."""
+
+SKIP, BREAK, ALONE = 0, 32, 1 << 30
+"""In a folding table: a character that is ignored, one that ends a word, and the flag of one that is a word itself."""
+
+IDEOGRAPHS = r"\p{Han}\p{Hiragana}\p{Katakana}ー"
+UNSPACED_LETTERS = r"\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+UNSPACED_RANGES = r"\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
+"""Roughly those two and Hangul, for the standard `re`."""
+# Writers of Hebrew and Arabic may add these or leave them out. Other marks spell the word.
+_OPTIONAL_MARKS = r"[\u0591-\u05bd\u0640\u064b-\u065f\u0670\p{Cf}]"
+_SIGNS = r"[\p{Sm}\p{Sc}%&*/^\-]"
+# The planes above hold only tags, variation selectors and private use.
+_ASSIGNED = 0x40000
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+
+
+@cache
+def _all_characters() -> str:
+    return np.arange(_ASSIGNED, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+
+
+def _assign(table: np.ndarray, pattern: str, value: int) -> None:
+    for run in regex.finditer(f"(?V1){pattern}+", _all_characters()):
+        table[run.start() : run.end()] = value
+
+
+@cache
+def character_classes() -> np.ndarray:
+    table = np.full(sys.maxunicode + 1, SYMBOL, np.uint8)
+    _assign(table, r"[\p{L}\p{M}\u00ad\u200c\u200d]", LETTER)
+    _assign(table, rf"[[{IDEOGRAPHS}]&&\p{{L}}]", IDEOGRAPH)
+    _assign(table, rf"[[{UNSPACED_LETTERS}]&&[\p{{L}}\p{{M}}]]", UNSPACED)
+    _assign(table, r"\p{N}", DIGIT)
+    _assign(table, r"[\p{P}\p{Cc}$+<=>^`|~´]", PUNCTUATION)
+    _assign(table, r"[\s\x1c-\x1f]", SPACE)
+    return table
+
+
+def count_classes(text: str) -> np.ndarray:
+    return np.bincount(character_classes()[code_points(text)], minlength=UNSPACED + 1)
+
+
+@cache
+def members_of(pattern: str) -> np.ndarray:
+    """Whether each code point matches a character class."""
+    table = np.zeros(sys.maxunicode + 1, bool)
+    _assign(table, pattern, True)
+    return table
+
+
+def _lower_case() -> np.ndarray:
+    table = np.arange(sys.maxunicode + 1, dtype=np.uint32)
+    for match in regex.finditer(r"\p{Cased}", _all_characters()):
+        table[match.start()] = ord(match[0].lower()[0])
+    table[ord("ς")] = ord("σ")
+    classes = character_classes()
+    table[(classes == IDEOGRAPH) | (classes == UNSPACED)] |= ALONE
+    table[classes == SPACE] = BREAK
+    return table
+
+
+@cache
+def loose_folding() -> np.ndarray:
+    """For near-duplicates: case, punctuation and optional marks make no difference. Numbers and accents do."""
+    table = _lower_case()
+    table[(character_classes() == PUNCTUATION) & ~members_of(_SIGNS)] = BREAK
+    table[members_of(_SIGNS)] |= ALONE
+    _assign(table, _OPTIONAL_MARKS, SKIP)
+    return table
+
+
+@cache
+def case_folding(punctuation: int) -> np.ndarray:
+    """Only case makes no difference. `punctuation` is SKIP or BREAK."""
+    table = _lower_case()
+    table[character_classes() == PUNCTUATION] = punctuation
+    return table
+
 
 HASH_START = np.uint64(0xCBF29CE484222325)
 HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
@@ -152,3 +229,90 @@ def _splits_word(text: np.ndarray, classes: np.ndarray, end: int, resume: int) -
         return before_letter or classes[text[end - 1]] == DIGIT
     role = _ROLES[min(mark, _OTHER)]
     return role == _APOSTROPHE or (role == _SEPARATOR and before_letter)
+
+
+_TERMINAL = r"\p{Sentence_Terminal}។៕།"
+_CLOSING = r"\p{Pe}\p{Pf}\p{Pi}\"'"
+# Latin marks also occur inside numbers and addresses, so they end a sentence only before a space. An initial does not.
+_BOUNDARY = regex.compile(
+    rf"(?V1)(?:[.!?](?<!\b\p{{Lu}}\.)[{_CLOSING}]*+\s++|[[{_TERMINAL}]--[.!?]]++[{_CLOSING}]*+\s*+)"
+)
+_TERMINAL_MARK = regex.compile(f"[{_TERMINAL}]")
+_SENTENCE_END = regex.compile(rf"[{_TERMINAL}…]\s?[{_CLOSING}]*\s*$")
+
+
+def is_terminal(character: str) -> bool:
+    return _TERMINAL_MARK.match(character) is not None
+
+
+def ends_sentence(line: str) -> bool:
+    return _SENTENCE_END.search(line[-10:]) is not None
+
+
+def sentence_starts(line: str) -> list[int]:
+    return [0, *(boundary.end() for boundary in _BOUNDARY.finditer(line) if boundary.end() < len(line))]
+
+
+_SECOND_FACTOR = np.uint64(0xD6E8FEB86659FD93)
+
+
+@njit(cache=True)
+def folded_words(text: np.ndarray, folding: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """For each word in an array of code points: its hash, its start, its end, and a second, independent hash."""
+    size = len(text)
+    hashes, checks = np.empty(size, np.uint64), np.empty(size, np.uint64)
+    starts, ends = np.empty(size, np.uint32), np.empty(size, np.uint32)
+    count, previous, digest, check = 0, np.int64(BREAK), HASH_START, HASH_START
+    for index in range(size):
+        folded = np.int64(folding[text[index]])
+        if folded == SKIP:
+            continue
+        if folded != BREAK:
+            if previous == BREAK or (previous | folded) & ALONE:
+                digest, check, starts[count] = HASH_START, HASH_START, index
+                count += 1
+            digest = (digest ^ np.uint64(folded)) * HASH_FACTOR
+            check = (check + np.uint64(folded)) * _SECOND_FACTOR
+            check ^= check >> np.uint64(32)
+            hashes[count - 1], checks[count - 1], ends[count - 1] = digest, check, index + 1
+        previous = folded
+    return hashes[:count], starts[:count], ends[:count], checks[:count]
+
+
+@njit(inline="always")
+def mix(digest: np.uint64, value: np.uint64) -> np.uint64:
+    digest = (digest ^ value) * HASH_FACTOR
+    return digest ^ (digest >> np.uint64(32))
+
+
+@njit(inline="always")
+def shingle(words: np.ndarray, start: int, n: int) -> np.uint64:
+    digest = HASH_START
+    for index in range(start, start + n):
+        digest = mix(digest, words[index])
+    return digest
+
+
+@njit(cache=True)
+def shingles(words: np.ndarray, n: int) -> np.ndarray:
+    """One hash for each run of n words."""
+    hashes = np.empty(max(len(words) - n + 1, 0), np.uint64)
+    for start in range(len(hashes)):
+        hashes[start] = shingle(words, start, n)
+    return hashes
+
+
+def are_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Whether each hash is in the sorted array `known`."""
+    return (
+        known.take(np.searchsorted(known, hashes), mode="clip") == hashes if len(known) else np.zeros(len(hashes), bool)
+    )
+
+
+# Chinese and Thai put no space before an address, so their letters cannot be part of one.
+_ALPHANUMERIC = rf"[^\W{UNSPACED_RANGES}]"
+_LOCAL = rf"(?:{_ALPHANUMERIC}|[.%+-])"
+
+URL = re.compile(r"(?:https?://|\bwww\.)[^\s<>\"]*[^\s<>\".,;:!?)\]،]", re.IGNORECASE)
+EMAIL = re.compile(rf"(?<!{_LOCAL}){_LOCAL}{{1,64}}+@(?:(?:{_ALPHANUMERIC}|-){{1,63}}+\.){{1,8}}[A-Za-z]{{2,24}}")
+MENTION = re.compile(r"(?<![\w@])@\w{1,50}")

@@ -1,16 +1,78 @@
-"""The metrics, as rates from 0 to 1. They come from scikit-learn, SciPy, sacreBLEU and rouge-score where they can."""
+"""The metrics, as rates from 0 to 1, and what counts as a word when texts are compared."""
 
 from __future__ import annotations
 
 import re
+import string
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
 import regex
 
-from orchestrator.evaluation import wording
+from orchestrator.config.languages import UNKNOWN
+from orchestrator.corpus.words import IDEOGRAPHS, UNSPACED_LETTERS
+
+_UNSPACED = regex.compile(rf"(?V1)[[{IDEOGRAPHS}{UNSPACED_LETTERS}]&&[\p{{L}}\p{{Nl}}]]\p{{M}}*")
+_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_OTHER_PUNCTUATION = regex.compile(r"(?V1)[\p{P}--\p{ASCII}]")
+_INVISIBLE = regex.compile(r"\p{Cf}")
+_WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
+_WORDS_TO_TELL_BY = 8
+_ENGLISH_SET_FROM = 0.9
+
+
+def spaced(text: str) -> str:
+    """In a script without spaces, each letter with its marks counts as a word, as in MLQA's and CMRC's scripts."""
+    return _UNSPACED.sub(r" \g<0> ", text)
+
+
+def answer_words(text: str, english: bool) -> list[str]:
+    """For English, exactly those of SQuAD's script."""
+    if english:
+        return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_ASCII_PUNCTUATION)).split()
+    return spaced(_OTHER_PUNCTUATION.sub("", _folded(text)).translate(_ASCII_PUNCTUATION)).split()
+
+
+def summary_words(text: str) -> list[str]:
+    """On ASCII text these are rouge-score's own, which would drop every other letter."""
+    return _WORD.findall(spaced(_folded(text)))
+
+
+def for_bleu(text: str) -> str:
+    """sacreBLEU's usual tokenizer parts only ASCII punctuation from words."""
+    return spaced(_OTHER_PUNCTUATION.sub(r" \g<0> ", text))
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", _INVISIBLE.sub("", text)).casefold()
+
+
+def are_english(answers: Sequence[Sequence[str]], contexts: Sequence[str] = ()) -> list[bool]:
+    """For each example, by its right answers, and by its context where those are too short to tell.
+
+    In a set that is nearly all English, the rest are quotations and the detector's mistakes.
+    """
+    found = []
+    for own, context in zip(answers, contexts or [""] * len(answers), strict=True):
+        answer = max(own, key=len, default="")
+        if regex.search(r"\p{L}", answer) and not regex.search(r"\p{Latin}", answer):
+            found.append(False)
+        else:
+            found.append(_is_english(context if context and len(answer.split()) < _WORDS_TO_TELL_BY else answer))
+    return [True] * len(found) if sum(found) >= _ENGLISH_SET_FROM * len(found) else found
+
+
+@lru_cache(256)  # Questions share their passages.
+def _is_english(text: str) -> bool:
+    from orchestrator.corpus.languages import guess_with_cld2
+
+    language = guess_with_cld2(text)[0].language
+    return language == "en" or (language == UNKNOWN and text.isascii())
+
 
 Metrics = dict[str, float]
 
@@ -94,9 +156,9 @@ def of_tags(right: list[list[str]], given: list[list[str]], of_entities: bool) -
 
 def match_answer(answers: Sequence[str], given: str, english: bool | None = None) -> tuple[float, float]:
     """SQuAD's exact match and F1, each against the answer that suits it best. No answer is the empty text."""
-    english = wording.are_english([answers])[0] if english is None else english
-    words, best = wording.answer_words(given, english), (0.0, 0.0)
-    for right in [right for answer in answers if (right := wording.answer_words(answer, english))] or [[]]:
+    english = are_english([answers])[0] if english is None else english
+    words, best = answer_words(given, english), (0.0, 0.0)
+    for right in [right for answer in answers if (right := answer_words(answer, english))] or [[]]:
         shared = (Counter(right) & Counter(words)).total()
         f1 = 2 * shared / (len(right) + len(words)) if right or words else 1.0
         best = max(best[0], float(right == words)), max(best[1], f1)
@@ -108,7 +170,7 @@ def of_answers(
 ) -> Metrics:
     """`contexts` tell the language. CoQA leaves each answer out in turn, so that people can be scored alike."""
     scores = []
-    for answers, text, english in zip(right, given, wording.are_english(right, contexts), strict=True):
+    for answers, text, english in zip(right, given, are_english(right, contexts), strict=True):
         subsets = [answers[:at] + answers[at + 1 :] for at in range(len(answers))]
         matches = [
             match_answer(subset, text, english) for subset in (subsets if leave_one_out and answers[1:] else [answers])
@@ -124,7 +186,7 @@ class _RougeWords:
         self._stem = PorterStemmer().stem if english else str
 
     def tokenize(self, text: str) -> list[str]:
-        return [self._stem(word) if len(word) > 3 and word.isascii() else word for word in wording.summary_words(text)]
+        return [self._stem(word) if len(word) > 3 and word.isascii() else word for word in summary_words(text)]
 
 
 def of_texts(right: list[list[str]], given: list[str], contexts: Sequence[str] = ()) -> Metrics:
@@ -132,11 +194,11 @@ def of_texts(right: list[list[str]], given: list[str], contexts: Sequence[str] =
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu import BLEU
 
-    names, english = ["rouge1", "rouge2", "rougeL"], wording.are_english(right, contexts)
+    names, english = ["rouge1", "rouge2", "rougeL"], are_english(right, contexts)
     scorers = {one: RougeScorer(names, tokenizer=_RougeWords(one)) for one in set(english)}
     rouge = [scorers[one].score_multi(own, text) for own, text, one in zip(right, given, english, strict=True)]
     if not all(english):
-        right, given = [list(map(wording.for_bleu, own)) for own in right], list(map(wording.for_bleu, given))
+        right, given = [list(map(for_bleu, own)) for own in right], list(map(for_bleu, given))
     streams = [[own[at] if at < len(own) else None for own in right] for at in range(max(map(len, right)))]
     letters = "".join(word for own in right for word in own[0].split())
     is_chinese = len(regex.findall(r"\p{Han}", letters)) > len(letters) / 4

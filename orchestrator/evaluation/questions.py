@@ -9,14 +9,12 @@ from typing import TYPE_CHECKING, Any
 from orchestrator.config.evaluate import TaskConfig
 from orchestrator.config.schema import Config
 from orchestrator.steps.job import WORK, Job
-from orchestrator.steps.result import Result
-from orchestrator.steps.step import Step
-from orchestrator.store.folder import Folder, StoredFile
+from orchestrator.steps.step import Result, Step
+from orchestrator.store.folder import Folder, StoredFile, downloaded
 from orchestrator.store.inputs import InputFile, find_files
-from orchestrator.store.scratch import downloaded
 
 if TYPE_CHECKING:
-    from orchestrator.evaluation.framing import Framer
+    from orchestrator.evaluation.encoding import Framer
 
 _KEY = "objective.questions"
 _QUESTIONS_PER_SHARD = 500
@@ -39,7 +37,7 @@ def questions_step(config: Config, tokenizer: Step, knowledge: Step) -> Step:
 
 
 def build(job: Job) -> dict[str, Any]:
-    from orchestrator.tokenization.shards import FORMAT
+    from orchestrator.data.shards import FORMAT
 
     grounder = _Grounder(job.needs["tokenizer"], job.needs["knowledge"], job.step.settings["train.sequence_length"])
     read = job.call("reading questions", grounder.read, job.inputs)
@@ -64,7 +62,7 @@ class _Grounder:
     def _framer(self) -> Framer:
         import transformers
 
-        from orchestrator.evaluation.framing import Framer
+        from orchestrator.evaluation.encoding import Framer
 
         with downloaded(self.tokenizer.files) as scratch:
             return Framer(transformers.AutoTokenizer.from_pretrained(scratch), self.length)
@@ -76,9 +74,9 @@ class _Grounder:
         return Knowledge.from_bytes(self.knowledge.files[FILE].read())
 
     def read(self, files: list[InputFile], output: Folder) -> dict[str, int]:
+        from orchestrator.data.shards import SAMPLES
         from orchestrator.errors import InputError
         from orchestrator.evaluation.data.dataset import read_dataset
-        from orchestrator.tokenization.encoding import SAMPLES
 
         task = TaskConfig.model_validate({"kind": "multiple_choice", "test": files[0].url})
         try:

@@ -1,15 +1,25 @@
-"""What the `evaluate` stage depends on."""
+"""The `evaluate` stage on the driver: one trial for each model, task and seed, and their scores together."""
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
-from typing import NamedTuple
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
 
 from orchestrator.config.evaluate import EvaluateConfig, TaskConfig
 from orchestrator.config.schema import Config
+from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.pretrained.steps import pretrained_step
-from orchestrator.steps.step import Step
+from orchestrator.steps.job import WORK, Job
+from orchestrator.steps.process import heavy_imports
+from orchestrator.steps.step import Lock, Result, Step, step_url
+from orchestrator.store.filesystem import absolute, first_contact, is_local, retry_for
+from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile, find_files
 
 SCORES, DETAILS = "scores.json", "details.json"
@@ -68,7 +78,7 @@ def evaluate_step(config: Config, model: Step, baseline: Step | None) -> Step:
         kind="evaluate",
         version=1,
         settings={"evaluate.tasks": [trial.argument.title for trial in trials]},
-        build="orchestrator.evaluation.comparison:build",
+        build="orchestrator.evaluation.steps:build_scores",
         needs=trials,
     )
 
@@ -86,7 +96,7 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
             kind=TRIAL_KIND,
             version=2,
             settings=trial.task_in(config).identity(_ANY_TASK) | {"seed": trial.seed},
-            build="orchestrator.evaluation.dispatch:build",
+            build="orchestrator.evaluation.steps:build_trial",
             needs=needs,
             find_inputs=find_inputs,
             argument=trial,
@@ -135,3 +145,197 @@ def _check(task: TaskConfig, key: str) -> None:
     from orchestrator.evaluation.data.dataset import read_dataset
 
     read_dataset(task, key, files_by_key(find_task_files(task, key)))
+
+
+MODEL = "model"
+"""The folder of a trial's result that holds the fine-tuned model."""
+
+_STATUS = f"{WORK}/status.json"
+_PARTS = 1000
+
+
+@dataclass(frozen=True)
+class Order:
+    trial: Trial
+    task: TaskConfig
+    files: dict[str, list[InputFile]]
+    models: dict[str, tuple[Result, str]]
+    """The `model`, and any `teacher` and `augmenter`: a result, and the folder in it."""
+    output: Folder
+
+    def __call__(self) -> tuple[dict[str, Any], dict[str, StoredFile]]:
+        with heavy_imports():
+            from orchestrator.evaluation.trial import run_trial  # On the worker only: it takes seconds.
+
+        return run_trial(self), self.output.written
+
+
+class StatusFile:
+    """How far a trial is. Neither end looks at it often, and neither fails when the store does."""
+
+    def __init__(self, output: Folder) -> None:
+        self._folder, self._due = Folder(output.url, output.fence), 0.0
+        self._latest: tuple[float, str] = (0.0, "")
+
+    def write(self, share: float, detail: str) -> None:
+        if self._is_due():
+            with retry_for(0), suppress(OSError, OrchestratorError):
+                self._folder.write_json(_STATUS, [share, detail])
+
+    def read(self) -> tuple[float, str]:
+        if self._is_due():
+            with retry_for(0), suppress(OSError, OrchestratorError):
+                self._latest = self._folder.read_json(_STATUS) or self._latest
+        return self._latest
+
+    def _is_due(self) -> bool:
+        if time.monotonic() < self._due:
+            return False
+        self._due = time.monotonic() + (2 if is_local(self._folder.url) else 10)
+        return True
+
+
+def build_trial(job: Job) -> dict[str, Any]:
+    trial: Trial = job.step.argument
+    needs = [job.needs[need.name] for need in job.step.needs]
+    places = [(need, f"{MODEL}/" if need.manifest.get("kind") == TRIAL_KIND else "") for need in needs]
+    models, status = dict(zip(("model", "teacher", "augmenter"), places, strict=False)), StatusFile(job.output)
+    order = Order(trial, trial.task_in(job.config), files_by_key(job.inputs), models, job.output)
+
+    def poll() -> None:
+        share, detail = status.read()
+        job.progress.update(int(share * _PARTS), detail)
+
+    job.progress.begin(trial.title, _PARTS)
+    try:
+        summary, files = job.compute.call(order, job.side_by_side, poll)
+    except InputError as error:
+        whose = "" if trial.subject == "model" else f"with the {trial.subject}, "
+        raise InputError(f"{whose}{error}", error.key or trial.key) from None
+    job.output.written.update(files)
+    return summary
+
+
+Entry = dict[str, Any]
+
+
+def build_scores(job: Job) -> dict[str, Any]:
+    results: dict[str, dict[str, list[Result]]] = {"model": {}, "baseline": {}}
+    for step in job.step.needs:
+        trial: Trial = step.argument
+        result = job.needs[step.name]
+        results[trial.subject].setdefault(trial.task, []).append(result)
+        for name, file in result.files.items():
+            if name.startswith("predictions/") and trial.subject == "model":
+                seed = "" if trial.seed is None else f".seed-{trial.seed}"
+                test = name.removeprefix("predictions/").removesuffix(".jsonl")
+                job.output.write(f"predictions/{trial.task}/{test}{seed}.jsonl", file.read())
+    model, baseline = (_of_subject(tasks) if tasks else None for tasks in results.values())
+    assert model
+    details = {
+        "format": DETAILS_FORMAT,
+        "model": model,
+        "baseline": baseline,
+        "difference": baseline and _difference(model, baseline),
+    }
+    means = {
+        task: {name: one["mean"] for name, one in entry["metrics"].items()} for task, entry in model["tasks"].items()
+    }
+    job.output.write_json(SCORES, means)
+    job.output.write_json(DETAILS, details)
+    return details
+
+
+def over_seeds(values: list[float]) -> Entry:
+    """`interval` is Student's 95% interval of the mean. It covers the luck of the seed, not that of the test set."""
+    mean, interval = fmean(values), None
+    if len(values) > 1:
+        from scipy.special import stdtrit
+
+        margin = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
+        interval = [mean - margin, mean + margin]
+    return {"mean": mean, "interval": interval, "values": values}
+
+
+def _of_subject(tasks: dict[str, list[Result]]) -> Entry:
+    entries: dict[str, Entry] = {}
+    for task, results in tasks.items():
+        tests = list(results[0].summary["tests"])
+        best = max(results, key=lambda result: result.summary["dev_score"] or 0)
+        entries[task] = _of_tests(results, tests) | {
+            "kind": best.summary["kind"],
+            "trials": [_in_store(result) for result in results],
+            "best_trial": _in_store(best),
+            "fine_tuned": f"{_in_store(best)}/{MODEL}" if best.files_under(f"{MODEL}/") else None,
+            "checked": best.summary.get("checked"),
+            "constant_trials": sum(all("constant" in one for one in own.summary["tests"].values()) for own in results),
+        }
+        entries |= {f"{task}/{name}": _of_tests(results, [name]) for name in tests if name}
+    # As in GLUE: each task counts once, with the mean of its metrics and of its test sets.
+    scores = [entries[task]["score"] for task in tasks if entries[task]["score"] is not None]
+    return {"average": fmean(scores) if scores else None, "tasks": entries}
+
+
+def _of_tests(results: list[Result], names: list[str]) -> Entry:
+    by_seed = [[result.summary["tests"][name] for name in names] for result in results]
+    shared = [metric for metric in by_seed[0][0]["metrics"] if all(metric in test["metrics"] for test in by_seed[0])]
+    metrics = {
+        metric: over_seeds([fmean(test["metrics"][metric] for test in tests) for tests in by_seed]) for metric in shared
+    }
+    counted = results[0].summary["counted"]
+    return {
+        "score": fmean(metrics[name]["mean"] for name in counted) if counted else None,
+        "counted": counted,
+        "metrics": metrics,
+        **{key: sum(test[key] for test in by_seed[0]) for key in ("examples", "cut")},
+    }
+
+
+def _difference(model: Entry, baseline: Entry) -> Entry:
+    def minus(ours: float | None, theirs: float | None) -> float | None:
+        return None if ours is None or theirs is None else ours - theirs
+
+    tasks = {}
+    for task, ours in model["tasks"].items():
+        theirs = baseline["tasks"][task]
+        shared = [name for name in ours["metrics"] if name in theirs["metrics"]]
+        tasks[task] = {
+            "score": minus(ours["score"], theirs["score"]),
+            "metrics": {name: ours["metrics"][name]["mean"] - theirs["metrics"][name]["mean"] for name in shared},
+        }
+    return {"average": minus(model["average"], baseline["average"]), "tasks": tasks}
+
+
+def _in_store(result: Result) -> str:
+    """Relative, so that a store can be moved."""
+    return "/".join(result.url.split("/")[-2:])
+
+
+@dataclass
+class Models:
+    pretrained: Result | None
+    """The run's export, or the model that it evaluates."""
+    trials: dict[str, Result]
+    """For each task that has a model with a head, the finished trial that did best on its development split."""
+
+
+def find_models(run: str) -> Models:
+    run = absolute(run).rstrip("/")
+    with first_contact(f"{run} cannot be read"):
+        steps = Lock.read(run).steps
+    if not steps:
+        raise InputError(f"{run} is no run: it has no lock.json. A run's address is <store>/runs/<name>")
+
+    def result(name: str) -> Result | None:
+        return Result.open(step_url(run.rsplit("/", 2)[0], steps[name]["kind"], steps[name]["fingerprint"]))
+
+    by_task: dict[str, list[Result]] = {}
+    subject = "export"
+    for name, record in steps.items():
+        if record["kind"] == TRIAL_KIND and name.split(".")[1] == "model":
+            subject = next(other for other in steps if steps[other]["fingerprint"] == record["needs"][0])
+            found = result(name)
+            if found and "setup" in found.summary and (not found.summary["training"] or found.files_under(MODEL)):
+                by_task.setdefault(name.split(".")[2], []).append(found)
+    best = {task: max(found, key=lambda one: one.summary["dev_score"] or 0) for task, found in by_task.items()}
+    return Models(result(subject) if subject in steps else None, best)

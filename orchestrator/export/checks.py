@@ -8,12 +8,11 @@ from typing import Any
 import psutil
 import torch
 
-from orchestrator.checkpoints.model_folder import EXPORTED, exported_shapes
-from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
+from orchestrator.checkpoints.reader import EXPORTED, WEIGHTS, Checkpoint, exported_shapes
 from orchestrator.errors import OrchestratorError
+from orchestrator.store.cache import FLOAT_BYTES, read_header, view_tensors
 from orchestrator.store.folder import StoredFile, checksum
 from orchestrator.store.inputs import open_input
-from orchestrator.store.tensors import FLOAT_BYTES, read_header, view_tensors
 
 MOST_PARAMETERS_TO_LOAD = 1_000_000_000
 # The export runs in fp32. This is how far from it the engine's own precision may be; fp32 allows for TF32.

@@ -12,6 +12,6 @@ def export_step(train: Step, tokens: Step) -> Step:
         kind="export",
         version=2,
         settings={},
-        build="orchestrator.export.exporting:build",
+        build="orchestrator.export.build:build",
         needs=(train, tokens),
     )

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 from orchestrator.knowledge.mentions import Mentions
 from orchestrator.knowledge.paths import PathFinder
-from orchestrator.steps.result import check_format
+from orchestrator.steps.step import check_format
 
 FILE = "knowledge.tensors"
 """It is in safetensors' format. Under that suffix, it would be taken for weights."""

@@ -20,11 +20,11 @@ from orchestrator.knowledge.mentions import LONGEST_NAME, Mentions, hash_of
 from orchestrator.knowledge.reading import count_anchors, read_aliases
 from orchestrator.knowledge.steps import inputs_of
 from orchestrator.steps.job import WORK, Job
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result
+from orchestrator.store.cache import view_tensors
 from orchestrator.store.folder import Folder, StoredFile
-from orchestrator.store.tensors import view_tensors
-from orchestrator.tokenization.cutting import open_cutter
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.encoder import open_cutter
+from orchestrator.tokenization.text import Vocabulary
 
 _NAMES_AT_ONCE = 10_000
 

@@ -7,11 +7,10 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from orchestrator.corpus.inputs import Input
-from orchestrator.corpus.reading import opened, read_text
-from orchestrator.sources.delimited import find_layout, read_rows
-from orchestrator.sources.formats import FORMATS, Options, open_content, records_of
-from orchestrator.sources.records import Damage, Drop
+from orchestrator.corpus.inputs import Input, opened, read_text
+from orchestrator.corpus.sources.formats import FORMATS, Options, open_content, records_of
+from orchestrator.corpus.sources.records import Damage, Drop
+from orchestrator.corpus.sources.tables import find_layout, read_rows
 
 _LINK = re.compile(r"\[\[([^\[\]|#:]+)(?:#[^\[\]|]*)?\|([^\[\]|]+)\]\]")
 _LINE_END = re.compile(r"\r\n?|\n")

@@ -8,7 +8,7 @@ from functools import partial
 from orchestrator.config.knowledge import KnowledgeConfig
 from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import Input
-from orchestrator.sources.choosing import choose_files
+from orchestrator.corpus.sources.choosing import choose_files
 from orchestrator.steps.step import Step
 from orchestrator.store.inputs import InputFile, find_files
 

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.compute.cluster import OBJECT_STORE_BYTES, SUPPORTED_RAY
 from orchestrator.errors import OrchestratorError
-from orchestrator.steps.releases import release_of
+from orchestrator.steps.process import release_of
+from orchestrator.store.filesystem import first_contact
 from orchestrator.store.folder import Folder
-from orchestrator.store.reach import Probe, marked
-from orchestrator.store.retries import first_contact
+from orchestrator.store.reachability import Probe, marked
 
 if TYPE_CHECKING:
     from orchestrator.compute.ray_compute import RayCompute

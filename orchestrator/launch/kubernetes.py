@@ -12,12 +12,10 @@ from typing import Any
 
 import yaml
 
-from orchestrator.config.cluster_kubernetes import KubernetesProfile
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.launch.launcher import Handle, JobState, RefusedError, call
-from orchestrator.launch.manifest import ray_job
-from orchestrator.launch.manifest_checks import check_manifest
-from orchestrator.launch.order import Order
+from orchestrator.launch.kubernetes_manifest import check_manifest, ray_job
+from orchestrator.launch.kubernetes_profile import KubernetesProfile
+from orchestrator.launch.launcher import Handle, JobSpec, JobState, RefusedError, call
 from orchestrator.store.filesystem import is_local
 
 _RESOURCE = "rayjobs.ray.io"
@@ -39,13 +37,13 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-def render(profile: KubernetesProfile, order: Order, stages: Collection[str]) -> str:
+def render(profile: KubernetesProfile, order: JobSpec, stages: Collection[str]) -> str:
     manifest = json.loads(json.dumps(ray_job(profile, order, stages)))
     check_manifest(manifest)
     return yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, width=1 << 30)
 
 
-def start(profile: KubernetesProfile, order: Order, stages: Collection[str]) -> Handle:
+def start(profile: KubernetesProfile, order: JobSpec, stages: Collection[str]) -> Handle:
     if is_local(order.address) and not any(order.address.startswith(f"{v.path.rstrip('/')}/") for v in profile.volumes):
         remedy = "Set `store` to a bucket, or mount the folder through the profile's `volumes`"
         raise InputError(f"{order.address} is in a folder that only this machine can see, and no pod. {remedy}")

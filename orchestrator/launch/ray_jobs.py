@@ -13,15 +13,14 @@ from pathlib import Path
 import yaml
 
 import orchestrator
-from orchestrator.config.cluster import RayProfile
 from orchestrator.config.loading import shipped_folder
-from orchestrator.launch.launcher import Handle, JobState
-from orchestrator.launch.order import COMMAND, Order
+from orchestrator.launch.launcher import COMMAND, Handle, JobSpec, JobState
+from orchestrator.launch.profiles import RayProfile
 
 _ORDER_FILE = "job.json"
 
 
-def render(profile: RayProfile, order: Order, stages: Collection[str]) -> str:
+def render(profile: RayProfile, order: JobSpec, stages: Collection[str]) -> str:
     request = {
         "address": profile.address,
         "submission_id": order.job_name,
@@ -32,7 +31,7 @@ def render(profile: RayProfile, order: Order, stages: Collection[str]) -> str:
     return yaml.safe_dump(json.loads(json.dumps(request)), sort_keys=False)
 
 
-def start(profile: RayProfile, order: Order, stages: Collection[str]) -> Handle:
+def start(profile: RayProfile, order: JobSpec, stages: Collection[str]) -> Handle:
     from orchestrator.compute.jobs_api import JobsApi
 
     api = JobsApi(profile.address)
@@ -69,5 +68,5 @@ def _command(profile: RayProfile) -> str:
     return shlex.join([profile.python, *COMMAND, _ORDER_FILE])
 
 
-def _text(profile: RayProfile, order: Order) -> str:
+def _text(profile: RayProfile, order: JobSpec) -> str:
     return replace(order, retries=profile.retries, gpus=profile.gpus).to_json()

@@ -7,14 +7,13 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from orchestrator.config.cluster_slurm import SlurmProfile
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.launch.launcher import CPU_STAGES, Handle, JobState, RefusedError, call
-from orchestrator.launch.order import Order
+from orchestrator.launch.launcher import CPU_STAGES, Handle, JobSpec, JobState, RefusedError, call
+from orchestrator.launch.slurm_profile import SlurmProfile
 from orchestrator.launch.slurm_script import batch_script
 
 
-def scripts(profile: SlurmProfile, order: Order, stages: Collection[str]) -> list[str]:
+def scripts(profile: SlurmProfile, order: JobSpec, stages: Collection[str]) -> list[str]:
     early = [stage for stage in CPU_STAGES if stage in stages]
     if profile.cpu and profile.gpu and early and len(early) < len(stages):
         first = replace(order, until=early[-1], last=False)
@@ -24,13 +23,13 @@ def scripts(profile: SlurmProfile, order: Order, stages: Collection[str]) -> lis
     return [batch_script(profile, allocation, order)]
 
 
-def render(profile: SlurmProfile, order: Order, stages: Collection[str]) -> str:
+def render(profile: SlurmProfile, order: JobSpec, stages: Collection[str]) -> str:
     return "\n# ---- A second job, submitted with --dependency=afterok on the one above ----\n".join(
         scripts(profile, order, stages)
     )
 
 
-def start(profile: SlurmProfile, order: Order, stages: Collection[str]) -> Handle:
+def start(profile: SlurmProfile, order: JobSpec, stages: Collection[str]) -> Handle:
     texts, cluster = scripts(profile, order, stages), _cluster_name()
     ids: list[str] = []
     try:

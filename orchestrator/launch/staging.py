@@ -8,16 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, cast
 
-from orchestrator.config.cluster import BaseProfile
 from orchestrator.config.schema import Config
 from orchestrator.config.section import Place
 from orchestrator.errors import InputError
+from orchestrator.launch.profiles import BaseProfile
 from orchestrator.pipeline.graph import steps_of
 from orchestrator.pipeline.running import build_alone
-from orchestrator.pretrained.hub import KIND as PRETRAINED
-from orchestrator.steps.job import Compute
-from orchestrator.steps.progress import Progress
-from orchestrator.store import uploads
+from orchestrator.pretrained.locating import KIND as PRETRAINED
+from orchestrator.steps.job import Compute, Progress
+from orchestrator.store import inputs
 from orchestrator.store.filesystem import is_local, redacted
 from orchestrator.store.inputs import InputFile, find_files, local_size, open_input
 
@@ -82,8 +81,8 @@ def _upload(place: str, files: list[InputFile], store: str, progress: Progress) 
     while not all(file.url.startswith(f"{root}/") for file in files):
         root = root.rpartition("/")[0]
     by_name = {file.url[len(root) + 1 :]: file for file in files}
-    folder, manifest = uploads.describe(store, {name: (file.size, file.digest) for name, file in by_name.items()})
-    target = folder / uploads.FILES
+    folder, manifest = inputs.describe(store, {name: (file.size, file.digest) for name, file in by_name.items()})
+    target = folder / inputs.FILES
 
     def copy(name: str) -> None:
         file = by_name[name]
@@ -92,11 +91,11 @@ def _upload(place: str, files: list[InputFile], store: str, progress: Progress) 
         if is_local(file.url) and target.written[name].checksum != file.digest and not file.is_unchanged():
             raise InputError(f"{file.url} changed while it was being uploaded; submit again once it is complete")
 
-    if not folder.exists(uploads.MANIFEST):
+    if not folder.exists(inputs.MANIFEST):
         progress.note(f"uploading {place}")
         with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
             list(pool.map(copy, by_name))
-        folder.write_json(uploads.MANIFEST, manifest)
+        folder.write_json(inputs.MANIFEST, manifest)
     return target.url_of(next(iter(by_name))) if len(files) == 1 and root != place.rstrip("/") else target.url
 
 

@@ -1,4 +1,4 @@
-"""From the `model` section to a transformers config and a model."""
+"""From the `model` section to a transformers config, a model and its initial weights."""
 
 from __future__ import annotations
 
@@ -9,15 +9,49 @@ from typing import Any
 
 import torch
 import transformers
+import xxhash
+from torch import nn
+from transformers import Conv1D, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from orchestrator.config.model import ModelConfig
-from orchestrator.config.section import did_you_mean
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, did_you_mean
 from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.models.architectures.base import SIZES, Architecture, Keys, Shape
 from orchestrator.models.own import class_named
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
+
+
+class InitialWeights:
+    """A tensor depends on the seed and its name alone: every rank and every ZeRO stage draws the same one."""
+
+    def __init__(self, learner: Any, seed: int) -> None:
+        """`learner` is a skeleton. What it holds beside its `.model` starts as that model's layers do."""
+        self._learner, self._seed = learner, seed
+
+    def __call__(self, name: str) -> torch.Tensor:
+        path, _, attribute = name.rpartition(".")
+        steps = path.split(".")
+        holders = [self._learner.get_submodule(".".join(steps[: depth + 1])) for depth in range(len(steps))]
+        owner = next((holder for holder in holders if isinstance(holder, PreTrainedModel)), self._learner.model)
+        module = holders[-1]
+        placeholder = module.get_parameter(attribute)
+        weight = nn.Parameter(torch.full(placeholder.shape, torch.nan, dtype=torch.float32, device="cpu"))
+        setattr(module, attribute, weight)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(
+                xxhash.xxh3_64_intdigest(name.removeprefix("model.").encode(), self._seed)
+            )
+            # Outer modules overrule inner ones, as GPT-2 does to scale its residual layers.
+            for holder in reversed(holders):
+                owner._init_weights(holder)
+            # GPT-1 and the Reformer leave these to their constructors.
+            if weight.isnan().any() and (attribute == "bias" or isinstance(module, Conv1D)):
+                nn.init.normal_(weight, std=0 if attribute == "bias" else owner.config.initializer_range)
+        setattr(module, attribute, placeholder)
+        assert not weight.isnan().any(), f"transformers does not initialise {name}"
+        return weight.detach()
+
 
 BUILDING = threading.RLock()
 """transformers swaps torch's initialisers for the whole process while it builds a model. Two threads that overlap, as

@@ -1,15 +1,99 @@
-"""Loads an export."""
+"""Loads an export, or a pretrained model in the store one tensor at a time."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
+import torch
 import transformers
 
-from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.errors import DamagedError, InputError, OrchestratorError
 from orchestrator.models.own import class_named
-from orchestrator.steps.recorded import recorded_files
+from orchestrator.steps.step import recorded_files
+from orchestrator.store.cache import Entry, read_header
+from orchestrator.store.folder import StoredFile, downloaded
+from orchestrator.store.inputs import open_input
+
+_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+# The first BERTs came from TensorFlow, and their files keep its names.
+_OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+_OPTIONAL = (".pooler.", ".aggregators.")
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    key: str
+    """The setting that names it."""
+    config: Mapping[str, Any]
+    files: Mapping[str, StoredFile] = field(default_factory=dict)
+    """`plan` has none, and needs none."""
+
+    def has(self, name: str) -> bool:
+        return name in self._entries
+
+    def tensor(self, names: list[str], shape: torch.Size) -> torch.Tensor | None:
+        """The first of `names` that the model has, in fp32."""
+        name = next(filter(self.has, names), None)
+        if name is None:
+            return None
+        file, (dtype, found, start, stop) = self._entries[name]
+        if found != list(shape):
+            raise InputError(f"its {name} has the shape {found}, and training needs {list(shape)}", self.key)
+        if dtype not in _TYPES:
+            raise InputError(f"its {name} is quantised to {dtype}, and cannot be trained", self.key)
+        with open_input(file.url, patiently=True) as stream:
+            stream.seek(start)
+            content = bytearray(stream.read(stop - start))
+        if len(content) != stop - start:
+            raise DamagedError(f"{file.url} ends in the middle of {name}")
+        return torch.frombuffer(content, dtype=_TYPES[dtype]).view(shape).float()
+
+    def load(self, auto_class: str, **options: Any) -> tuple[Any, list[str]]:
+        """The whole model, and the names of the weights that its files lack."""
+        with downloaded(self.files) as scratch:
+            load = getattr(transformers, auto_class).from_pretrained
+            model, report = load(scratch, output_loading_info=True, **options)
+        return model, sorted(report["missing_keys"])
+
+    @cached_property
+    def _entries(self) -> dict[str, tuple[StoredFile, Entry]]:
+        entries = {}
+        for file in (file for name, file in self.files.items() if name.endswith(".safetensors")):
+            file.verify()  # Its tensors have no checksums of their own.
+            with open_input(file.url, patiently=True) as stream:
+                header = read_header(stream)
+            for name, entry in header.items():
+                for old, new in _OLD_NAMES.items():
+                    name = name.replace(old, new)
+                entries[name] = (file, entry)
+        return entries
+
+
+class ContinuedWeights:
+    """A stored model's tensors by the names of `model`, which is a skeleton."""
+
+    def __init__(self, stored: StoredModel, model: Any) -> None:
+        self._stored, self._model, self._prefix = stored, model, f"{model.base_model_prefix}."
+        # A tied tensor is stored under any one of its names, and a model saved without a head has no prefix.
+        self._names: dict[int, list[str]] = {}
+        for name, weight in model.named_parameters(remove_duplicate=False):
+            self._names.setdefault(id(weight), []).extend((name, name.removeprefix(self._prefix)))
+
+    def __call__(self, name: str) -> torch.Tensor | None:
+        weight = self._model.get_parameter(name)
+        return self._stored.tensor(self._names[id(weight)], weight.shape)
+
+    def missing(self) -> list[str]:
+        """The weights that the stored model lacks. Only heads and what we add may be among them."""
+        missing = [names[0] for names in self._names.values() if not any(map(self._stored.has, names))]
+        for name in missing:
+            if name.startswith(self._prefix) and not any(part in name for part in _OPTIONAL):
+                raise InputError(f"has no {name}, which the model in its config.json needs", self._stored.key)
+        return missing
 
 
 def load_export(folder: str) -> Any:

@@ -15,24 +15,23 @@ from orchestrator.config.compatibility import OBJECTIVES_OF
 from orchestrator.config.objective import LOSS_WEIGHTS
 from orchestrator.config.schema import Config
 from orchestrator.config.training import TrainConfig
+from orchestrator.data.packing import Cut, PackedSequences, Rows
+from orchestrator.data.shards import Part
 from orchestrator.errors import InputError
 from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.models.building import (
+    InitialWeights,
     architecture_name,
     count_parameters,
     empty_model,
     matrix_weights,
     transformers_config,
 )
-from orchestrator.models.initial import InitialWeights
-from orchestrator.models.losses import summed_cross_entropy
-from orchestrator.models.predictor import Predictor
-from orchestrator.models.stored import ContinuedWeights, StoredModel
-from orchestrator.objectives.packing import Cut, PackedSequences, Rows
-from orchestrator.steps.result import Result
+from orchestrator.models.forward import Predictor, summed_cross_entropy
+from orchestrator.models.loading import ContinuedWeights, StoredModel
+from orchestrator.steps.step import Result
 from orchestrator.store.cache import FileCache
-from orchestrator.tokenization.shards import Part
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
 
 Batch = dict[str, np.ndarray]
 Models = Mapping[str, StoredModel]
@@ -103,7 +102,7 @@ class Objective(ABC):
         """What each term's sum is divided by, once it is added up over all ranks and passes."""
         return {"tokens": len(batch["labels"])}
 
-    def weights_met(self, learner: Any) -> float:
+    def active_weights(self, learner: Any) -> float:
         """The weights that a token is multiplied with in training. A pass with no gradient counts as a third."""
         model, layers = learner.model, self.model_config.num_hidden_layers
         met = matrix_weights(model.base_model)
@@ -115,7 +114,7 @@ class Objective(ABC):
         head = model.get_input_embeddings().embedding_dim * model.config.vocab_size
         return met - (1 - self.predicted_share) * after_attention + self.predicted_share * head
 
-    def yardstick(self) -> Objective:
+    def reference_objective(self) -> Objective:
         """An objective whose validation batches suit this one's learner, and are the same under any settings."""
         return self
 

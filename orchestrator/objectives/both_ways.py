@@ -11,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data.packing import Rows
 from orchestrator.errors import InputError
 from orchestrator.models.building import matrix_weights
-from orchestrator.models.losses import summed_cross_entropy
+from orchestrator.models.forward import summed_cross_entropy
 from orchestrator.models.own.spelling import Speller
 from orchestrator.objectives.base import Batch
-from orchestrator.objectives.masked import MaskedTokens
-from orchestrator.objectives.packing import Rows
+from orchestrator.objectives.masked_lm import MaskedLM
 
 
-class BothWays(MaskedTokens):
+class BothWays(MaskedLM):
     """Any word can be read. Those that can be predicted are the vocabulary's whole words, and the rest are [UNK]."""
 
     predicted_share = 1.0
@@ -45,12 +45,12 @@ class BothWays(MaskedTokens):
     def learner(self, model: Any) -> nn.Module:
         return BothWaysLoss(model)
 
-    def weights_met(self, learner: Any) -> float:
+    def active_weights(self, learner: Any) -> float:
         """As if each piece were a word."""
         convolutions = matrix_weights(learner.model.reader.convolutions) * (self.model_config.word_width - 1)
         return matrix_weights(learner) + convolutions + learner.softmax.weight.numel()
 
-    def yardstick(self) -> BothWays:
+    def reference_objective(self) -> BothWays:
         return self
 
     def batch(self, rows: Rows, validation: bool = False) -> Batch:

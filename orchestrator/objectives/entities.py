@@ -10,19 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data.packing import Rows
+from orchestrator.data.sampling import mix
 from orchestrator.models.architectures.base import Architecture
 from orchestrator.objectives.base import Batch
 from orchestrator.objectives.knowing import KnowingObjective
-from orchestrator.objectives.masked import MaskedTokens
-from orchestrator.objectives.packing import Rows
-from orchestrator.objectives.randomness import mix
-from orchestrator.objectives.sentence_loss import SentenceLoss
+from orchestrator.objectives.masked_lm import MaskedLM, SentenceLoss
 
 _REPLACED_SHARE, _HIDDEN_SHARE = 0.05, 0.15
 _FATE, _REPLACEMENT = 200, 201  # Apart from the numbers that masking and pairs take from the same keys.
 
 
-class Entities(KnowingObjective, MaskedTokens):
+class Entities(KnowingObjective, MaskedLM):
     model_class = "EntityBertForPreTraining"
 
     def learner(self, model: Any) -> nn.Module:

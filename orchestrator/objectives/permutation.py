@@ -14,18 +14,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data.packing import Cut, Rows
+from orchestrator.data.sampling import mix
 from orchestrator.models.building import matrix_weights
-from orchestrator.models.losses import summed_cross_entropy
+from orchestrator.models.forward import summed_cross_entropy
 from orchestrator.objectives.base import Batch
-from orchestrator.objectives.masked import MaskedTokens
-from orchestrator.objectives.packing import Cut, Rows
-from orchestrator.objectives.randomness import mix
+from orchestrator.objectives.masked_lm import MaskedLM
 
 _ORDER = 200  # Apart from the numbers that masking takes from the same keys.
 _CONTEXT, _PADDING = 0, 1 << 40
 
 
-class Permutation(MaskedTokens):
+class Permutation(MaskedLM):
     def cut(self, sequence_length: int) -> Cut:
         memory = round(self.settings.memory_share * sequence_length)
         return Cut(memory + sequence_length - 2, overlap=memory)
@@ -33,11 +33,11 @@ class Permutation(MaskedTokens):
     def learner(self, model: Any) -> nn.Module:
         return TwoStreamLoss(model)
 
-    def weights_met(self, learner: Any) -> float:
+    def active_weights(self, learner: Any) -> float:
         further_passes = self.predicted_share + self.settings.memory_share / 3
-        return super().weights_met(learner) + further_passes * matrix_weights(learner.model.base_model)
+        return super().active_weights(learner) + further_passes * matrix_weights(learner.model.base_model)
 
-    def yardstick(self) -> Permutation:
+    def reference_objective(self) -> Permutation:
         return self
 
     def batch(self, rows: Rows, validation: bool = False) -> Batch:

@@ -9,14 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from orchestrator.data.packing import Cut, PackedSequences
+from orchestrator.data.sampling import Examples
+from orchestrator.data.shards import Part
 from orchestrator.models.building import matrix_weights
 from orchestrator.objectives.base import Batch
 from orchestrator.objectives.knowing import KnowingObjective
-from orchestrator.objectives.order import Examples
-from orchestrator.objectives.packing import Cut, PackedSequences
-from orchestrator.store.cache import FileCache
-from orchestrator.store.tensors import view_tensors
-from orchestrator.tokenization.shards import Part
+from orchestrator.store.cache import FileCache, view_tensors
 
 
 class Questions(NamedTuple):
@@ -62,7 +61,7 @@ class Reasoning(KnowingObjective):
     def learner(self, model: Any) -> nn.Module:
         return ChoiceLoss(self.knowing(model))
 
-    def weights_met(self, learner: Any) -> float:
+    def active_weights(self, learner: Any) -> float:
         """The encoder's, for one option."""
         return matrix_weights(learner.model.bert)
 

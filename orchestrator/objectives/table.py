@@ -7,20 +7,19 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.objectives.base import Models, Needs, Objective, architecture_of
 from orchestrator.objectives.both_ways import BothWays
-from orchestrator.objectives.causal import NextToken
-from orchestrator.objectives.distillation import Distillation
+from orchestrator.objectives.causal_lm import CausalLM
+from orchestrator.objectives.distillation import Distillation, LayerDistillation
 from orchestrator.objectives.entities import Entities
-from orchestrator.objectives.layers import LayerDistillation
-from orchestrator.objectives.masked import MaskedTokens
+from orchestrator.objectives.masked_lm import MaskedLM
 from orchestrator.objectives.permutation import Permutation
 from orchestrator.objectives.reasoning import Reasoning
-from orchestrator.objectives.replaced import ReplacedTokens
-from orchestrator.objectives.spans import SpanCorruption
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.objectives.replaced_tokens import ReplacedTokens
+from orchestrator.objectives.span_corruption import SpanCorruption
+from orchestrator.tokenization.text import Vocabulary
 
 OBJECTIVES: dict[str, type[Objective]] = {
-    "mlm": MaskedTokens,
-    "clm": NextToken,
+    "mlm": MaskedLM,
+    "clm": CausalLM,
     "replaced_tokens": ReplacedTokens,
     "distillation": Distillation,
     "layer_distillation": LayerDistillation,

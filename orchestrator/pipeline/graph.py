@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import Config, models_named
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.evaluation.questions import questions_step
 from orchestrator.evaluation.steps import evaluate_step
 from orchestrator.export.steps import export_step
 from orchestrator.knowledge.steps import knowledge_step
 from orchestrator.pretrained.steps import pretrained_step
-from orchestrator.report.steps import report_step
+from orchestrator.report.build import report_step
 from orchestrator.steps.step import Step
 from orchestrator.tokenization.steps import tokenizer_step, tokens_step
-from orchestrator.training.steps import models_named, train_step
+from orchestrator.training.steps import train_step
 
 
 def steps_of(config: Config, until: str | None = None) -> list[Step]:

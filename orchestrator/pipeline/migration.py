@@ -13,12 +13,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from orchestrator.config.filters import Filter
 from orchestrator.config.schema import Config
+from orchestrator.corpus.sources.kinds import kind_of
+from orchestrator.corpus.sources.kinds.path import Path
+from orchestrator.pipeline.fingerprints import Record, inputs_of
 from orchestrator.pipeline.graph import steps_of
-from orchestrator.pipeline.identity import Record, inputs_of
-from orchestrator.sources.kinds import kind_of
-from orchestrator.sources.kinds.path import Path
-from orchestrator.steps.lock import Lock
-from orchestrator.steps.step import Step
+from orchestrator.steps.step import Lock, Step
 from orchestrator.store.inputs import InputFile
 
 _FILTERS_SINCE_VERSION_1: list[tuple[list[object], list[object]]] = [

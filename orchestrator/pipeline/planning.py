@@ -7,22 +7,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from orchestrator.checkpoints.catalog import list_steps
+from orchestrator.config.compatibility import missing_files
 from orchestrator.config.schema import Config
-from orchestrator.config.section import did_you_mean
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, OrchestratorError, did_you_mean
+from orchestrator.pipeline.fingerprints import Record, differences, inputs_of, record_of
 from orchestrator.pipeline.graph import steps_of
-from orchestrator.pipeline.identity import Record, differences, inputs_of, record_of
 from orchestrator.pipeline.migration import Migration
-from orchestrator.steps.lock import Lock, step_url
-from orchestrator.steps.result import Result
-from orchestrator.steps.step import STAGES, Step
-from orchestrator.store.filesystem import redacted, without_secrets
+from orchestrator.steps.step import STAGES, Lock, Result, Step, step_url
+from orchestrator.store.filesystem import first_contact, redacted, retry_for, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile
-from orchestrator.store.retries import first_contact
 
 
 @dataclass
@@ -233,3 +230,55 @@ def _adopt(step: Step, url: str) -> Planned:
         raise InputError(f"{url} holds no finished {step.kind} stage; `run --json` prints its url", f"{step.name}.from")
     keys = ("kind", "fingerprint", "version", "settings", "needs", "inputs")
     return Planned(step, {key: result.manifest[key] for key in keys}, result.url, result)
+
+
+def remarks_on(plan: Plan) -> Iterator[str]:
+    if plan.kept:
+        stages = ", ".join(plan.kept)
+        yield f"kept as an earlier release built them: {stages}. --restart builds them, and what follows, anew"
+    pinned = (planned for planned in plan.steps.values() if planned.from_lock and planned.step.stage == "corpus")
+    if plan.missing and (change := next(filter(None, map(_change_in, pinned)), None)):
+        yield f"{change}. This unfinished run goes on with the text that it began with; --restart takes today's"
+
+
+def _change_in(planned: Planned) -> str | None:
+    try:
+        with retry_for(0):
+            found = planned.step.find_inputs()
+    except OrchestratorError as error:
+        return str(error)
+    recorded, urls = {file.digest for file in planned.inputs}, {file.url for file in found}
+    changed = [f"{file.url} is new or has changed" for file in found if file.digest not in recorded]
+    if planned.record["version"] == planned.step.version and len(found) < len(planned.inputs):
+        changed += [f"{file.url} is gone" for file in planned.inputs if file.url not in urls]
+    return changed[0] if changed else None
+
+
+def forecast(config: Config, until: str | None = None) -> dict[str, Any]:
+    plan = make_plan(config, until)
+    stages = {
+        stage: {"cached": planned.result is not None, "url": planned.url, "reason": _reason(plan, stage)}
+        for stage, planned in plan.stages.items()
+    }
+    result: dict[str, Any] = {"run": config.run_url, "parameters": None, "stages": stages, "warnings": []}
+    lacking = [f"{key} {message}" for key, message, _ in missing_files(config)]
+    with blaming(config):
+        for planned in () if lacking else plan.missing:
+            planned.step.check()
+        if config.train or "model" in config.model_fields_set:
+            from orchestrator.training.estimates import size_up
+
+            finished = {name: planned.result for name, planned in plan.steps.items()}
+            result |= size_up(config, finished)
+    result["warnings"] += [*lacking, *remarks_on(plan), *(note for one in plan.missing for note in one.step.notes)]
+    if warning := plan.abandoned_work():
+        result["warnings"].append(warning)
+    return result
+
+
+def _reason(plan: Plan, stage: str) -> str | None:
+    if plan.steps[stage].result:
+        return None
+    if stage == "train" and (step := plan.unfinished_training(plan.lock(unfinished=True))):
+        return f"it resumes from step {step}"
+    return "; ".join(plan.causes(stage)) or "it is not in the store yet"

@@ -1,31 +1,134 @@
-"""Builds the missing steps of a plan."""
+"""Builds the missing steps of a plan, each under a lease."""
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from datetime import UTC, datetime
+from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 from orchestrator.config.compatibility import require_files
 from orchestrator.config.schema import Config
-from orchestrator.errors import DamagedError, InputError
-from orchestrator.pipeline.building import build_step
-from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone
-from orchestrator.pipeline.preflight import check_cluster
-from orchestrator.pipeline.remarks import remarks_on
-from orchestrator.pipeline.repair import find_damage, withdraw
-from orchestrator.pipeline.waves import build_side_by_side, waves
-from orchestrator.steps.job import Compute
-from orchestrator.steps.lock import Lock
-from orchestrator.steps.progress import Progress
-from orchestrator.steps.result import Result
-from orchestrator.steps.step import Step
-from orchestrator.steps.stopping import interruptible
+from orchestrator.errors import DamagedError, InputError, StoppedError
+from orchestrator.pipeline.checks import check_cluster, find_damage, withdraw
+from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone, remarks_on
+from orchestrator.steps.job import WORK, Compute, Job, Progress
+from orchestrator.steps.process import interruptible, release_of, uninterruptible
+from orchestrator.steps.step import MANIFEST, MANIFEST_FORMAT, Lock, Result, Step, describe_files, step_url
 from orchestrator.store import lease
+from orchestrator.store.filesystem import first_contact
 from orchestrator.store.folder import Folder
-from orchestrator.store.retries import first_contact
+
+_LIBRARIES = ("pretrain-orchestrator", "ray", "torch", "deepspeed", "transformers", "sentencepiece", "trafilatura")
+
+
+def build_step(
+    config: Config,
+    planned: Planned,
+    needs: dict[str, Result],
+    compute: Compute,
+    progress: Progress,
+    side_by_side: int = 1,
+) -> tuple[Result, bool]:
+    """The result, and whether it was built here. Another driver may have been first."""
+    step = planned.step
+    say_once = cache(lambda holder: progress.note(f"{step.stage}: waiting for {holder}, which is building it too"))
+
+    def wait(holder: str) -> None:
+        say_once(holder)
+        if step.side_by_side:
+            progress.update(0)  # No signal reaches this thread, so this is where it learns of a stop.
+
+    leases = Folder(step_url(f"{config.store.rstrip('/')}/leases", step.kind, planned.fingerprint))
+    with lease.hold(leases, wait) as fence:
+        if finished := Result.open(planned.url):
+            return finished, False
+        output = Folder(planned.url, fence)
+        output.abort_uploads()
+        job = Job(config, step, output, needs, planned.inputs, compute, progress, side_by_side=side_by_side)
+        summary = resolve_name(step.build)(job)
+        files = {name: file for name, file in output.written.items() if not name.startswith(f"{WORK}/")}
+        manifest = {
+            "format": MANIFEST_FORMAT,
+            **planned.record,
+            "finished": datetime.now(UTC).isoformat(timespec="seconds"),
+            "libraries": {name: release_of(name) for name in _LIBRARIES},
+            "summary": summary,
+            "files": describe_files(files),
+        }
+        output.write_json(MANIFEST, manifest, exclusive=True)
+        output.remove(WORK)
+    return Result(planned.url, output.read_json(MANIFEST)), True
+
+
+_SECONDS_BETWEEN_UPDATES = 0.5
+
+
+def waves(missing: list[Planned]) -> Iterator[list[Planned]]:
+    """One step at a time, in order, except that those marked `side_by_side` wait until they can all go together."""
+    while missing:
+        unbuilt = {planned.step.name for planned in missing}
+        ready = [planned for planned in missing if unbuilt.isdisjoint(need.name for need in planned.step.needs)]
+        wave = [planned for planned in ready if not planned.step.side_by_side][:1] or ready
+        yield wave
+        missing = [planned for planned in missing if all(planned is not built for built in wave)]
+
+
+class _Lane(Progress):
+    """What one step of a wave has to tell."""
+
+    def __init__(self, progress: Progress, stopping: threading.Event) -> None:
+        self._progress, self._stopping = progress, stopping
+        self._total, self.share, self.title, self.detail = 1, 0.0, "", ""
+
+    def begin(self, title: str, total: int | None = None, unit: str = "", done: int = 0) -> None:
+        self._total, self.title = total or 1, title
+
+    def update(self, done: int, detail: str = "") -> None:
+        if self._stopping.is_set():
+            raise StoppedError("stopped")
+        self.share, self.detail = done / self._total, detail
+
+    def note(self, message: str) -> None:
+        self._progress.note(message)
+
+
+def build_side_by_side(
+    wave: list[Planned], build: Callable[[Planned, Progress], None], width: int, progress: Progress
+) -> None:
+    """After a failure no more steps start, and those under way are finished, so that their work is kept."""
+    stopping, failures = threading.Event(), list[BaseException]()
+    lanes = [_Lane(progress, stopping) for _ in wave]
+
+    def attempt(planned: Planned, lane: _Lane) -> None:
+        try:
+            if not failures and not stopping.is_set():
+                build(planned, lane)
+        except BaseException as error:
+            if not failures and not stopping.is_set() and width > 1:
+                progress.note(f"{planned.step.name} failed. The steps that are under way are finished first")
+            failures.append(error)
+        lane.share, lane.title = 1, ""
+
+    progress.begin(f"{wave[0].step.stage}: {len(wave)} to run, {width} at a time", 100)
+    threads = ThreadPoolExecutor(width, thread_name_prefix="step")
+    try:
+        futures = [threads.submit(attempt, planned, lane) for planned, lane in zip(wave, lanes, strict=True)]
+        while wait(futures, _SECONDS_BETWEEN_UPDATES).not_done:
+            details = [f"{lane.title} {lane.detail}".strip() for lane in lanes if lane.title]
+            progress.update(int(100 * sum(lane.share for lane in lanes) / len(lanes)), "; ".join(details[:3]))
+    finally:
+        stopping.set()
+        with uninterruptible():  # A thread that outlived the cluster would make Ray start another.
+            threads.shutdown()
+    if failures:
+        raise failures[0]
 
 
 def _ray_cluster() -> AbstractContextManager[Compute]:

@@ -1,4 +1,4 @@
-"""What a step's `build` function is given, and how it spreads resumable work over the cluster."""
+"""What a step's `build` function is given: its inputs, progress, and resumable work on the cluster."""
 
 from __future__ import annotations
 
@@ -9,14 +9,29 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from orchestrator.errors import DamagedError, OrchestratorError
-from orchestrator.steps.progress import Progress
-from orchestrator.steps.result import Result, describe_files, locate_files
-from orchestrator.steps.step import Step
+from orchestrator.steps.step import Result, Step, describe_files, locate_files
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
+
+
+class Progress:
+    """Ignores everything. The terminal overrides these methods."""
+
+    def begin(self, title: str, total: int | None = None, unit: str = "", done: int = 0) -> None:
+        """A new piece of work starts, and the one before it is over. `done` of it was finished earlier."""
+
+    def update(self, done: int, detail: str = "") -> None:
+        """`done` units of the current piece are finished. It raises when the work is no longer wanted."""
+
+    def note(self, message: str) -> None:
+        """Something that the user should read."""
+
+    def stage_finished(self, stage: str, cached: bool, seconds: float) -> None:
+        """All steps of a stage are in the store."""
+
 
 WORK = "work"
 """Files under this folder of a step's output are scaffolding, and are removed when the step is finished."""

@@ -1,11 +1,15 @@
-"""A step is a function of its settings and its inputs. A stage, as users see it, is one step or several."""
+"""A step, its finished result with the manifest, and the lock in which a run records its steps."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
+from orchestrator.errors import DamagedError, InputError
+from orchestrator.store.filesystem import absolute
+from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile
 
 STAGES = ("corpus", "tokenizer", "tokens", "train", "export", "evaluate", "report")
@@ -43,3 +47,116 @@ class Step:
     """It does its work in one `compute.call`, and may be built while others like it are."""
     adopted_from: str | None = None
     """The URL of a finished result to use in place of building one."""
+
+
+MANIFEST = "manifest.json"
+MANIFEST_FORMAT = 1
+
+
+def check_format(url: str, found: Any, newest: int) -> None:
+    """Refuses a stored file from a later release, which this one would misread."""
+    if not isinstance(found, int) or found > newest:
+        raise InputError(f"{url} has format {found}, and this release reads up to {newest}: upgrade orchestrator")
+
+
+def describe_files(files: Mapping[str, StoredFile]) -> dict[str, Any]:
+    """Files as a manifest lists them: by relative name, so that a store can be moved."""
+    return {name: {"size": files[name].size, "checksum": files[name].checksum} for name in sorted(files)}
+
+
+def locate_files(folder: Folder, described: Mapping[str, Any]) -> dict[str, StoredFile]:
+    return {
+        name: StoredFile(folder.url_of(name), entry["size"], entry["checksum"]) for name, entry in described.items()
+    }
+
+
+@dataclass(frozen=True)
+class Result:
+    url: str
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, url: str) -> Result | None:
+        """The result at `url`, or None while it is unfinished."""
+        try:
+            manifest = Folder(url).read_json(MANIFEST)
+        except DamagedError as error:
+            raise DamagedError(f"{error}. Remove that file, and the step is built again") from None
+        if manifest is None:
+            return None
+        check_format(f"{url}/{MANIFEST}", manifest.get("format"), MANIFEST_FORMAT)
+        return cls(url, manifest)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return self.manifest["summary"]
+
+    @cached_property
+    def files(self) -> dict[str, StoredFile]:
+        return locate_files(Folder(self.url), self.manifest["files"])
+
+    def files_under(self, prefix: str) -> list[StoredFile]:
+        """The files whose names start with `prefix`, in the order of their names."""
+        return [self.files[name] for name in sorted(self.files) if name.startswith(prefix)]
+
+
+_INNER = "model"
+"""A trial and a training keep their model's files in this folder."""
+
+
+def recorded_files(url: str) -> dict[str, StoredFile]:
+    """The files of the folder by name, or none where it is neither a finished step nor the `model/` of one."""
+    url = url.rstrip("/")
+    parent, _, name = url.rpartition("/")
+    folder, prefix = (Folder(parent), f"{_INNER}/") if name == _INNER and _is_step(parent) else (Folder(url), "")
+    if not _is_step(folder.url):
+        return {}
+    files = locate_files(folder, folder.read_json(MANIFEST)["files"])
+    return {name.removeprefix(prefix): file for name, file in files.items() if name.startswith(prefix)}
+
+
+def _is_step(url: str) -> bool:
+    manifest = Folder(url).read_json(MANIFEST)
+    return isinstance(manifest, dict) and "fingerprint" in manifest
+
+
+_NAME = "lock.json"
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Lock:
+    unfinished: bool = False
+    """While true, the next run keeps to `steps`, whatever has happened to the sources or to our versions."""
+    config: dict[str, Any] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict)
+    """The paths and URLs in the config. When one changes, the inputs are looked up again."""
+    steps: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By step name: `kind`, `version`, `settings`, `needs` and `inputs`, and the `fingerprint` of those."""
+
+    @classmethod
+    def read(cls, run: str) -> Lock:
+        """The run's lock, or an empty one for a run that has never started."""
+        stored = Folder(run).read_json(_NAME)
+        if stored is None:
+            return cls()
+        check_format(f"{run}/{_NAME}", stored.pop("format", None), _FORMAT)
+        return cls(**stored)
+
+    def write(self, run: Folder) -> None:
+        run.write_json(_NAME, {"format": _FORMAT, **asdict(self)})
+
+
+def step_url(store: str, kind: str, fingerprint: str) -> str:
+    return f"{store.rstrip('/')}/{kind}/{fingerprint}"
+
+
+def find_training(run: str) -> Folder:
+    """The folder of a run's `train` stage, finished or not."""
+    run = absolute(run).rstrip("/")
+    steps = Lock.read(run).steps
+    if not steps:
+        raise InputError(f"{run} is no run: it has no {_NAME}. A run's address is <store>/runs/<name>")
+    if "train" not in steps:
+        raise InputError(f"{run} has no `train` section")
+    return Folder(step_url(run.rsplit("/", 2)[0], "train", steps["train"]["fingerprint"]))

@@ -8,7 +8,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,9 +17,8 @@ from typing import IO, Any
 import xxhash
 
 from orchestrator.errors import DamagedError, LeaseLostError, StoppedError
-from orchestrator.store.filesystem import connect, is_local
+from orchestrator.store.filesystem import connect, is_local, retry
 from orchestrator.store.listing import Listing
-from orchestrator.store.retries import patient
 
 _PARTIAL = ".partial"
 
@@ -71,7 +70,7 @@ class StoredFile:
             raise DamagedError(f"{self.url} is damaged: bytes {start} to {stop} do not match their checksum", self.url)
         return data
 
-    @patient
+    @retry
     def download(self, target: Path) -> None:
         """For a file too large to hold in memory."""
         filesystem, path = connect(self.url)
@@ -83,7 +82,7 @@ class StoredFile:
         with target.open("rb") as stream:
             self.compare(checksum_of_stream(stream))
 
-    @patient
+    @retry
     def verify(self) -> None:
         """Checks the content without keeping it."""
         filesystem, path = connect(self.url)
@@ -97,7 +96,7 @@ class StoredFile:
         if found != self.checksum:
             raise DamagedError(f"{self.url} is damaged: its checksum is not the one that was recorded", self.url)
 
-    @patient
+    @retry
     def _fetch(self, start: int | None, stop: int | None) -> bytes:
         filesystem, path = connect(self.url)
         try:
@@ -127,7 +126,7 @@ class Folder:
     def exists(self, name: str) -> bool:
         return Listing(self.url_of(name)).is_file()
 
-    @patient
+    @retry
     def read(self, name: str) -> bytes:
         filesystem, path = connect(self.url_of(name))
         return filesystem.cat_file(path)
@@ -179,7 +178,7 @@ class Folder:
                 stored = StoredFile(url, os.path.getsize(stream.name), checksum_of_stream(copy))
         self.written[name] = stored
 
-    @patient
+    @retry
     def remove(self, name: str) -> None:
         """Removes a file, or a folder with all that is in it, if it exists."""
         self.check_fence()
@@ -192,7 +191,7 @@ class Folder:
             with suppress(FileNotFoundError, NotADirectoryError):
                 filesystem.rm_file(path)
 
-    @patient
+    @retry
     def abort_uploads(self) -> None:
         """Frees the parts of multipart uploads that a dead writer left in this folder, which S3 would bill for ever."""
         filesystem, root = connect(self.url)
@@ -208,7 +207,7 @@ class Folder:
         if self.fence and Listing(self.fence).is_file():
             raise LeaseLostError(f"{self.url}: another driver has taken over, so this one writes nothing more")
 
-    @patient
+    @retry
     def _send(self, url: str, content: bytes | bytearray | Path, exclusive: bool) -> None:
         self.check_fence()
         filesystem, path = connect(url)
@@ -247,3 +246,13 @@ class Folder:
                     partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def downloaded(files: Mapping[str, StoredFile], with_weights: bool = True) -> Iterator[str]:
+    """A temporary folder that holds a checked copy of each file under its name."""
+    with tempfile.TemporaryDirectory(prefix="orchestrator-") as scratch:
+        for name, file in files.items():
+            if with_weights or not name.endswith(".safetensors"):
+                file.download(Path(scratch, name))
+        yield scratch

@@ -1,11 +1,16 @@
-"""The user's own files: finding them, and identifying them by content and never by place."""
+"""The user's own files: finding them, identifying them by content, and their copies for a cluster.
+
+An object store would identify a copy by its ETag. An upload's manifest keeps the originals' digests, so that a run on a
+cluster has the same fingerprints as one on the machine that the files came from.
+"""
 
 from __future__ import annotations
 
 import io
 import os
+import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -15,12 +20,45 @@ from typing import IO, Any
 from platformdirs import user_cache_path
 
 from orchestrator.errors import InputError, StoppedError
-from orchestrator.store.filesystem import at_commit, connect, is_local
-from orchestrator.store.folder import checksum, checksum_of_stream
+from orchestrator.store.filesystem import at_commit, connect, first_contact, is_local, retry
+from orchestrator.store.folder import Folder, checksum, checksum_of_stream, to_json
 from orchestrator.store.listing import Details, Listing
 from orchestrator.store.remote import CHUNK_BYTES, RemoteFile, is_http
-from orchestrator.store.retries import first_contact, patient
-from orchestrator.store.uploads import original_digest
+
+FILES, MANIFEST = "files", "upload.json"
+_FORMAT = 1
+_UPLOADED = re.compile(rf"(.*?/uploads/[0-9a-f]{{32}})/{FILES}/(.+)", re.DOTALL)
+
+
+def describe(store: str, files: Mapping[str, tuple[int, str]]) -> tuple[Folder, dict[str, Any]]:
+    """The folder for files with these sizes and digests by name, and the manifest to write there last."""
+    entries = {name: {"size": size, "digest": digest} for name, (size, digest) in sorted(files.items())}
+    return Folder(store) / f"uploads/{checksum(to_json(entries))}", {"format": _FORMAT, "files": entries}
+
+
+def is_upload(url: str) -> bool:
+    return _UPLOADED.fullmatch(url) is not None
+
+
+def original_digest(url: str, size: int | None) -> str | None:
+    """None for a file that is no upload, or no longer has the size that was uploaded."""
+    match = _UPLOADED.fullmatch(url)
+    try:
+        entry = _entries(match[1]).get(match[2]) if match else None
+    except FileNotFoundError:
+        return None
+    return entry["digest"] if entry and entry["size"] == size else None
+
+
+@lru_cache(maxsize=32)
+def _entries(folder: str) -> dict[str, Any]:
+    manifest = Folder(folder).read_json(MANIFEST)
+    if manifest is None:
+        raise FileNotFoundError(folder)  # Raised, so that it is not cached.
+    if manifest["format"] > _FORMAT:
+        raise InputError(f"{folder} was uploaded by a later release: upgrade orchestrator")
+    return manifest["files"]
+
 
 # Smaller files are hashed faster than a cache entry is looked up and kept.
 _CACHE_HASHES_FROM_BYTES = 8 << 20
@@ -37,7 +75,7 @@ class InputFile:
     name: str = field(default="", compare=False)
     """Its name within a folder or a glob, only where that reaches the step's result. It then enters the fingerprint."""
 
-    @patient
+    @retry
     def is_unchanged(self) -> bool:
         """Whether the file at `url` still has this content."""
         try:

@@ -14,8 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.store.filesystem import connect, is_local, scheme_of
-from orchestrator.store.retries import patient
+from orchestrator.store.filesystem import connect, is_local, retry, scheme_of
 
 Details = dict[str, Any]
 """What fsspec tells of a file or folder: its `type`, its `size`, and an ETag where there is one."""
@@ -34,7 +33,7 @@ class Listing:
     def __truediv__(self, name: str) -> Listing:
         return Listing(f"{self.url.removesuffix('/')}/{name}")
 
-    @patient
+    @retry
     def details(self) -> Details | None:
         """None when nothing is there. fsspec's own `exists` says so in an outage too."""
         filesystem, path = connect(self.url)
@@ -48,7 +47,7 @@ class Listing:
     def is_file(self) -> bool:
         return (self.details() or {}).get("type") == "file"
 
-    @patient
+    @retry
     def entries(self) -> dict[str, Details]:
         """What lies directly in this folder, by name. Links are followed."""
         filesystem, root = connect(self.url)
@@ -115,7 +114,7 @@ class Listing:
         folder = self.url[: self.url.rindex("/", 0, wildcard.start()) + 1] if wildcard else self.url
         return Listing(folder if folder == "/" or folder.endswith("://") else folder.rstrip("/"))
 
-    @patient
+    @retry
     def _objects(self) -> dict[str, Details]:
         """S3 lists a whole tree in one series of requests, and s3fs raises when one of those fails."""
         filesystem, root = connect(self.url)

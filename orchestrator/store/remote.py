@@ -12,8 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from orchestrator.errors import StoppedError
-from orchestrator.store.filesystem import connect, scheme_of
-from orchestrator.store.retries import patience, patient
+from orchestrator.store.filesystem import connect, retry, retry_for, scheme_of
 
 CHUNK_BYTES = 64 << 10
 # Requests grow while reading goes straight on: a seek wastes little, and a long file takes few of them.
@@ -100,7 +99,7 @@ class RemoteFile(io.RawIOBase):
             return
         self._hurried = True
         try:
-            with patience(_FIRST_CONTACT_SECONDS):
+            with retry_for(_FIRST_CONTACT_SECONDS):
                 self.connect(patiently=True)
         except StoppedError as error:
             raise OSError(errno.EIO, f"its server does not answer: {_first_cause(error)}") from None
@@ -112,7 +111,7 @@ class RemoteFile(io.RawIOBase):
             self._answer.close()
         self._answer, self._chunk = None, memoryview(b"")
 
-    @patient
+    @retry
     def _next_chunk(self) -> bytes:
         # An answer that has raised is at its end, so the next try asks again from the offset.
         if self._answer and (chunk := next(self._answer, b"")):

@@ -1,16 +1,19 @@
-"""A study with its arms worked out, as it is run here or handed to a cluster."""
+"""A study with its arms worked out, each with the same budget of tokens or FLOPs."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import xxhash
 
-from orchestrator.config.schema import Config
-from orchestrator.steps.result import check_format
+from orchestrator.config.schema import Config, train_settings
+from orchestrator.errors import InputError
+from orchestrator.steps.step import check_format
+from orchestrator.studies.config import derive
+from orchestrator.training.schedule import Schedule
 
 _FORMAT = 1
 _LONGEST_NAME = 150
@@ -97,3 +100,41 @@ def run_name(study: str, labels: Sequence[str]) -> str:
     plain = re.sub(r"[^\w.+=-]+", "_", exact).encode()[:_LONGEST_NAME].decode(errors="ignore")
     is_ambiguous = plain != exact or (len(labels) > 1 and any("-" in label for label in labels))
     return f"{plain}-{xxhash.xxh32_hexdigest(repr(list(labels)).encode())}" if is_ambiguous else plain
+
+
+BUDGET_KEYS = ("train.steps", "train.tokens", "train.epochs")
+
+
+def equalise(variants: list[Variant], budget: str) -> list[Variant]:
+    first, *others = variants
+    if not (train_settings(first.config).steps or train_settings(first.config).tokens):
+        if budget == "tokens" and all(_epoch(other.config) == _epoch(first.config) for other in others):
+            return variants
+        raise InputError("counts in epochs, which differ between these arms: set train.steps or train.tokens", "base")
+    spend = _flops if budget == "flops" else _tokens
+    allowed, equal = spend(first.config), [first]
+    for variant in others:
+        if (spent := spend(variant.config)) != allowed:
+            tokens = max(1, round(_tokens(variant.config) * allowed / spent))
+            variant = replace(variant, config=derive(variant.config, {"train.tokens": tokens}, {}))
+        equal.append(variant)
+    return equal
+
+
+def _epoch(config: Config) -> Any:
+    """All that decides how many tokens an epoch has."""
+    train, data = train_settings(config), config.model_dump(include={"corpus", "tokenizer", "tokens", "data_seed"})
+    return data, config.model.pretrained, config.objective.format, train.language_exponent
+
+
+def _tokens(config: Config) -> int:
+    schedule = Schedule.of(train_settings(config), 0)
+    return schedule.tokens_after(schedule.steps)
+
+
+def _flops(config: Config) -> float:
+    from orchestrator.pipeline.planning import blaming
+    from orchestrator.training.estimates import size_up
+
+    with blaming(config):
+        return size_up(config, {})["flops"]

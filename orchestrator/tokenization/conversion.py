@@ -11,8 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.store.folder import to_json
-from orchestrator.tokenization.normalizing import normalizers_of
-from orchestrator.tokenization.special import SPACE, SPELLINGS, Vocabulary, sentinel_spellings
+from orchestrator.tokenization.text import SPACE, SPELLINGS, Vocabulary, normalizers_of, sentinel_spellings
 
 ORIGIN = "origin.json"
 """Only a pretrained tokenizer's stage has this file, which says where it came from."""

@@ -10,11 +10,20 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from orchestrator.config.tokenizer import TokenizerConfig
-from orchestrator.tokenization.alphabet import CJK, check_size, choose_alphabet, lines_of
 from orchestrator.tokenization.conversion import add_special_tokens
-from orchestrator.tokenization.normalizing import JOINERS, normalize, normalizers_of
 from orchestrator.tokenization.sentence_piece import run_trainer
-from orchestrator.tokenization.special import SPACE, SPELLINGS, sentinel_spellings
+from orchestrator.tokenization.text import (
+    CJK,
+    JOINERS,
+    SPACE,
+    SPELLINGS,
+    check_size,
+    choose_alphabet,
+    lines_of,
+    normalize,
+    normalizers_of,
+    sentinel_spellings,
+)
 
 _INSIDE, _END = "##", "</w>"
 # GPT-2's own pattern ends a word at each mark, so that no piece could span a vowel sign of Hindi or Thai.

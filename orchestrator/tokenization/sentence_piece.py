@@ -10,9 +10,18 @@ from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.errors import InputError
-from orchestrator.tokenization.alphabet import IDEOGRAPH, check_size, choose_alphabet, lines_of
-from orchestrator.tokenization.normalizing import decompositions, normalize, normalizers_of
-from orchestrator.tokenization.special import SPELLINGS, Vocabulary, sentinel_spellings
+from orchestrator.tokenization.text import (
+    IDEOGRAPH,
+    SPELLINGS,
+    Vocabulary,
+    check_size,
+    choose_alphabet,
+    decompositions,
+    lines_of,
+    normalize,
+    normalizers_of,
+    sentinel_spellings,
+)
 
 _RESERVED_PIECES = len(SPELLINGS) + 256 + 1  # The specials, the bytes and the newline.
 _ROLES = {"pad": "pad", "unk": "unk", "bos": "cls", "eos": "sep"}

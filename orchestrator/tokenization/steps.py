@@ -17,7 +17,7 @@ def tokenizer_step(config: Config, corpus: Step | None, pretrained: Step | None 
             kind="tokenizer",
             version=1,
             settings={"tokenizer.pretrained": True},
-            build="orchestrator.tokenization.adopting:build",
+            build="orchestrator.tokenization.build:adopt_tokenizer",
             needs=(pretrained, corpus) if corpus else (pretrained,),
         )
     return Step(
@@ -26,7 +26,7 @@ def tokenizer_step(config: Config, corpus: Step | None, pretrained: Step | None 
         kind="tokenizer",
         version=2,
         settings=settings.identity("tokenizer") | {"data_seed": config.data_seed},
-        build="orchestrator.tokenization.vocabulary:build",
+        build="orchestrator.tokenization.build:train_tokenizer",
         needs=(corpus,) if corpus and not settings.from_ else (),
         adopted_from=settings.from_,
     )
@@ -39,6 +39,6 @@ def tokens_step(config: Config, corpus: Step, tokenizer: Step) -> Step:
         kind="tokens",
         version=2,
         settings=(config.tokens or TokensConfig()).identity("tokens") | {"data_seed": config.data_seed},
-        build="orchestrator.tokenization.encoding:build",
+        build="orchestrator.data.shards:build",
         needs=(corpus, tokenizer),
     )

@@ -1,14 +1,46 @@
-"""Everything that differs between a CPU and a GPU."""
+"""A rank's device, its small collectives with the other ranks, and gradient clipping."""
 
 from __future__ import annotations
 
 import ctypes
+import math
 import os
 import platform
 import time
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import psutil
 import torch
+from torch import Tensor, distributed
+
+Value = TypeVar("Value")
+
+
+class ProcessGroup:
+    """One thread's channel to the other ranks. All ranks must make theirs in the same order."""
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self._channel: Any = distributed.new_group(backend="gloo", timeout=timedelta(seconds=max(timeout_seconds, 60)))
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        totals = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(totals, group=self._channel)
+        return totals.tolist()
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        distributed.all_gather_object(values, value, group=self._channel)
+        return values
+
+    def gather_on_first(self, value: Value) -> list[Value] | None:
+        values: list[Any] | None = [None] * self.size if self.rank == 0 else None
+        distributed.gather_object(value, values, dst=0, group=self._channel)
+        return values
+
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
@@ -81,3 +113,14 @@ def _time_product(square: torch.Tensor) -> float:
     started = time.perf_counter()
     (square @ square)[0, 0].item()  # Reading a value waits for the device.
     return time.perf_counter() - started
+
+
+def clip_gradients(weights: Iterable[Tensor], limit: float) -> float:
+    """Returns the norm that they had. A limit of 0 clips nothing."""
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+    # Row by row, because one sum over millions of fp32 values loses four digits on a CPU.
+    rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
+    norm = rows.double().norm().item()
+    if math.isfinite(norm) and 0 < limit < norm + 1e-6:
+        torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+    return norm

@@ -1,12 +1,64 @@
-"""What a training will take, worked out from shapes alone: parameters, FLOPs and memory."""
+"""What a training will take, from shapes alone: parameters, FLOPs, memory, and the ZeRO stage that fits."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
 from orchestrator.config.compatibility import HIGHEST_ZERO_STAGE
+from orchestrator.config.schema import Config, models_named, source_weights, train_settings
+from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.config.training import TrainConfig
+from orchestrator.data.packing import count_sequences
+from orchestrator.data.sampling import epoch_slots, part_weights
+from orchestrator.data.shards import parts_of
+from orchestrator.errors import InputError
+from orchestrator.models.building import count_parameters
+from orchestrator.models.loading import StoredModel
 from orchestrator.objectives.base import Objective
-from orchestrator.training.engine import BUCKET_ELEMENTS
-from orchestrator.training.timeline import Timeline
+from orchestrator.objectives.table import objective_of
+from orchestrator.pretrained.steps import config_of
+from orchestrator.steps.step import Result
+from orchestrator.tokenization.text import Vocabulary
+from orchestrator.training import devices
+from orchestrator.training.deepspeed_engine import BUCKET_ELEMENTS
+from orchestrator.training.schedule import Schedule
+
+_DESCRIPTION = "tokenizer.json"
+
+
+def planned_objective(config: Config, finished: Mapping[str, Result | None]) -> Objective:
+    """`finished` has the results that exist, by the name of their step."""
+    models = {}
+    for name, (source, key) in models_named(config).items():
+        result = finished.get(name)
+        published = result.summary["config"] if result else config_of(source, config.store, key)
+        models[name] = StoredModel(key, published, result.files if result else {})
+    settings = config.tokenizer or TokenizerConfig()
+    if tokenizer := finished.get("tokenizer"):
+        # Unless another is named, the tokenizer is the first model's own.
+        for model in list(models.values())[0 if settings.from_ or settings.pretrained else 1 :]:
+            _check_same_pieces(model, tokenizer)
+        return objective_of(config, Vocabulary(**tokenizer.summary["vocabulary"]), models, finished)
+    sizes = [model.config.get("vocab_size") for model in models.values()]
+    if settings.pretrained:
+        with suppress(InputError):  # A tokenizer needs no config.json, and its own step reports a wrong source.
+            sizes.insert(0, config_of(settings.pretrained, config.store).get("vocab_size"))
+    size = next(filter(None, sizes), settings.vocab_size)
+    return objective_of(config, Vocabulary(size, sentinels=settings.sentinels), models, finished)
+
+
+def _check_same_pieces(model: StoredModel, tokenizer: Result) -> None:
+    if _DESCRIPTION in model.files:
+        theirs, ours = (Tokenizer.from_buffer(one.files[_DESCRIPTION].read()).get_vocab() for one in (model, tokenizer))
+        if moved := [piece for piece, number in theirs.items() if ours.get(piece) != number]:
+            message = f"has another vocabulary than the run's tokenizer, in which {min(moved)!r} has another id or none"
+            raise InputError(f"{message}. It would read the text as other words", model.key)
+
 
 # Python, torch, transformers and DeepSpeed themselves; on a GPU, CUDA's context and NCCL's buffers.
 _RUNTIME_BYTES = {"cpu": 650 << 20, "cuda": 1500 << 20}
@@ -20,26 +72,26 @@ class Estimates:
         self.parameters = sum(weight.numel() for weight in learner.model.parameters())
         """Those of the export. An objective may train more."""
         self._sizes = [weight.numel() for weight in learner.parameters()]
-        self._weights_met = objective.weights_met(learner)
+        self._active_weights = objective.active_weights(learner)
 
     def flops_per_token(self, length: int) -> float:
         """Forward and backward: 6 for each weight that a token meets, and 12 for each pair of tokens and width."""
         shape = self._shape
         pairs = self._attended(length) / (2 if self._objective.architecture.causal else 1)
-        return 6 * self._weights_met + 12 * shape.num_hidden_layers * shape.hidden_size * pairs
+        return 6 * self._active_weights + 12 * shape.num_hidden_layers * shape.hidden_size * pairs
 
     def _attended(self, length: int) -> int:
         """Attention in chunks looks at a token's own chunk and the one before."""
         chunks = [getattr(self._shape, key) for key in self._objective.architecture.chunk_lengths]
         return min(length, 2 * max(chunks, default=length))
 
-    def flops(self, timeline: Timeline) -> float:
+    def flops(self, schedule: Schedule) -> float:
         """Of the whole training."""
-        stretches = timeline.stretches
-        ends = [stretch.tokens_before for stretch in stretches[1:]] + [timeline.tokens_after(timeline.steps)]
+        segments = schedule.segments
+        ends = [segment.tokens_before for segment in segments[1:]] + [schedule.tokens_after(schedule.steps)]
         return sum(
-            (end - stretch.tokens_before) * self.flops_per_token(stretch.sequence_length)
-            for stretch, end in zip(stretches, ends, strict=True)
+            (end - segment.tokens_before) * self.flops_per_token(segment.sequence_length)
+            for segment, end in zip(segments, ends, strict=True)
         )
 
     @property
@@ -48,7 +100,7 @@ class Estimates:
 
     @property
     def _moment_bytes(self) -> int:
-        return 0 if self.train.optimizer == "adafactor" else 8
+        return 4 * len(self.train.chosen_optimizer.moments)
 
     def memory(self, stage: int, ranks: int, precision: str, device: str) -> int:
         """One rank's peak bytes. On a CPU that includes what a GPU keeps in host memory."""
@@ -97,3 +149,88 @@ class Estimates:
         is_recomputed = train.activation_checkpointing or self._objective.architecture.reversible
         kept = layers * hidden + layer if is_recomputed else layers * layer
         return tokens * (width * kept + (4 if width == 4 else 6) * self._objective.predicted_share * shape.vocab_size)
+
+
+_MOST_WORKERS = 1 << 16
+
+
+def size_up(config: Config, finished: Mapping[str, Result | None]) -> dict[str, Any]:
+    """`finished` has the results that exist, by the name of their step."""
+    if config.train is None and config.model.pretrained:  # It need not be a model that we can train.
+        return {"parameters": count_parameters(config_of(config.model.pretrained, config.store, "model.pretrained"))}
+    objective = planned_objective(config, finished)
+    estimates = Estimates(objective, config.train or TrainConfig())
+    if config.train is None:
+        return {"parameters": estimates.parameters}
+
+    train, here = config.train, devices.likely_device()
+    workers = train.workers.min if train.workers else max(1, torch.cuda.device_count())
+    # A stated memory describes a cluster's GPUs, since this machine's own is known without being told.
+    device = "cuda" if train.device_memory_gb else here.type
+    available = int(train.device_memory_gb * 1e9) if train.device_memory_gb else devices.memory_bytes(here, workers)
+    fast_bf16 = bool(train.device_memory_gb) or devices.has_fast_bf16(here)
+    precision = train.precision if train.precision != "auto" else "bf16" if fast_bf16 else "fp32"
+    chosen = estimates.choose_stage(workers, precision, device, available)
+    memory = {
+        str(stage): {
+            "bytes": estimates.memory(stage, workers, precision, device),
+            "fits": estimates.fits(stage, workers, precision, device, available),
+        }
+        for stage in range(4)
+    }
+    warnings = []
+    if not memory[str(chosen)]["fits"]:
+        remedy = next(_remedies(objective, workers, precision, device, available), "a smaller model or sequence")
+        warnings.append(f"this run will not fit in memory at ZeRO {chosen}. What would: {remedy}")
+    return {
+        "parameters": estimates.parameters,
+        **_budget(objective, estimates, finished.get("tokens")),
+        "checkpoint_bytes": estimates.checkpoint_bytes,
+        "checkpoint_host_bytes": estimates.checkpoint_bytes // workers,
+        "workers": workers,
+        "device": "GPU" if device == "cuda" else "CPU",
+        "device_memory_bytes": available,
+        "precision": precision,
+        "zero_stage": chosen,
+        "memory": memory,
+        "warnings": warnings,
+    }
+
+
+def _budget(objective: Objective, estimates: Estimates, tokens: Result | None) -> dict[str, Any]:
+    train, epoch_tokens = estimates.train, 0
+    if tokens:
+        parts = parts_of(tokens, "train")
+        sizes = count_sequences(parts, objective.cut(train.sequence_length))
+        weights = part_weights(parts, source_weights(objective.config), train.language_exponent)
+        epoch_tokens = int(epoch_slots(sizes, weights).sum()) * train.sequence_length
+    elif not train.steps and not train.tokens:
+        return {"steps": None, "tokens": None, "flops": None}
+    schedule = Schedule.of(train, epoch_tokens)
+    return {
+        "steps": schedule.steps,
+        "tokens": schedule.tokens_after(schedule.steps),
+        "flops": estimates.flops(schedule),
+    }
+
+
+def _remedies(objective: Objective, workers: int, precision: str, device: str, available: int) -> Iterator[str]:
+    """Sets of overrides that fit, the mildest first."""
+    train = train_settings(objective.config)
+    sharded: dict[str, Any] = {"zero_stage": "auto"}
+    recomputed = sharded | {"activation_checkpointing": True}
+    frugal = recomputed | {"micro_batch_size": 1}
+    options = [Estimates(objective, train.model_copy(update=changes)) for changes in (sharded, recomputed, frugal)]
+    count = workers
+    while count <= _MOST_WORKERS:
+        for estimates in options:
+            stage = estimates.choose_stage(count, precision, device, available)
+            if estimates.fits(stage, count, precision, device, available):
+                changed = [
+                    key
+                    for key in frugal
+                    if key != "zero_stage" and getattr(estimates.train, key) != getattr(train, key)
+                ]
+                settings = {"workers": count, "zero_stage": stage} | {key: frugal[key] for key in changed}
+                yield " ".join(f"train.{key}={str(value).lower()}" for key, value in settings.items())
+        count *= 2

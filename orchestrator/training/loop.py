@@ -4,20 +4,73 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from orchestrator.config.training import CheckpointConfig, TrainConfig
+from orchestrator.data.loader import prefetched
+from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError
 from orchestrator.objectives.base import Batch
-from orchestrator.objectives.randomness import mix
-from orchestrator.training.feed import prefetched
-from orchestrator.training.mailbox import Request
-from orchestrator.training.parts import Engine, Feed, Group, Journal, Objective, Saver
-from orchestrator.training.state import State
-from orchestrator.training.timeline import Timeline
+from orchestrator.training.checkpointing import TrainState
+from orchestrator.training.deepspeed_engine import Layout
+from orchestrator.training.schedule import Schedule, Segment
+from orchestrator.training.status import Request
+
+Item = TypeVar("Item")
+
+
+class Objective(Protocol):
+    def label_counts(self, batch: Batch) -> Mapping[str, float]: ...
+
+
+class Loader(Protocol):
+    def micro_batches(self, tokens_before: int, batch_size: int, length: int) -> list[Batch]: ...
+
+
+class Engine(Protocol):
+    layout: Layout
+
+    @property
+    def loss_scale_state(self) -> dict[str, float]: ...
+
+    def __call__(self, batch: Batch) -> dict[str, Tensor]: ...
+
+    def backward(self, loss: Tensor) -> None: ...
+
+    def step(self, learning_rate: float) -> float | None: ...
+
+
+class Group(Protocol):
+    rank: int
+
+    def sum(self, values: Sequence[float]) -> list[float]: ...
+
+
+class Saver(Protocol):
+    def save(self, state: TrainState, before_commit: Callable[[], None]) -> None: ...
+
+    def check(self) -> None: ...
+
+    def wait(self) -> None: ...
+
+
+class Logger(Protocol):
+    @property
+    def request(self) -> Request: ...
+
+    def timed(self, batches: Iterable[Item]) -> Iterator[Item]: ...
+
+    def record(
+        self, state: TrainState, segment: Segment, loss: float, norm: float | None, rate: float, scores: Any
+    ) -> None: ...
+
+    def flush(self) -> None: ...
+
 
 # A loss this many times both the first step's and blind guessing's has diverged, unless it is a spike that passes.
 _DIVERGED_FACTOR, _LONGEST_SPIKE_STEPS = 1.5, 100
@@ -29,19 +82,19 @@ def _advise_branching(finding: str) -> InputError:
 
 
 @dataclass
-class Loop:
+class TrainingLoop:
     train: TrainConfig
     checkpoint: CheckpointConfig
     seed: int
-    timeline: Timeline
+    schedule: Schedule
     objective: Objective
-    feed: Feed
+    loader: Loader
     engine: Engine
     group: Group
     saver: Saver
-    journal: Journal
+    metrics_logger: Logger
     validate: Callable[[int], dict[str, float]]
-    state: State
+    state: TrainState
     on_divergence: Callable[[str], Exception] = _advise_branching
     chance_loss: float = math.inf
     """The loss of guessing blindly. Without it, only a loss that is not finite counts as diverged."""
@@ -50,14 +103,14 @@ class Loop:
         """Trains from `state` on. Returns whether it reached the end, or else left as the driver asked."""
         train, state = self.train, self.state
         skipped, bad_in_a_row, high_in_a_row, last_saved = set(train.skip_steps), 0, 0, time.monotonic()
-        for step, passes in self.journal.timed(prefetched(self._batches())):
-            stretch, rate = self.timeline.at(step), self.timeline.learning_rate(step)
+        for step, passes in self.metrics_logger.timed(prefetched(self._batches())):
+            segment, rate = self.schedule.at(step), self.schedule.learning_rate(step)
             own_loss, norm = (math.nan, None) if step in skipped else self._learn(step, passes, rate)
             # Only the first rank hears from the driver, and only its clock counts.
             overdue = self.group.rank == 0 and time.monotonic() - last_saved > 60 * self.checkpoint.every_minutes
-            loss, request, save_due = self.group.sum([own_loss, self.journal.request, overdue])
+            loss, request, save_due = self.group.sum([own_loss, self.metrics_logger.request, overdue])
 
-            state.step, state.tokens = step, state.tokens + stretch.tokens_per_step
+            state.step, state.tokens = step, state.tokens + segment.tokens_per_step
             if norm is not None:
                 state.updates, bad_in_a_row = state.updates + 1, 0
                 state.first_loss = loss if state.first_loss is None else state.first_loss
@@ -71,21 +124,21 @@ class Loop:
                     message = f"the loss or its gradient was not finite in {bad_in_a_row} steps in a row, up to {step}"
                     raise self.on_divergence(message)
 
-            last = step == self.timeline.steps
-            scores = self.validate(stretch.sequence_length) if last or step % train.validate_every == 0 else None
-            self.journal.record(state, stretch, loss, norm, rate, scores)
+            last = step == self.schedule.steps
+            scores = self.validate(segment.sequence_length) if last or step % train.validate_every == 0 else None
+            self.metrics_logger.record(state, segment, loss, norm, rate, scores)
             if last or high_in_a_row >= _LONGEST_SPIKE_STEPS:
                 self._refuse_divergence(step, (scores or {}).get("validation_loss"), loss if high_in_a_row else 0)
 
             self.saver.check()
             planned = last or step % self.checkpoint.every_steps == 0 or step in self.checkpoint.milestones
             if planned or save_due or request == Request.LEAVE_NOW:
-                self.saver.save(state, before_commit=self.journal.flush)
+                self.saver.save(state, before_commit=self.metrics_logger.flush)
                 last_saved = time.monotonic()
                 if request != Request.NONE:
                     break
         self.saver.wait()
-        return state.step == self.timeline.steps
+        return state.step == self.schedule.steps
 
     @property
     def _highest_sound_loss(self) -> float:
@@ -102,10 +155,10 @@ class Loop:
 
     def _batches(self) -> Iterator[tuple[int, list[Batch]]]:
         first, tokens = self.state.step + 1, self.state.tokens
-        for step in range(first, self.timeline.steps + 1):
-            stretch = self.timeline.at(step)
-            yield step, self.feed.passes(tokens, stretch.batch_size, stretch.sequence_length)
-            tokens += stretch.tokens_per_step
+        for step in range(first, self.schedule.steps + 1):
+            segment = self.schedule.at(step)
+            yield step, self.loader.micro_batches(tokens, segment.batch_size, segment.sequence_length)
+            tokens += segment.tokens_per_step
 
     def _learn(self, step: int, passes: list[Batch], rate: float) -> tuple[float, float | None]:
         """Returns this rank's share of the loss, and the gradient's norm if it was applied."""

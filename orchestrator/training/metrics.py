@@ -8,9 +8,8 @@ import threading
 import time
 from typing import Any
 
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import Config, train_settings
 from orchestrator.store.folder import Folder
-from orchestrator.training.steps import settings_of
 
 METRICS = "metrics.jsonl"
 _EVENTS = "tensorboard/events.out.tfevents.0.orchestrator"
@@ -35,7 +34,7 @@ class Metrics:
         for line in read_metrics(training):
             if line["step"] <= resumed_step:
                 self.add(line)
-        if settings := settings_of(config).wandb:
+        if settings := train_settings(config).wandb:
             import wandb
 
             # Named by the fingerprint, so that a resumed training goes on in the same chart.

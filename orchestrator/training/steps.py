@@ -8,46 +8,23 @@ from functools import partial
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
 from orchestrator.config.compatibility import LINES_SHUFFLED
-from orchestrator.config.schema import Config
-from orchestrator.config.training import TrainConfig
+from orchestrator.config.schema import Config, models_named, source_weights, train_settings
 from orchestrator.errors import InputError
-from orchestrator.steps.importing import heavy_imports
-from orchestrator.steps.lock import find_training
-from orchestrator.steps.result import Result
-from orchestrator.steps.step import Step
+from orchestrator.steps.process import heavy_imports
+from orchestrator.steps.step import Result, Step, find_training
 from orchestrator.store.inputs import InputFile
 
 # The check loads transformers, which takes seconds, so it is made only where it can fail.
 _WITH_OWN_LIMITS = ("reformer", "t5")
 
 
-def settings_of(config: Config) -> TrainConfig:
-    assert config.train is not None
-    return config.train
-
-
-def source_weights(config: Config) -> list[float]:
-    """Empty when all are 1, as they are for a corpus that is used `from` elsewhere."""
-    weights = [source.weight for source in config.corpus.sources] if config.corpus else []
-    return weights if any(weight != 1 for weight in weights) else []
-
-
-def models_named(config: Config) -> dict[str, tuple[str, str]]:
-    """The models from elsewhere that training reads, by the name of their step: the source, and the key that has it."""
-    sources = {
-        "pretrained": (config.model.pretrained, "model.pretrained"),
-        "teacher": (config.objective.teacher, "objective.teacher"),
-    }
-    return {name: (source, key) for name, (source, key) in sources.items() if source}
-
-
 def train_step(config: Config, tokenizer: Step, tokens: Step, others: Sequence[Step] = ()) -> Step:
-    train = settings_of(config)
+    train = train_settings(config)
     return Step(
         name="train",
         stage="train",
         kind="train",
-        version=1,
+        version=2,
         settings={
             **config.model.identity("model"),
             **config.objective.identity("objective"),
@@ -67,7 +44,7 @@ def train_step(config: Config, tokenizer: Step, tokens: Step, others: Sequence[S
 
 def _find_parent(config: Config) -> list[InputFile]:
     """The checkpoint to continue from. Its training's fingerprint and its step identify it, even once it is removed."""
-    parent = settings_of(config).continue_from
+    parent = train_settings(config).continue_from
     if parent is None:
         return []
     try:
@@ -81,7 +58,7 @@ def _find_parent(config: Config) -> list[InputFile]:
 
 
 def _check(config: Config) -> None:
-    train = settings_of(config)
+    train = train_settings(config)
     if train.wandb and importlib.util.find_spec("wandb") is None:
         raise InputError("needs the wandb package: pip install wandb", "train.wandb")
     if config.objective.sentence_task != "none" and config.corpus and config.corpus.from_:
@@ -90,6 +67,6 @@ def _check(config: Config) -> None:
             raise InputError(LINES_SHUFFLED, "objective.sentence_task")
     if config.model.config or models_named(config) or config.model.architecture in _WITH_OWN_LIMITS:
         with heavy_imports():
-            from orchestrator.training.planned import planned_objective
+            from orchestrator.training.estimates import planned_objective
 
         planned_objective(config, {}).skeleton()

@@ -5,20 +5,40 @@ from __future__ import annotations
 import threading
 import time
 import uuid
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.checkpoints import catalog
+from orchestrator.config.schema import Config, train_settings
 from orchestrator.errors import DamagedError, InputError, OrchestratorError, StoppedError
 from orchestrator.steps.job import Job, RanksLostError, RanksNotPlacedError
-from orchestrator.steps.result import MANIFEST
-from orchestrator.steps.stopping import deferred_stop
+from orchestrator.steps.process import deferred_stop, heavy_imports
+from orchestrator.steps.step import MANIFEST, Result
+from orchestrator.store.filesystem import retry_for
 from orchestrator.store.folder import Folder
-from orchestrator.store.retries import patience
-from orchestrator.training.assignment import Assignment
-from orchestrator.training.mailbox import Request, read_status, send_request
 from orchestrator.training.metrics import METRICS
-from orchestrator.training.steps import settings_of
+from orchestrator.training.status import Request, read_status, send_request
+
+
+@dataclass(frozen=True)
+class RankTask:
+    config: Config
+    needs: Mapping[str, Result]
+    """All that the step needs, by name."""
+    output: Folder
+    attempt: str
+    parent: str | None = None
+    """The URL of the checkpoint that `train.continue_from` names."""
+
+    def __call__(self) -> None:
+        # Imported on the ranks only: the driver and Ray Train's controller would each spend seconds on it.
+        with heavy_imports():
+            from orchestrator.training.trainer import run_rank
+
+        run_rank(self)
+
 
 # Machines that were asked for together arrive one by one, and a start with the first would soon be a restart.
 _SECONDS_FOR_THE_NEXT_GPU = 120
@@ -34,7 +54,7 @@ def build(job: Job) -> dict[str, Any]:
 
 
 def _supervise(job: Job) -> dict[str, Any]:
-    train, output = settings_of(job.config), job.output
+    train, output = train_settings(job.config), job.output
     parent = job.inputs[0].url if job.inputs else None
     failures, best, last_placed = 0, _latest_checkpoint(output), time.monotonic()
     if parent and not best and not Folder(parent).exists(MANIFEST):
@@ -46,7 +66,7 @@ def _supervise(job: Job) -> dict[str, Any]:
         linger = _SECONDS_TO_SETTLE
         device = "GPU" if job.compute.capacity().gpus else "CPU"
         job.progress.begin(f"train: starting {workers} {device} worker{'s' * (workers > 1)}")
-        assignment = Assignment(job.config, job.needs, output, attempt, parent)
+        assignment = RankTask(job.config, job.needs, output, attempt, parent)
         lost = None
         with deferred_stop() as stop:
             try:
@@ -89,7 +109,7 @@ def _finish(output: Folder, summary: dict[str, Any]) -> dict[str, Any]:
 
 def _wait_for_workers(job: Job, linger: float) -> int:
     """Waits for the fewest workers that will do, and then for more until none has come for `linger` seconds."""
-    train, capacity = settings_of(job.config), job.compute.capacity()
+    train, capacity = train_settings(job.config), job.compute.capacity()
     least = train.workers.min if train.workers else 1
     most = train.workers.max if train.workers else capacity.promised or max(1, _workers_that_fit(job))
     job.compute.make_room(most)
@@ -112,7 +132,7 @@ def _wait_for_workers(job: Job, linger: float) -> int:
 
 
 def _workers_that_fit(job: Job) -> int:
-    capacity, wanted = job.compute.capacity(), settings_of(job.config).workers
+    capacity, wanted = job.compute.capacity(), train_settings(job.config).workers
     return min(capacity.ranks, wanted.max if wanted else capacity.ranks if capacity.gpus else 1)
 
 
@@ -126,7 +146,7 @@ class _Watch:
 
     def __call__(self) -> None:
         # Trouble with the store is the ranks' to ride out or to report.
-        with patience(0), suppress(StoppedError, DamagedError, OSError):
+        with retry_for(0), suppress(StoppedError, DamagedError, OSError):
             self._show_progress()
             if self.stop.is_set() and not self.training:
                 raise KeyboardInterrupt  # There is nothing to save yet.

@@ -9,9 +9,9 @@ import safetensors.numpy
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.checkpoints import writing
-from orchestrator.checkpoints.reading import Checkpoint
-from orchestrator.checkpoints.writing import Slice, Snapshot, commit
+from orchestrator.checkpoints import upload
+from orchestrator.checkpoints.reader import Checkpoint
+from orchestrator.checkpoints.upload import Slice, Snapshot, commit
 from orchestrator.errors import DamagedError, InputError
 from orchestrator.store.folder import Folder
 
@@ -31,7 +31,7 @@ def save(url, cuts, tensors=TENSORS):
             Slice(*key, SHAPES[key[1]], int(low * len(values)), int(high * len(values)))
             for key, values in tensors.items()
         ]
-        with mock.patch.object(writing, "FILE_BYTES", 100):
+        with mock.patch.object(upload, "FILE_BYTES", 100):
             snapshot = Snapshot(slices)
         for index, offset, target in snapshot.targets():
             target[:] = tensors[slices[index][:2]][slices[index].start + offset :][: len(target)]

@@ -11,9 +11,9 @@ import transformers
 from rich.console import Console
 
 import orchestrator as api
-from orchestrator.cli import terminal
-from orchestrator.cli.words import printable
-from orchestrator.pipeline.forecast import forecast
+from orchestrator.cli import progress
+from orchestrator.cli.output import printable
+from orchestrator.pipeline.planning import forecast
 from tests.support.command import orchestrator
 from tests.support.ranks import ROOT, free_port
 
@@ -146,8 +146,8 @@ def test_text_from_the_web_cannot_command_the_terminal():
     ("total", "unit", "expected"), [(8, "steps", "work: 2 of 8 steps, "), (8, "", "work: 25%, "), (None, "", "work")]
 )
 def test_progress_is_a_count_a_share_or_only_a_title(monkeypatch, total, unit, expected):
-    monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", 0)
-    lines = terminal.Lines(Console(file=io.StringIO(), width=200))
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
+    lines = progress.Lines(Console(file=io.StringIO(), width=200))
     lines.begin("work", total, unit)
     lines.update(2)
     last = lines.console.file.getvalue().splitlines()[-1]

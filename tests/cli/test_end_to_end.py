@@ -8,8 +8,7 @@ import pytest
 import transformers
 
 from orchestrator.checkpoints.catalog import list_steps
-from orchestrator.steps.lock import find_training
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result, find_training
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support.command import Started, orchestrator

@@ -11,8 +11,7 @@ from collections import Counter
 import pytest
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
-from orchestrator.steps.lock import find_training
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result, find_training
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support.command import Started

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from orchestrator.launch.order import VARIABLE, Order
+from orchestrator.launch.launcher import VARIABLE, JobSpec
 from tests.cluster.services import QUICK_TO_PLAN, kubectl
 from tests.support.command import orchestrator
 from tests.support.ranks import ROOT
@@ -35,7 +35,7 @@ def test_the_shipped_profile_makes_a_job_that_status_and_cancel_follow(tmp_path)
     assert CREDENTIALS["AWS_SECRET_ACCESS_KEY"] not in stored
     (head,) = json.loads(stored)["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]["containers"]
     (order,) = [entry["value"] for entry in head["env"] if entry["name"] == VARIABLE]
-    assert Order.from_json(order).config["name"] == AWKWARD
+    assert JobSpec.from_json(order).config["name"] == AWKWARD
 
     def status_when(deployment, **more):
         patch = json.dumps({"status": {"jobDeploymentStatus": deployment, **more}})

@@ -8,8 +8,8 @@ import signal
 
 import pytest
 
-from orchestrator.launch.observing import status_of
-from orchestrator.steps.lock import Lock, find_training
+from orchestrator.launch.status import status_of
+from orchestrator.steps.step import Lock, find_training
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.cluster.machines import machines

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
-from orchestrator.launch.observing import status_of
-from orchestrator.steps.lock import find_training
+from orchestrator.launch.status import status_of
+from orchestrator.steps.step import find_training
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.cluster.conftest import need

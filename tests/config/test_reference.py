@@ -4,9 +4,8 @@ import jsonschema
 import pytest
 import yaml
 
-from orchestrator.config.json_schema import json_schema
 from orchestrator.config.loading import shipped_configs
-from orchestrator.config.reference import _keys_of_sections, _sections, reference
+from orchestrator.config.reference import _keys_of_sections, _sections, json_schema, reference
 from tests.support.ranks import ROOT
 
 EDITOR = jsonschema.Draft202012Validator(json_schema())

@@ -4,7 +4,7 @@ import pytest
 
 import orchestrator
 from orchestrator.errors import InputError
-from orchestrator.studies.loading import load_study
+from orchestrator.studies.design import load_study
 
 PAIRS = [
     ("corpus.filters=[gopher]", "corpus.from=/store/corpus/a"),

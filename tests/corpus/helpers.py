@@ -16,7 +16,7 @@ from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
 from orchestrator.corpus.inputs import find_inputs
 from orchestrator.corpus.steps import corpus_step
-from orchestrator.steps.result import MANIFEST, MANIFEST_FORMAT
+from orchestrator.steps.step import MANIFEST, MANIFEST_FORMAT
 from tests.support.jobs import build
 from tests.support.shared import shared_data
 

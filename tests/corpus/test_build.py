@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.errors import InputError
-from orchestrator.steps.progress import Progress
+from orchestrator.steps.job import Progress
 from tests.corpus.helpers import DUTCH, ENGLISH, real_texts
 from tests.support.jobs import InProcess, build
 

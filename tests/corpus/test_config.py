@@ -12,7 +12,7 @@ from orchestrator.config.schema import Config
 from orchestrator.corpus.dedup.rounds import METHODS
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.errors import InputError
-from orchestrator.pipeline.identity import record_of
+from orchestrator.pipeline.fingerprints import record_of
 from tests.corpus.helpers import config_of
 
 

@@ -8,14 +8,11 @@ from hypothesis import strategies as st
 
 from orchestrator.config.dedup import Dedup
 from orchestrator.config.dedup import MinHash as MinHashSettings
-from orchestrator.corpus.characters import code_points, loose_folding
 from orchestrator.corpus.context import Context
-from orchestrator.corpus.dedup.method import Keys, Method
-from orchestrator.corpus.dedup.minhash import MinHash
+from orchestrator.corpus.dedup.methods import Keys, Method, MinHash
 from orchestrator.corpus.dedup.rounds import METHODS
-from orchestrator.corpus.document import Document
-from orchestrator.corpus.shingles import folded_words, shingles
-from orchestrator.corpus.tables import to_table
+from orchestrator.corpus.document import Document, to_table
+from orchestrator.corpus.words import code_points, folded_words, loose_folding, shingles
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH
 

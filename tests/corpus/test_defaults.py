@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.cli.corpus_summary import describe_corpus
+from orchestrator.cli.summary import describe_corpus
 from orchestrator.config.loading import load
+from orchestrator.corpus.sources import extract as extraction
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.errors import InputError
-from orchestrator.sources import shards
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, config_of, lid176, real_texts, rule_that_drops, write_jsonl
 from tests.sources.helpers import page, response
 from tests.support.jobs import build
@@ -77,8 +77,10 @@ def test_the_source_whose_filter_leaves_nothing_is_blamed(tmp_path, mixed):
 
 @pytest.mark.parametrize(("file", "format", "texts"), [("a.warc", "warc", [ENGLISH]), ("b.jsonl", "auto", NOTES)])
 def test_shards_that_do_not_say_what_is_a_web_page(tmp_path, mixed, monkeypatch, file, format, texts):
-    write = shards._write
-    monkeypatch.setattr(shards, "_write", lambda *given: write(*given[:2], given[2].drop_columns("web"), *given[3:]))
+    write = extraction._write
+    monkeypatch.setattr(
+        extraction, "_write", lambda *given: write(*given[:2], given[2].drop_columns("web"), *given[3:])
+    )
     assert cleaned(tmp_path, {"path": str(mixed / file), "format": format})[0]["text"].to_pylist() == texts
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from orchestrator.cli.explain import explain
+from orchestrator.cli.plan import explain
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH, real_texts, write_jsonl
 from tests.sources.helpers import page

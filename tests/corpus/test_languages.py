@@ -4,7 +4,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from orchestrator.corpus.identifiers import code_of_label, guess_with_cld2
+from orchestrator.corpus.languages import code_of_label, guess_with_cld2
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, lid176, real_texts, rule_that_drops
 

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.corpus.filters.gopher_repetition import ngram_characters
-from orchestrator.corpus.sentences import sentence_starts
-from orchestrator.corpus.words import split_words
+from orchestrator.corpus.words import sentence_starts, split_words
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, edited, real_texts, rule_that_drops
 
 LINES = ENGLISH.split("\n")

@@ -9,10 +9,10 @@ import yaml
 
 import orchestrator
 from orchestrator.cli.main import app
-from orchestrator.config.cluster_loading import load_profile
 from orchestrator.config.loading import shipped_configs
 from orchestrator.config.schema import Config
-from orchestrator.studies.loading import load_study
+from orchestrator.launch.profile_loading import load_profile
+from orchestrator.studies.design import load_study
 from tests.docs.pages import PAGES, blocks, commands
 
 

@@ -9,7 +9,7 @@ import orchestrator
 from orchestrator.config.evaluate import TaskConfig
 from orchestrator.evaluation.data.dataset import read_dataset
 from orchestrator.evaluation.steps import files_by_key, find_task_files
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result
 from tests.support.shared import shared_data
 from tests.support.training import execute
 

@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.cli.checkpoints import pull
-from orchestrator.cli.predict import predict
+from orchestrator.cli.results import predict, pull
 from orchestrator.errors import DamagedError
-from orchestrator.evaluation.loading import local_folder
-from orchestrator.models.stored import StoredModel
-from orchestrator.steps.result import Result
+from orchestrator.evaluation.models import local_folder
+from orchestrator.models.loading import StoredModel
+from orchestrator.steps.step import Result
 from tests.evaluation.helpers import Evaluation, config_for
 
 

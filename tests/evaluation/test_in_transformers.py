@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from orchestrator.config.tokenizer import Kind
 from orchestrator.errors import OrchestratorError
 from orchestrator.evaluation import metrics
-from orchestrator.evaluation.checks import check_saved
 from orchestrator.evaluation.data.examples import Example
+from orchestrator.evaluation.encoding import split_words
 from orchestrator.evaluation.kinds import tagging
-from orchestrator.evaluation.word_splitting import split_words
+from orchestrator.evaluation.trial import check_saved
 from orchestrator.tokenization.conversion import files_for_model
 from tests.evaluation.helpers import evaluate, tiny_model
 from tests.evaluation.test_models import EXAMPLES, opened, tuned

@@ -14,19 +14,18 @@ from hypothesis import strategies as st
 
 from orchestrator.config.evaluate import TaskConfig
 from orchestrator.errors import InputError
-from orchestrator.evaluation import fine_tuning, loading
-from orchestrator.evaluation.augmentation import Augmenter
-from orchestrator.evaluation.checks import check_saved
+from orchestrator.evaluation import fine_tuning
+from orchestrator.evaluation import models as task_models
 from orchestrator.evaluation.data.dataset import Dataset
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.formats import Format
 from orchestrator.evaluation.data.labels import labels_of
-from orchestrator.evaluation.framing import Framer, windows
-from orchestrator.evaluation.generation import Writer
+from orchestrator.evaluation.distillation import Augmenter
+from orchestrator.evaluation.encoding import Framer, windows
+from orchestrator.evaluation.fine_tuning import Course, Learner, layer_shares
 from orchestrator.evaluation.kinds.table import KINDS, kind_for
-from orchestrator.evaluation.language_model import load_language_model
-from orchestrator.evaluation.lessons import Course, Learner
-from orchestrator.evaluation.rates import layer_shares
+from orchestrator.evaluation.language_model import Writer, load_language_model
+from orchestrator.evaluation.trial import check_saved
 from tests.evaluation.helpers import tiny_model
 
 CPU = torch.device("cpu")
@@ -145,7 +144,7 @@ def test_a_decoder_learns_gpt1s_inputs_in_both_orders(models):
 def test_the_auxiliary_loss_is_half_the_language_models(models, family):
     model, data = opened(models(family), "classification", [Example(["A fine film"], "a"), Example(["No"], "b")])
     course = Course(model, model.lessons(data.train), 0, with_language=True)
-    (batch,) = course.passes(0, 32, 1)
+    (batch,) = course.micro_batches(0, 32, 1)
     tensors = {name: torch.from_numpy(value) for name, value in batch.items()}
     ours = Learner(model).eval()(tensors)["language"] / course.label_counts(batch)["language"]
     whole = transformers.AutoModelForCausalLM.from_pretrained(models(family))
@@ -287,7 +286,7 @@ def test_the_size_of_a_pass_changes_nothing(models):
     losses = []
     for model, data in (first, second):
         course = Course(model, model.lessons(data.train), 0, with_language=True)
-        passes, learner = course.passes(0, 32, 1), Learner(model).eval()
+        passes, learner = course.micro_batches(0, 32, 1), Learner(model).eval()
         sums = [learner({name: torch.from_numpy(value) for name, value in batch.items()}) for batch in passes]
         losses.append([sum(one[term].item() for one in sums) for term in sums[0]])
         losses[-1] += [sum(course.label_counts(batch)[term] for batch in passes) for term in sums[0]]
@@ -301,7 +300,7 @@ def test_an_epoch_has_each_lesson_once(models):
     order = [
         int(target)
         for step in range(10)
-        for batch in course.passes(step * 5, 5, 1)
+        for batch in course.micro_batches(step * 5, 5, 1)
         for target in batch["targets"][:, 0]
     ]
     assert sorted(order[:23]) == sorted(order[23:]) == list(range(23))
@@ -314,7 +313,7 @@ def test_a_batch_is_that_of_plain_shuffling_and_only_its_passes_go_by_length(mod
     def steps(**keys):
         model, data = opened(models("bert"), "regression", examples, max_length=128, **keys)
         course = Course(model, model.lessons(data.train), 0, with_language=False)
-        passes = [course.passes(step * 32, 32, 1) for step in range(3)]
+        passes = [course.micro_batches(step * 32, 32, 1) for step in range(3)]
         members = [sorted(target for batch in own for target in batch["targets"][:, 0]) for own in passes]
         return members, sum(batch["input_ids"].size for own in passes for batch in own)
 
@@ -437,7 +436,7 @@ def test_a_model_saved_in_half_precision_is_scored_in_fp32(models, tmp_path):
 
 def test_roberta_keeps_its_first_positions_for_itself(models):
     model, _ = opened(models("roberta"), "classification", max_length=10_000)
-    assert model.setup.max_length == loading.longest_input(model.network.model, model.tokenizer) < 512
+    assert model.setup.max_length == task_models.longest_input(model.network.model, model.tokenizer) < 512
     assert model.predict([Example([PASSAGE * 20])])[0]["cut"]
 
 

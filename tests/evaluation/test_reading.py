@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from orchestrator.config.evaluate_files import FormatName
+from orchestrator.config.evaluate import FormatName
 from orchestrator.errors import InputError
 from orchestrator.evaluation.data import files
 from orchestrator.evaluation.data.formats import FORMATS

@@ -6,12 +6,12 @@ import safetensors.numpy
 import torch
 import transformers
 
-from orchestrator.checkpoints import model_folder
-from orchestrator.checkpoints.reading import Checkpoint
+from orchestrator.checkpoints import reader
+from orchestrator.checkpoints.reader import Checkpoint
 from orchestrator.errors import OrchestratorError
 from orchestrator.export import checks
 from orchestrator.models.loading import load_export
-from orchestrator.tokenization.cutting import SentencePieceCutter
+from orchestrator.tokenization.encoder import SentencePieceCutter
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def export(workshop, trained):
 def test_a_model_too_large_for_a_worker_is_sharded_and_checked_by_checksum_and_says_so(export, monkeypatch):
     whole = transformers.AutoModelForMaskedLM.from_pretrained(export().stages["export"]["url"]).state_dict()
     monkeypatch.setattr(checks, "MOST_PARAMETERS_TO_LOAD", 0)
-    monkeypatch.setattr(model_folder, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(reader, "SHARD_BYTES", 100_000)
     outcome = export()
     url = outcome.stages["export"]["url"]
     assert "checksums" in outcome.notes[0]
@@ -67,8 +67,8 @@ def test_wrong_weights_fail_the_export(export, monkeypatch):
 
 
 def test_a_missing_tensor_fails_the_export(export, monkeypatch):
-    shapes = model_folder.exported_shapes
-    monkeypatch.setattr(model_folder, "exported_shapes", lambda checkpoint: dict(list(shapes(checkpoint).items())[1:]))
+    shapes = reader.exported_shapes
+    monkeypatch.setattr(reader, "exported_shapes", lambda checkpoint: dict(list(shapes(checkpoint).items())[1:]))
     with pytest.raises(OrchestratorError, match="does not load whole"):
         export()
 

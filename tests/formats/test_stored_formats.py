@@ -7,7 +7,7 @@ import pytest
 
 import orchestrator
 from orchestrator.pipeline.planning import make_plan
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result
 from tests.support.cli import status_of
 from tests.support.training import execute
 

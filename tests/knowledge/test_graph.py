@@ -16,10 +16,10 @@ from orchestrator.knowledge.graph import transe
 from orchestrator.knowledge.mentions import Mentions, hash_of
 from orchestrator.knowledge.paths import MOST_PATHS, PathFinder
 from orchestrator.knowledge.reading import read_aliases, read_triples
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result
 from orchestrator.store.inputs import find_files
-from orchestrator.tokenization.cutting import open_cutter
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.encoder import open_cutter
+from orchestrator.tokenization.text import Vocabulary
 from tests.support.shared import shared_data
 
 TRIPLES = "Zoë\tknows\tQ2\nQ2\tlives in\tSt. Gallen\n"

@@ -7,14 +7,14 @@ import transformers
 from torch.nn import functional
 
 import orchestrator
+from orchestrator.data.packing import Rows
+from orchestrator.data.sampling import mix
 from orchestrator.knowledge.bundle import Knowledge
 from orchestrator.knowledge.mentions import Mentions, hash_of
 from orchestrator.models.building import empty_model
-from orchestrator.objectives.packing import Rows
-from orchestrator.objectives.randomness import mix
 from orchestrator.objectives.reasoning import Questions
 from orchestrator.objectives.table import objective_of
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
 
 IDS = Vocabulary(300)
 

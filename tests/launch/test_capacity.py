@@ -11,9 +11,8 @@ import pytest
 
 from orchestrator.errors import InputError, StoppedError
 from orchestrator.launch import doctor
-from orchestrator.steps.job import Capacity
-from orchestrator.steps.progress import Progress
-from orchestrator.store.reach import Target
+from orchestrator.steps.job import Capacity, Progress
+from orchestrator.store.reachability import Target
 from orchestrator.training import supervisor
 from tests.support.jobs import InProcess
 

@@ -9,14 +9,21 @@ import time
 import pytest
 
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.launch import following, heartbeat, observing, slurm
-from orchestrator.launch.following import LogReader, cancel
-from orchestrator.launch.heartbeat import Heartbeat
-from orchestrator.launch.launcher import Handle, JobState
-from orchestrator.launch.observing import observe, open_run, status_of
-from orchestrator.launch.order import VARIABLE, Order
-from orchestrator.launch.records import State, ask_to_stop, write_job
-from orchestrator.steps.stopping import interruptible
+from orchestrator.launch import slurm
+from orchestrator.launch import status as launch_status
+from orchestrator.launch.launcher import VARIABLE, Handle, JobSpec, JobState
+from orchestrator.launch.status import (
+    Heartbeat,
+    LogReader,
+    State,
+    ask_to_stop,
+    cancel,
+    observe,
+    open_run,
+    status_of,
+    write_job,
+)
+from orchestrator.steps.process import interruptible
 from orchestrator.store.folder import Folder
 from tests.support.command import Started, orchestrator
 from tests.support.waiting import until
@@ -33,9 +40,9 @@ with Heartbeat().beating(Folder(sys.argv[1])):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(observing, "BEAT_SECONDS", 0.1)
-    monkeypatch.setattr(following, "_SECONDS_BETWEEN_READS", 0.05)
+    monkeypatch.setattr(launch_status, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(launch_status, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(launch_status, "_SECONDS_BETWEEN_READS", 0.05)
 
 
 @pytest.fixture
@@ -44,13 +51,13 @@ def run(tmp_path):
 
 
 def test_a_driver_that_is_stuck_is_slow_and_one_that_is_killed_is_dead(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(observing, "_SLOW_AFTER_SECONDS", 0)
+    monkeypatch.setattr(launch_status, "_SLOW_AFTER_SECONDS", 0)
     # As if its clock were wrong, so that only watching can tell.
-    monkeypatch.setattr(observing, "EXPIRY_SECONDS", 0)
+    monkeypatch.setattr(launch_status, "EXPIRY_SECONDS", 0)
     with Started("-c", DRIVER, run.url, cwd=tmp_path, command=[sys.executable]) as driver:
         driver.wait_until(lambda: State.read(run))
         with monkeypatch.context() as patient:
-            patient.setattr(observing, "BEAT_SECONDS", 10)
+            patient.setattr(launch_status, "BEAT_SECONDS", 10)
             status = status_of(run)
         assert (status["state"], status["slow"]) == ("running", True)
         driver.process.send_signal(signal.SIGKILL)
@@ -154,7 +161,7 @@ def test_a_job_that_cannot_or_should_not_run_ends_with_a_status_that_is_not_retr
         (state := State("queued", stored)).write(run)
     if cancelled:
         ask_to_stop(run, state)
-    order = Order("run", {"from_the_future": 1}, run.url, "ray", "s1")
+    order = JobSpec("run", {"from_the_future": 1}, run.url, "ray", "s1")
     result = orchestrator("job", cwd=tmp_path, env={VARIABLE: order.to_json()})
     assert (result.returncode, message in result.stderr) == (status, True), result.stderr
 

@@ -5,10 +5,10 @@ import tomllib
 import pytest
 
 from orchestrator.compute.cluster import SUPPORTED_RAY
-from orchestrator.config.cluster_loading import load_profile
-from orchestrator.config.cluster_slurm import Allocation
 from orchestrator.config.section import Section
 from orchestrator.errors import InputError
+from orchestrator.launch.profile_loading import load_profile
+from orchestrator.launch.slurm_profile import Allocation
 from tests.support.ranks import ROOT
 
 KINDS = ("ray", "slurm", "kubernetes")

@@ -12,21 +12,20 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.config.cluster_kubernetes import KubernetesProfile
-from orchestrator.config.cluster_slurm import SlurmProfile
 from orchestrator.errors import InputError
 from orchestrator.launch import kubernetes, slurm
-from orchestrator.launch.allocation import share_of
-from orchestrator.launch.manifest_checks import RAY_START_OPTIONS
-from orchestrator.launch.order import VARIABLE, Order
-from orchestrator.launch.submitting import dry_run
-from orchestrator.launch.work import load_work
+from orchestrator.launch.kubernetes_manifest import RAY_START_OPTIONS
+from orchestrator.launch.kubernetes_profile import KubernetesProfile
+from orchestrator.launch.launcher import VARIABLE, JobSpec
+from orchestrator.launch.slurm_profile import SlurmProfile
+from orchestrator.launch.slurm_script import share_of
+from orchestrator.launch.submit import dry_run, load_work
 from orchestrator.store.filesystem import without_secrets
 from tests.support import command
 from tests.support.network import attempts_to_leave
 from tests.support.ranks import ROOT
 
-ORDER = Order("run", {}, "s3://b/runs/a", "any", "0123abcd")
+ORDER = JobSpec("run", {}, "s3://b/runs/a", "any", "0123abcd")
 EVERYTHING = {"corpus", "tokenizer", "tokens", "train", "export"}
 CHARACTERS = st.sampled_from("'\"\\$`(){}#%;&|*!\n\t :-yn0e") | st.characters(
     exclude_categories=["Cs"], min_codepoint=1
@@ -79,7 +78,7 @@ def test_any_text_comes_through_the_shell_unchanged(text):
     report = f'\nprintf "%s\\0" "$A" "${VARIABLE}" "${{step[-5]}}"'
     printed = subprocess.run(["bash", "-c", script[: script.rindex("\nstopped=")] + report], capture_output=True)
     value, sent, program, _ = printed.stdout.decode().split("\0")
-    assert (value, Order.from_json(sent), program) == (text, order, python)
+    assert (value, JobSpec.from_json(sent), program) == (text, order, python)
 
 
 @given(TEXTS)
@@ -109,7 +108,7 @@ def test_slurm_asks_for_gpus_only_where_the_stages_need_them(stages, expected):
 
 def test_a_study_gets_a_job_for_its_data_and_one_for_its_arms():
     text = dry_run(load_work("cleaning", ["held_out=[a.txt]"], None, False), SlurmProfile(kind="slurm", cpu={}, gpu={}))
-    orders = [Order.from_json(shlex.split(line)[0]) for line in re.findall(f"export {VARIABLE}=(.*)", text)]
+    orders = [JobSpec.from_json(shlex.split(line)[0]) for line in re.findall(f"export {VARIABLE}=(.*)", text)]
     assert [(order.task, order.until, order.last) for order in orders] == [
         ("sweep", "tokens", False),
         ("sweep", None, True),
@@ -151,7 +150,7 @@ def test_gpu_pods_start_at_none_and_only_workers_are_on_spot_nodes():
     assert operators == {"head": {"NotIn"}, "cpu": {"NotIn"}, "gpu": {"In"}}
     drain = int(variables_of(pods["gpu"])["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
     assert drain < pods["gpu"]["terminationGracePeriodSeconds"] == 60
-    order = Order.from_json(variables_of(pods["head"])[VARIABLE])
+    order = JobSpec.from_json(variables_of(pods["head"])[VARIABLE])
     assert (order.cpus, order.gpus) == (6, 8)
     assert list(pods_of(ray_job({"corpus"}, gpu={}))) == ["head", "cpu"]
 

@@ -6,15 +6,14 @@ import shutil
 import pytest
 
 import orchestrator
-from orchestrator.config.cluster import RayProfile
-from orchestrator.config.cluster_slurm import SlurmProfile
 from orchestrator.config.loading import shipped_configs
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
-from orchestrator.launch.order import Order
+from orchestrator.launch.launcher import JobSpec
+from orchestrator.launch.profiles import RayProfile
+from orchestrator.launch.slurm_profile import SlurmProfile
 from orchestrator.launch.staging import resolved, stage
-from orchestrator.launch.submitting import steps_to_do
-from orchestrator.launch.work import OneRun, load_work, work_of
+from orchestrator.launch.submit import OneRun, load_work, steps_to_do, work_of
 from orchestrator.pipeline.planning import make_plan
 from tests.support import command
 from tests.support.hub import hub_model
@@ -30,7 +29,7 @@ corpus:
 
 
 def as_the_job_reads_it(values):
-    return Config.model_validate(Order.from_json(Order("run", values, "a", "ray").to_json()).config)
+    return Config.model_validate(JobSpec.from_json(JobSpec("run", values, "a", "ray").to_json()).config)
 
 
 def fingerprints(config):
@@ -59,7 +58,7 @@ def laptop(tmp_path):
 )
 def test_every_shipped_config_and_a_study_survive_the_journey(arguments):
     work = load_work(arguments[0], arguments[1:], None, False)
-    arrived = work_of(Order.from_json(work.order("ray", resolved).to_json()))
+    arrived = work_of(JobSpec.from_json(work.order("ray", resolved).to_json()))
     assert arrived.address == work.address
     for before, after in zip(work.configs, arrived.configs, strict=True):
         assert after.model_dump() == before.model_dump()

@@ -3,10 +3,10 @@ import copy
 import torch
 
 import orchestrator
+from orchestrator.data.loader import DataLoader
 from orchestrator.models.building import empty_model
 from orchestrator.store.cache import FileCache
-from orchestrator.training.feed import Feed
-from orchestrator.training.planned import planned_objective
+from orchestrator.training.estimates import planned_objective
 
 
 class Lesson:
@@ -23,12 +23,12 @@ class Lesson:
         # The same weights, without the hooks by which the learner skips unpredicted positions.
         self.model = empty_model(copy.deepcopy(self.objective.model_config))
         self.model.load_state_dict(self.learner.model.state_dict(keep_vars=True), assign=True)
-        (self.arrays,) = self.feed_of(self.objective).passes(0, 8, self.config.train.sequence_length)
+        (self.arrays,) = self.feed_of(self.objective).micro_batches(0, 8, self.config.train.sequence_length)
         self.batch = {name: torch.from_numpy(values) for name, values in self.arrays.items()}
 
     def feed_of(self, objective):
         cache = FileCache(self._workshop.folder, 1 << 30)
-        return Feed(self.config, objective, self._workshop.prepared.result("tokens"), cache)
+        return DataLoader(self.config, objective, self._workshop.prepared.result("tokens"), cache)
 
     def terms(self):
         counts = self.objective.label_counts(self.arrays)

@@ -4,12 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator
-from orchestrator.objectives.packing import PackedSequences, Rows
-from orchestrator.objectives.randomness import mix
+from orchestrator.data.packing import PackedSequences, Rows
+from orchestrator.data.sampling import mix
+from orchestrator.data.shards import Shard, parts_of
 from orchestrator.objectives.table import objective_of
 from orchestrator.store.cache import FileCache
-from orchestrator.tokenization.shards import Shard, parts_of
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
 
 IDS = Vocabulary(600)
 

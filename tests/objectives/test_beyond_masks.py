@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import orchestrator
+from orchestrator.data.packing import Rows
+from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError
-from orchestrator.objectives.packing import Rows
 from orchestrator.objectives.permutation import blocked
-from orchestrator.objectives.randomness import mix
-from orchestrator.objectives.replaced import sample
+from orchestrator.objectives.replaced_tokens import sample
 from orchestrator.objectives.table import objective_of
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result
 from orchestrator.store.folder import StoredFile, checksum
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
 from tests.objectives.helpers import Lesson
 
 

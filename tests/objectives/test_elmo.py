@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator
+from orchestrator.data.packing import Rows
 from orchestrator.models.own.elmo import ElmoConfig, ElmoModel
 from orchestrator.models.own.spelling import PADDING, WORD_END, WORD_START, Speller
 from orchestrator.objectives.both_ways import BothWaysLoss
-from orchestrator.objectives.packing import Rows
 from orchestrator.objectives.table import objective_of
-from orchestrator.tokenization.special import SPELLINGS, Vocabulary
+from orchestrator.tokenization.text import SPELLINGS, Vocabulary
 from tests.recipes.helpers import SHRUNK
 
 PIECES = [*SPELLINGS.values(), "the", "cat", "c", "##at", "##s", "é", "sat", "##"]

@@ -6,7 +6,7 @@ import torch
 
 from orchestrator.config.compatibility import OBJECTIVES_OF
 from orchestrator.models.building import empty_model
-from orchestrator.models.predictor import has_segments
+from orchestrator.models.forward import has_segments
 from tests.objectives.helpers import Lesson
 
 ENCODERS = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] == "mlm"]
@@ -77,7 +77,7 @@ def test_gpt3s_layers_are_dense_and_banded_in_turn(workshop):
 def test_the_yardstick_does_not_depend_on_how_a_run_masks(workshop):
     def held_out(*overrides):
         lesson = Lesson(workshop, *overrides)
-        (batch,) = lesson.feed_of(lesson.objective.yardstick()).validation_passes(32, 16)
+        (batch,) = lesson.feed_of(lesson.objective.reference_objective()).validation_micro_batches(32, 16)
         return {name: values.tolist() for name, values in batch.items()}
 
     other = "objective={masking: static, unit: ngram, mask_rate: 0.4, masked_share: 0.5, sentence_task: nsp}"

@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.objectives.order import SHARDS_PER_WINDOW, Order, part_weights
-from orchestrator.objectives.randomness import mix
+from orchestrator.data.sampling import SHARDS_PER_WINDOW, Sampler, mix, part_weights
+from orchestrator.data.shards import Part
 from orchestrator.store.folder import StoredFile
-from orchestrator.tokenization.shards import Part
 
 SIZES = st.lists(st.integers(0, 30), min_size=1, max_size=40).filter(any)
 
@@ -21,7 +20,7 @@ def parts_for(sizes, languages="a", per_shard=1):
 
 
 def order_for(sizes, weights=None, seed=0, per_shard=1):
-    return Order(parts_for(sizes, per_shard=per_shard), np.array(sizes), np.array(weights or [1] * len(sizes)), seed)
+    return Sampler(parts_for(sizes, per_shard=per_shard), np.array(sizes), np.array(weights or [1] * len(sizes)), seed)
 
 
 def listed(order, positions):

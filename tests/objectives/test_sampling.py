@@ -6,13 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import orchestrator
+from orchestrator.data.masking import choose
+from orchestrator.data.shards import Part, pack_shard
 from orchestrator.errors import InputError
-from orchestrator.objectives.masking import choose
 from orchestrator.objectives.table import objective_of
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import Folder
-from orchestrator.tokenization.shards import Part, pack_shard
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
 
 IDS = Vocabulary(60_000)
 FIRST, LENGTH = 5, 64

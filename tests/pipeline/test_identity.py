@@ -14,10 +14,8 @@ import orchestrator
 from orchestrator.config.section import AddedLater, Section
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.pipeline import graph
-from orchestrator.pipeline.forecast import forecast
-from orchestrator.pipeline.planning import make_plan
-from orchestrator.pipeline.remarks import remarks_on
-from orchestrator.steps.lock import Lock
+from orchestrator.pipeline.planning import forecast, make_plan, remarks_on
+from orchestrator.steps.step import Lock
 from orchestrator.store import lease
 from orchestrator.store.folder import Folder
 from tests.support import faults

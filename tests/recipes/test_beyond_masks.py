@@ -9,7 +9,7 @@ import transformers
 
 import orchestrator
 from orchestrator.checkpoints.catalog import checkpoint_folder
-from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint
+from orchestrator.checkpoints.reader import WEIGHTS, Checkpoint
 from orchestrator.errors import InputError
 from tests.evaluation.helpers import evaluate
 from tests.recipes.helpers import sources

@@ -7,14 +7,12 @@ import torch
 import transformers
 
 import orchestrator
-from orchestrator.config.loading import shipped_configs
-from orchestrator.config.recipes import recipes
+from orchestrator.config.loading import recipes, shipped_configs
 from orchestrator.errors import InputError
 from orchestrator.models.building import empty_model
-from orchestrator.pipeline.forecast import forecast
-from orchestrator.training.planned import planned_objective
-from orchestrator.training.sizing import size_up
-from orchestrator.training.timeline import Timeline
+from orchestrator.pipeline.planning import forecast
+from orchestrator.training.estimates import planned_objective, size_up
+from orchestrator.training.schedule import Schedule
 from tests.recipes.helpers import SHRUNK
 from tests.support import command
 from tests.support.hub import hub_model
@@ -77,15 +75,15 @@ def test_a_recipe_with_no_text_does_not_run(tmp_path):
 def test_phases_are_the_published_ones_and_shrink_with_the_run(name, published, shrunk):
     for overrides, expected in (((), published), (SHRUNK, shrunk)):
         train = orchestrator.load(name, overrides).train
-        assert [stretch[:3] for stretch in Timeline(train, train.steps).stretches] == expected
+        assert [segment[:3] for segment in Schedule(train, train.steps).segments] == expected
 
 
 def test_gpt3_ramps_and_warms_up_over_the_published_numbers_of_tokens():
     train = orchestrator.load("gpt3").train
-    timeline = Timeline.of(train, 0)
-    assert timeline.at(1).tokens_per_step == 32_768
-    assert timeline.tokens_after(round(train.warmup_share * timeline.steps)) == pytest.approx(375e6, rel=0.1)
-    assert timeline.tokens_after(round(train.batch_ramp.share * timeline.steps)) == pytest.approx(4e9, rel=0.1)
+    schedule = Schedule.of(train, 0)
+    assert schedule.at(1).tokens_per_step == 32_768
+    assert schedule.tokens_after(round(train.warmup_share * schedule.steps)) == pytest.approx(375e6, rel=0.1)
+    assert schedule.tokens_after(round(train.batch_ramp.share * schedule.steps)) == pytest.approx(4e9, rel=0.1)
 
 
 @pytest.mark.parametrize("name", [name for name, path in shipped_configs().items() if path.parent.name == "examples"])
@@ -112,7 +110,7 @@ def test_continued_training_starts_from_the_published_weights(name, tmp_path):
     """They are stored without a prefix, without a head, and with another task's head."""
     from huggingface_hub import try_to_load_from_cache
 
-    from orchestrator.steps.result import Result
+    from orchestrator.steps.step import Result
     from orchestrator.store.folder import StoredFile
 
     config = orchestrator.load("quickstart", {"store": tmp_path, "model": None, "model.pretrained": hub_model(name)})

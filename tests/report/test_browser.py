@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.steps.progress import Progress
-from orchestrator.studies.loading import load_study
-from orchestrator.studies.sweeping import Sweep
+from orchestrator.steps.job import Progress
+from orchestrator.studies.design import load_study
+from orchestrator.studies.sweep import Sweep
 from tests.support.jobs import InProcess
 from tests.support.shared import unavailable
 

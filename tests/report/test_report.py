@@ -10,15 +10,14 @@ import yaml
 from huggingface_hub import ModelCard
 
 import orchestrator
-from orchestrator.cli.report import report as report_command
+from orchestrator.cli.results import report as report_command
 from orchestrator.cli.summary import summarise
 from orchestrator.errors import InputError
-from orchestrator.export.card import config_text
-from orchestrator.export.facts import facts_of, warnings_of
-from orchestrator.export.privacy import for_publishing
+from orchestrator.export.model_card import config_text, for_publishing
+from orchestrator.export.run_facts import facts_of, warnings_of
 from orchestrator.pipeline.planning import make_plan
 from orchestrator.report.pages import MODEL_CARD as CARD
-from orchestrator.steps.lock import Lock
+from orchestrator.steps.step import Lock
 from orchestrator.store.folder import Folder
 
 

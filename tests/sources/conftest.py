@@ -19,4 +19,4 @@ def site():
 
 @pytest.fixture
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("orchestrator.store.retries.random.uniform", lambda low, high: 0.01)
+    monkeypatch.setattr("orchestrator.store.filesystem.random.uniform", lambda low, high: 0.01)

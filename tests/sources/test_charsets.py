@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.corpus.sources.charsets import decode_page
 from orchestrator.errors import InputError
-from orchestrator.sources.charsets import decode_page
 from tests.sources.helpers import extract_bytes, jsonl
 
 GERMAN = "Die Brücke über den Fluss wurde im Frühjahr für Fußgänger geöffnet."

@@ -9,8 +9,8 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.sources.compression import codec_of, decompress
-from orchestrator.sources.records import Damage
+from orchestrator.corpus.sources.compression import codec_of, decompress
+from orchestrator.corpus.sources.records import Damage
 
 
 def gzip_with_name(data):

@@ -4,9 +4,9 @@ from importlib import metadata
 
 import pytest
 
+from orchestrator.corpus.sources.kinds.docstrings import MIN_CHARACTERS, long_docstrings
+from orchestrator.corpus.sources.steps import source_steps
 from orchestrator.errors import InputError
-from orchestrator.sources.kinds.docstrings import MIN_CHARACTERS, long_docstrings
-from orchestrator.sources.steps import source_steps
 from tests.sources.helpers import configure, extract
 
 

@@ -12,9 +12,9 @@ import pytest
 from pydantic import ValidationError
 
 from orchestrator.config.schema import Config
+from orchestrator.corpus.sources import extract as extraction
+from orchestrator.corpus.sources.steps import source_steps
 from orchestrator.errors import InputError
-from orchestrator.sources import pieces, shards
-from orchestrator.sources.steps import source_steps
 from tests.sources.helpers import configure, extract, extract_bytes, jsonl, warc_record
 from tests.support.jobs import InProcess, build
 from tests.support.training import execute
@@ -125,14 +125,16 @@ HUGE = {
 
 @pytest.fixture
 def small_tasks(monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.extract.task_bytes", lambda files: 40_000)
+    monkeypatch.setattr("orchestrator.corpus.sources.extract.task_bytes", lambda files: 40_000)
 
 
 @pytest.mark.parametrize("name", HUGE)
 def test_one_huge_file_spreads_over_many_tasks(name, small_tasks, monkeypatch):
     make, is_copied = HUGE[name]
     loaded = []
-    monkeypatch.setattr("orchestrator.sources.tasks.load_records", lambda c: loaded.append(c) or pieces.load_records(c))
+    monkeypatch.setattr(
+        "orchestrator.corpus.sources.extract.load_records", lambda c: loaded.append(c) or extract.load_records(c)
+    )
     result = extract_bytes(make())
     assert (result.texts, result.dropped) == (TEXTS, {})
     assert len(result.summary["shards"]) >= 10
@@ -147,7 +149,7 @@ def test_damage_in_a_huge_file_is_placed(pack, place, small_tasks):
 
 
 def test_a_task_with_much_text_writes_several_shards(monkeypatch):
-    monkeypatch.setattr(shards, "SHARD_BYTES", 100_000)
+    monkeypatch.setattr(extraction, "SHARD_BYTES", 100_000)
     result = extract_bytes(jsonl(TEXTS))
     assert result.texts == TEXTS
     assert max(shard["bytes"] for shard in result.summary["shards"]) < 101_000

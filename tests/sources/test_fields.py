@@ -58,7 +58,7 @@ def test_nested_fields_in_columnar_files(save):
 
 
 def test_a_tables_fields_survive_being_copied_in_pieces(monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.extract.task_bytes", lambda files: 300)
+    monkeypatch.setattr("orchestrator.corpus.sources.extract.task_bytes", lambda files: 300)
     table = "ID;Ward;Text\n" + "".join(f"n{number};Süd;{sentence(number)}\n" for number in range(20))
     rows = extract_bytes(table.encode("cp1252"), keep_fields="ward").rows
     assert [(row["id"], row["ward"]) for row in rows] == [(f"n{number}", "Süd") for number in range(20)]

@@ -5,10 +5,10 @@ import gzip
 import pytest
 
 from orchestrator.config.schema import Config
+from orchestrator.corpus.sources.choosing import choose_files
+from orchestrator.corpus.sources.steps import source_steps
 from orchestrator.errors import InputError
-from orchestrator.pipeline.identity import record_of
-from orchestrator.sources.choosing import choose_files
-from orchestrator.sources.steps import source_steps
+from orchestrator.pipeline.fingerprints import record_of
 from orchestrator.store.inputs import InputFile
 from tests.sources.helpers import (
     arrow,

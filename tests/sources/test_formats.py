@@ -14,8 +14,8 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.corpus.sources.formats import json_values
 from orchestrator.errors import InputError
-from orchestrator.sources.formats import json_values
 from tests.sources.helpers import (
     arrow,
     extract,
@@ -287,7 +287,7 @@ def test_a_wrapped_array_that_is_longer_than_the_sample():
     [("lantern ", "utf-8", " "), ("夜の川", "utf-8", ""), ("夜のうちに川の水が増えて", "shift_jis", "")],
 )
 def test_a_line_of_any_length_is_read_in_pieces(unit, encoding, joint, monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.stream.MAX_RECORD_BYTES", 500_000)
+    monkeypatch.setattr("orchestrator.corpus.sources.compression.MAX_RECORD_BYTES", 500_000)
     line = ("a" + unit * (1_300_000 // len(unit.encode(encoding)))).strip()
     result = extract_bytes(line.encode(encoding), split="line")
     assert (len(result.texts), result.dropped) == (4, {})

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import extraction
-from orchestrator.sources.markup import wiki_templates, wikitext
-from orchestrator.sources.markup.sandbox import Sandbox
-from orchestrator.sources.records import Drop
+from orchestrator.corpus.sources.markup import wikitext
+from orchestrator.corpus.sources.markup.sandbox import Sandbox
+from orchestrator.corpus.sources.records import Drop
 from tests.sources.helpers import extract_bytes, page, response, sentence
 from tests.support.shared import shared_data
 
@@ -73,9 +73,7 @@ def test_a_template_leaves_its_value_or_takes_its_sentence_along(source, text):
 
 
 @settings(max_examples=200, deadline=None, derandomize=True)
-@given(
-    st.sampled_from(list(wiki_templates._TEMPLATES)), st.lists(st.sampled_from(["", "1", "to", "m", "e=2", "{{x}}"]))
-)
+@given(st.sampled_from(list(wikitext._TEMPLATES)), st.lists(st.sampled_from(["", "1", "to", "m", "e=2", "{{x}}"])))
 def test_no_arguments_break_a_template(name, arguments):
     text = wikitext.extract(f"First. Then {{{{{'|'.join([name, *arguments])}}}}} came. Last.")
     assert text.startswith("First.") and text.endswith("Last.") and not {*text} & {*"{}|\ufffc"}

@@ -20,10 +20,10 @@ import pytest
 
 import orchestrator
 from orchestrator.errors import InputError, StoppedError
+from orchestrator.store.filesystem import retry_for
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile, find_files, open_input
 from orchestrator.store.remote import read_range
-from orchestrator.store.retries import patience
 from tests.sources.helpers import extract, jsonl
 from tests.sources.test_extract import TEXTS, as_parquet
 from tests.sources.web import Reply, in_turn, with_ranges
@@ -87,7 +87,7 @@ def server():
 @pytest.mark.parametrize("name", ["data/a.jsonl.gz", "data/b.parquet"])
 @pytest.mark.parametrize("folder", ["ranges", "plain"])
 def test_http(server, folder, name, target, monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.extract.task_bytes", lambda files: target)
+    monkeypatch.setattr("orchestrator.corpus.sources.extract.task_bytes", lambda files: target)
     assert extract(f"{server}/{folder}/{name}").texts == TEXTS
 
 
@@ -121,7 +121,7 @@ def test_any_run_of_faults_gives_the_same_bytes(site, short_pauses, ranges):
 def test_an_empty_file_and_a_server_that_stays_busy(site, short_pauses):
     server = site({"/empty": with_ranges(b""), "/busy": Reply(status=503)})
     assert open_input(f"{server.url}/empty").read() == b""
-    with patience(0.05), pytest.raises(StoppedError, match="/busy does not answer: HTTP 503"):
+    with retry_for(0.05), pytest.raises(StoppedError, match="/busy does not answer: HTTP 503"):
         open_input(f"{server.url}/busy", patiently=True)
 
 

@@ -98,7 +98,7 @@ def test_a_corrupt_member_with_many_records_is_not_counted_as_one(in_member):
 
 
 def test_a_file_that_is_read_in_spans(monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.extract.task_bytes", lambda files: 40_000)
+    monkeypatch.setattr("orchestrator.corpus.sources.extract.task_bytes", lambda files: 40_000)
     for name in ("wet.gz", "jsonl", "parquet"):
         with pytest.raises(InputError, match="cut off"):
             extract_bytes(WHOLE[name][:-100])

@@ -5,9 +5,8 @@ import pytest
 
 from orchestrator.errors import DamagedError, StoppedError
 from orchestrator.store.cache import FileCache
-from orchestrator.store.filesystem import connect, redacted, without_secrets
+from orchestrator.store.filesystem import connect, redacted, retry_for, without_secrets
 from orchestrator.store.folder import Folder
-from orchestrator.store.retries import patience
 from tests.support.proxy import FaultyProxy
 
 
@@ -101,7 +100,7 @@ def test_throttling_and_cut_connections_are_ridden_out(bucket, proxy, fault):
 def test_an_outage_is_no_cache_miss_and_ends_as_a_resumable_stop(bucket, proxy):
     Folder(bucket).write("manifest", b"{}")
     proxy.outage(60)
-    with patience(0), pytest.raises(StoppedError, match="does not answer"):
+    with retry_for(0), pytest.raises(StoppedError, match="does not answer"):
         Folder(bucket).exists("manifest")
 
 

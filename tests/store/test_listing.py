@@ -28,7 +28,7 @@ def fill(url):
 @pytest.mark.parametrize(("pattern", "count"), [("data/*/*.jsonl", 2), ("data/**/*.jsonl", 3), ("data", 3)])
 def test_whichever_request_to_s3_fails_every_file_is_found(bucket, s3_server, monkeypatch, pattern, count):
     fill(bucket)
-    monkeypatch.setattr("orchestrator.store.retries.random.uniform", lambda low, high: 0)
+    monkeypatch.setattr("orchestrator.store.filesystem.random.uniform", lambda low, high: 0)
     with FaultyProxy(s3_server) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
         s3fs.S3FileSystem.clear_instance_cache()

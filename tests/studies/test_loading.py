@@ -5,10 +5,9 @@ import pytest
 
 from orchestrator.config.loading import shipped_configs
 from orchestrator.errors import InputError
-from orchestrator.studies.fairness import confounders
-from orchestrator.studies.loading import load_study
+from orchestrator.studies.design import confounders, load_study
 from orchestrator.studies.study import Study, run_name
-from orchestrator.training.sizing import size_up
+from orchestrator.training.estimates import size_up
 
 BASE = """
 corpus: {sources: [a.txt, b.txt]}

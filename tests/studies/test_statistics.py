@@ -4,8 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from orchestrator.studies.analysis import verdict
-from orchestrator.studies.statistics import effects, fit_curve
+from orchestrator.studies.analysis import estimate_effects, fit_curve, verdict
 
 FACTORS = {"a": ["off", "on"], "b": ["off", "on"]}
 MEANS = {("off", "off"): 0.0, ("on", "off"): 1.0, ("off", "on"): -0.2, ("on", "on"): 1.2}
@@ -21,7 +20,7 @@ def test_intervals_cover_the_true_effect_at_their_rate_with_unequal_and_correlat
             cell: dict(enumerate((mean + luck + random.normal(0, spread, seeds)).tolist()))
             for (cell, mean), spread in zip(MEANS.items(), (0.1, 0.1, 0.3, 1), strict=True)
         }
-        for effect in effects(FACTORS, scores, confidence):
+        for effect in estimate_effects(FACTORS, scores, confidence):
             covered[tuple(effect["factors"])] += effect["low"] <= TRUTH[tuple(effect["factors"])] <= effect["high"]
     print({key: count / trials for key, count in covered.items()})
     error = 3.5 * (confidence * (1 - confidence) / trials) ** 0.5
@@ -33,11 +32,11 @@ def test_intervals_cover_the_true_effect_at_their_rate_with_unequal_and_correlat
 def test_a_failed_run_takes_out_its_seed_and_a_failed_variant_its_pair():
     scores = {cell: {seed: mean + seed for seed in range(3)} for cell, mean in MEANS.items()}
     del scores["on", "on"][2]
-    assert [(effect["mean"], effect["seeds"]) for effect in effects(FACTORS, scores, 0.95)] == [
+    assert [(effect["mean"], effect["seeds"]) for effect in estimate_effects(FACTORS, scores, 0.95)] == [
         (pytest.approx(value), 2) for value in TRUTH.values()
     ]
     del scores["on", "on"]
-    assert [effect["mean"] for effect in effects(FACTORS, scores, 0.95)] == pytest.approx([1, -0.2])
+    assert [effect["mean"] for effect in estimate_effects(FACTORS, scores, 0.95)] == pytest.approx([1, -0.2])
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def test_a_failed_run_takes_out_its_seed_and_a_failed_variant_its_pair():
 )
 def test_verdicts(differences, lower_is_better, expected):
     scores = {("off",): dict.fromkeys(range(3), 0), ("on",): dict(enumerate(differences))}
-    (effect,) = effects({"a": ["off", "on"]}, scores, 0.95)
+    (effect,) = estimate_effects({"a": ["off", "on"]}, scores, 0.95)
     assert verdict(effect, lower_is_better) == expected
 
 

@@ -9,11 +9,10 @@ import pytest
 
 from orchestrator.errors import InputError, StoppedError
 from orchestrator.models.building import BUILDING
-from orchestrator.steps.progress import Progress
+from orchestrator.steps.job import Progress
 from orchestrator.studies.analysis import analyse
-from orchestrator.studies.forecast import forecast_study
-from orchestrator.studies.loading import load_study
-from orchestrator.studies.sweeping import Sweep
+from orchestrator.studies.design import load_study
+from orchestrator.studies.sweep import Sweep, forecast_study
 from tests.support.jobs import InProcess
 
 

@@ -6,9 +6,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import xxhash
 
-from orchestrator.export.facts import urls_of
-from orchestrator.steps.lock import Lock
-from orchestrator.steps.result import Result
+from orchestrator.export.run_facts import urls_of
+from orchestrator.steps.step import Lock, Result
 
 CORPUS = "dd64ddfdc44d8075"
 """A hash of the demo's documents, which are the same on every machine."""

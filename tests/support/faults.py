@@ -23,20 +23,20 @@ class AtStep:
     function: Any
 
     def __call__(self):
-        from orchestrator.training.loop import Loop
+        from orchestrator.training.loop import TrainingLoop
 
-        learn = Loop._learn
+        learn = TrainingLoop._learn
 
         def disturbed(loop, step, *arguments):
             if step in self.steps:
                 loop.saver.wait()
-                loop.journal.flush()
+                loop.metrics_logger.flush()
                 loop.group.sum([0])  # The first rank commits after the others have finished their part.
                 if self.rank in (None, loop.group.rank):
                     self.action(loop, step)
             return learn(loop, step, *arguments)
 
-        Loop._learn = disturbed
+        TrainingLoop._learn = disturbed
         self.function()
 
 

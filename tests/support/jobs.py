@@ -6,7 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from orchestrator.steps.job import WORK, Capacity, Job
-from orchestrator.steps.result import Result, describe_files
+from orchestrator.steps.step import Result, describe_files
 from orchestrator.store.folder import Folder
 from tests.support.ranks import run_on_ranks
 

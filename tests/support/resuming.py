@@ -4,7 +4,7 @@ import pytest
 
 from orchestrator.checkpoints.catalog import checkpoint_folder
 from orchestrator.config.training import CheckpointConfig
-from orchestrator.steps.result import MANIFEST
+from orchestrator.steps.step import MANIFEST
 from tests.support.training import execute
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import orchestrator
 from orchestrator.pipeline.running import Run
-from orchestrator.steps.progress import Progress
-from orchestrator.steps.result import Result
+from orchestrator.steps.job import Progress
+from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support.jobs import InProcess

@@ -6,7 +6,7 @@ import os
 os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from orchestrator.steps.importing import heavy_imports
+from orchestrator.steps.process import heavy_imports
 
 with heavy_imports():
     import deepspeed.module_inject.auto_ep_layer
@@ -16,10 +16,10 @@ with heavy_imports():
     import tensorboardX  # noqa: F401
     import torch._dynamo  # noqa: F401
 
-    import orchestrator.training.rank  # noqa: F401
+    import orchestrator.training.trainer  # noqa: F401
+    from orchestrator.data import masking
     from orchestrator.models.architectures import ARCHITECTURES
     from orchestrator.models.own import class_named
-    from orchestrator.objectives import masking
 
     for architecture in ARCHITECTURES.values():
         class_named(architecture.model_class)

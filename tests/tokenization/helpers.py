@@ -7,9 +7,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 from orchestrator.config.tokenizer import TokenizerConfig
-from orchestrator.tokenization.marking import Marker
-from orchestrator.tokenization.special import Vocabulary
-from orchestrator.tokenization.vocabulary import learn_files
+from orchestrator.tokenization.boundaries import Marker
+from orchestrator.tokenization.build import learn_files
+from orchestrator.tokenization.text import Vocabulary
 from tests.support.shared import shared_data
 
 RESERVED = ["[MASK]", "[SEP]", "[UNK]", "<0x41>", "<0x0A>", "<extra_id_0>", "##", "</w>", "</s>", "<mask>", "<unk>"]

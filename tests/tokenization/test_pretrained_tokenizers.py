@@ -3,10 +3,10 @@ import transformers
 
 import orchestrator
 from orchestrator.pretrained.steps import pretrained_step
+from orchestrator.tokenization.boundaries import Marker
 from orchestrator.tokenization.conversion import ORIGIN, files_for_model
-from orchestrator.tokenization.marking import Marker
-from orchestrator.tokenization.special import Vocabulary
 from orchestrator.tokenization.steps import tokenizer_step
+from orchestrator.tokenization.text import Vocabulary
 from tests.support.hub import hub_model
 from tests.support.jobs import build
 from tests.tokenization.helpers import RESERVED, documents, groups

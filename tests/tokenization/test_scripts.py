@@ -13,13 +13,12 @@ import regex
 import transformers
 from rich.console import Console
 
-from orchestrator.cli import terminal
+from orchestrator.cli import progress as terminal
 from orchestrator.config.tokenizer import Kind, TokenizerConfig
 from orchestrator.pipeline.running import Run
-from orchestrator.tokenization import vocabulary
-from orchestrator.tokenization.marking import Marker
-from orchestrator.tokenization.normalizing import normalize
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization import build
+from orchestrator.tokenization.boundaries import Marker
+from orchestrator.tokenization.text import Vocabulary, normalize
 from tests.support.jobs import InProcess
 from tests.tokenization.helpers import Held, groups
 
@@ -34,7 +33,7 @@ def files_of(kind):
     draw = random.Random(0)
     noise = ["".join(draw.choices("abcdefgh", k=6)) for _ in range(1500)]
     text = "\n".join(" ".join(draw.sample(WORDS, 5) + draw.sample(noise, 8)) for _ in range(200))
-    return vocabulary.learn_files(text, TokenizerConfig(kind=kind, vocab_size=SIZE, lowercase=True, strip_accents=True))
+    return build.learn_files(text, TokenizerConfig(kind=kind, vocab_size=SIZE, lowercase=True, strip_accents=True))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -66,7 +65,7 @@ def test_stripping_keeps_every_mark_that_belongs_to_a_script(kind):
 
 
 def test_the_terminal_hears_of_a_trainer_that_is_still_at_work(workshop, monkeypatch):
-    heard, learn = threading.Event(), vocabulary.learn_files
+    heard, learn = threading.Event(), build.learn_files
 
     class Screen(io.StringIO):
         def write(self, text):
@@ -74,8 +73,8 @@ def test_the_terminal_hears_of_a_trainer_that_is_still_at_work(workshop, monkeyp
                 heard.set()
 
     monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", 0)
-    monkeypatch.setattr(vocabulary, "_SECONDS_BETWEEN_TICKS", 0.01)
-    monkeypatch.setattr(vocabulary, "learn_files", lambda *given: heard.wait(60) and learn(*given))
+    monkeypatch.setattr(build, "_SECONDS_BETWEEN_TICKS", 0.01)
+    monkeypatch.setattr(build, "learn_files", lambda *given: heard.wait(60) and learn(*given))
     config = workshop.config("tokenizer={kind: wordpiece, vocab_size: 400}")
     progress = terminal.Lines(Console(file=Screen(), soft_wrap=True))
     Run(config, "tokenizer", False).execute(progress, cluster=lambda: nullcontext(InProcess()))

@@ -7,9 +7,9 @@ import safetensors.numpy
 import transformers
 
 import orchestrator
+from orchestrator.data.shards import Shard, parts_of
 from orchestrator.tokenization.boundaries import Boundaries
-from orchestrator.tokenization.documents import read_documents
-from orchestrator.tokenization.shards import Shard, parts_of
+from orchestrator.tokenization.build import read_documents
 from tests.support.training import execute
 
 

@@ -11,10 +11,9 @@ from tokenizers import Tokenizer
 
 from orchestrator.config.tokenizer import Kind, TokenizerConfig
 from orchestrator.errors import InputError
-from orchestrator.tokenization.alphabet import IDEOGRAPH
+from orchestrator.tokenization.build import _LINE, language_weights, learn_files
 from orchestrator.tokenization.conversion import files_for_model
-from orchestrator.tokenization.sampling import _LINE, language_weights
-from orchestrator.tokenization.vocabulary import learn_files
+from orchestrator.tokenization.text import IDEOGRAPH
 from tests.tokenization.helpers import AWKWARD, documents, learnt, marker
 
 KINDS = get_args(Kind)

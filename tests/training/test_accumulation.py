@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from orchestrator.checkpoints.catalog import checkpoint_folder
-from orchestrator.checkpoints.reading import Checkpoint
+from orchestrator.checkpoints.reader import Checkpoint
 from tests.support.sampling import usually
 
 ONE_STEP = (

@@ -3,8 +3,7 @@
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.steps.lock import find_training
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result, find_training
 
 
 @pytest.mark.parametrize(

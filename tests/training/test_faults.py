@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
-from orchestrator.checkpoints.reading import Checkpoint
+from orchestrator.checkpoints.reader import Checkpoint
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.steps.job import Capacity
-from orchestrator.steps.lock import find_training
-from orchestrator.training.mailbox import Request
+from orchestrator.steps.step import find_training
+from orchestrator.training.status import Request
 from tests.support import faults
 
 
@@ -79,7 +79,7 @@ def test_overflows_of_the_loss_scale_are_no_reason_to_stop(workshop):
 
 def hear_from_driver(trigger, loop, step):
     """Makes the test's trigger, and waits until the driver has answered it."""
-    while loop.journal.request == Request.NONE:
+    while loop.metrics_logger.request == Request.NONE:
         time.sleep(0.3)
         trigger()
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support.command import orchestrator

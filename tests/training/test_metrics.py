@@ -5,12 +5,11 @@ import pytest
 import torch
 import transformers
 
+from orchestrator.data.loader import DataLoader
 from orchestrator.errors import InputError
 from orchestrator.objectives.table import objective_of
-from orchestrator.store.cache import FileCache
-from orchestrator.store.tensors import view_tensors
-from orchestrator.tokenization.special import Vocabulary
-from orchestrator.training.feed import Feed
+from orchestrator.store.cache import FileCache, view_tensors
+from orchestrator.tokenization.text import Vocabulary
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +36,10 @@ def test_validation_figures_equal_those_of_the_export_in_plain_transformers(outc
         transformers.AutoModelForCausalLM.from_pretrained(url),
         transformers.AutoTokenizer.from_pretrained(url),
     )
-    feed = Feed(outcome.config, objective_of(outcome.config, Vocabulary(600)), tokens, FileCache(tmp_path, 1 << 30))
-    (batch,) = feed.validation_passes(32, 9)
+    loader = DataLoader(
+        outcome.config, objective_of(outcome.config, Vocabulary(600)), tokens, FileCache(tmp_path, 1 << 30)
+    )
+    (batch,) = loader.validation_micro_batches(32, 9)
     logits = model(torch.tensor(batch["input_ids"])).logits.flatten(0, 1)[batch.get("positions", slice(None))]
     nats = torch.nn.functional.cross_entropy(logits, torch.tensor(batch["labels"]), reduction="sum").item()
     size = len(tokenizer.decode(batch["labels"], skip_special_tokens=True).encode())

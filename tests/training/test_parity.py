@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 
+from orchestrator.data.loader import DataLoader
 from orchestrator.objectives.table import objective_of
 from orchestrator.store.cache import FileCache
-from orchestrator.tokenization.special import Vocabulary
-from orchestrator.training.feed import Feed
+from orchestrator.tokenization.text import Vocabulary
 from orchestrator.training.optimizers import Lamb
-from orchestrator.training.timeline import Timeline
+from orchestrator.training.schedule import Schedule
 from tests.support.sampling import usually
 
 # Whole words give the ranks unequal numbers of labels, and 7 rows do not divide by 2.
@@ -37,14 +37,14 @@ def plain_pytorch(workshop, *overrides):
     optimizer = {
         "adamw": lambda: torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-6),
         "adafactor": lambda: torch.optim.Adafactor(groups),
-        "lamb": lambda: Lamb(groups, {"lr": 0, "betas": (0.9, 0.98), "eps": 1e-6}),
+        "lamb": lambda: Lamb().build(groups, train),
     }[train.optimizer]()
     tokens, files = workshop.prepared.result("tokens"), FileCache(workshop.folder, 1 << 30)
-    feed, timeline = Feed(config, objective, tokens, files), Timeline(train, train.steps)
+    loader, schedule = DataLoader(config, objective, tokens, files), Schedule(train, train.steps)
     losses, norms = [], []
     for step in range(1, train.steps + 1):
-        _, rows, length, _ = timeline.at(step)
-        (batch,) = feed.passes(timeline.tokens_after(step - 1), rows, length)
+        _, rows, length, _ = schedule.at(step)
+        (batch,) = loader.micro_batches(schedule.tokens_after(step - 1), rows, length)
         batch = {name: torch.from_numpy(values) for name, values in batch.items()}
         labels = torch.full((rows * length,), -100)
         labels[batch.get("positions", slice(None))] = batch["labels"]
@@ -55,7 +55,7 @@ def plain_pytorch(workshop, *overrides):
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm or float("inf")).item())
         for group in optimizer.param_groups:
-            group["lr"] = timeline.learning_rate(step)
+            group["lr"] = schedule.learning_rate(step)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
-from orchestrator.checkpoints.reading import WEIGHTS, Checkpoint, faults_of
+from orchestrator.checkpoints.reader import WEIGHTS, Checkpoint, faults_of
 from orchestrator.errors import DamagedError, InputError, OrchestratorError
-from orchestrator.steps.lock import find_training
+from orchestrator.steps.step import find_training
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support import faults

@@ -3,11 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from orchestrator.objectives.order import SHARDS_PER_WINDOW
-from orchestrator.objectives.packing import Cut, PackedSequences
+from orchestrator.data.packing import Cut, PackedSequences
+from orchestrator.data.sampling import SHARDS_PER_WINDOW
+from orchestrator.data.shards import Part, pack_shard
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import Folder
-from orchestrator.tokenization.shards import Part, pack_shard
 
 
 def test_a_corpus_larger_than_the_cache_streams_and_starts_before_it_has_all_arrived(bucket, tmp_path):

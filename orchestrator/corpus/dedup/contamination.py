@@ -14,13 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.config.dedup import Decontaminate
-from orchestrator.corpus.characters import SKIP, case_folding, code_points
 from orchestrator.corpus.context import Context
-from orchestrator.corpus.dedup.method import NOWHERE, Keys, Method, no_verdicts, verdicts
+from orchestrator.corpus.dedup.methods import NOWHERE, Keys, Method, no_verdicts, verdicts
 from orchestrator.corpus.document import Document
-from orchestrator.corpus.inputs import Input
-from orchestrator.corpus.reading import opened, read_text
-from orchestrator.corpus.shingles import are_among, folded_words, shingles
+from orchestrator.corpus.inputs import Input, opened, read_text
+from orchestrator.corpus.words import SKIP, are_among, case_folding, code_points, folded_words, shingles
 
 
 class Contamination(Method):

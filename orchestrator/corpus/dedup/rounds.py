@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from orchestrator.config.corpus import CorpusConfig
 from orchestrator.corpus.context import Context
-from orchestrator.corpus.dedup import contamination, documents, minhash, passages
-from orchestrator.corpus.dedup.method import Method
+from orchestrator.corpus.dedup import contamination, methods
+from orchestrator.corpus.dedup.methods import Method
 from orchestrator.corpus.dedup.survivors import name_survivors
 from orchestrator.corpus.exchange import deliver
 from orchestrator.corpus.passes import Handover, Judging, Recalling, Removing
@@ -17,12 +17,12 @@ from orchestrator.steps.job import Done, Job
 from orchestrator.store.folder import StoredFile
 
 METHODS: dict[str, type[Method]] = {
-    "url": documents.Url,
-    "exact": documents.Exact,
-    "minhash": minhash.MinHash,
-    "line": passages.Lines,
-    "paragraph": passages.Paragraphs,
-    "span": passages.Spans,
+    "url": methods.Url,
+    "exact": methods.Exact,
+    "minhash": methods.MinHash,
+    "line": methods.Lines,
+    "paragraph": methods.Paragraphs,
+    "span": methods.Spans,
 }
 
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.corpus.dedup.method import NOWHERE, ROW_MASK
+from orchestrator.corpus.dedup.methods import NOWHERE, ROW_MASK
+from orchestrator.corpus.document import parquet_bytes, read_table
 from orchestrator.corpus.exchange import Parcel, deliver, receive, send
-from orchestrator.corpus.tables import parquet_bytes, read_table
 from orchestrator.steps.job import Done, Job
 from orchestrator.store.folder import Folder, StoredFile
 

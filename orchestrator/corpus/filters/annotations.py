@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from orchestrator.config.filters import Annotations
-from orchestrator.corpus.characters import IDEOGRAPH, LETTER, UNSPACED, count_classes
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document
 from orchestrator.corpus.filters.url_blocklist import listed_as, load_addresses
+from orchestrator.corpus.words import IDEOGRAPH, LETTER, UNSPACED, count_classes
 
 
 def apply(document: Document, settings: Annotations, context: Context) -> Iterator[Check]:

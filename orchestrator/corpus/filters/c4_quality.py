@@ -7,10 +7,8 @@ from collections.abc import Iterator
 
 from orchestrator.config.quality import C4Quality
 from orchestrator.corpus.context import Context
-from orchestrator.corpus.document import Check, Document, at_least
-from orchestrator.corpus.profiles import Profile
-from orchestrator.corpus.sentences import is_terminal, sentence_starts
-from orchestrator.corpus.words import split_words
+from orchestrator.corpus.document import Check, Document, Profile, at_least
+from orchestrator.corpus.words import is_terminal, sentence_starts, split_words
 
 _CITATION = re.compile(r"\[(?:\d*|edit|citation needed)\]")
 _CLOSING_QUOTES = "\"'”’“»«」』"

@@ -8,10 +8,17 @@ from functools import cache
 import numpy as np
 
 from orchestrator.config.quality import CharacterRatios
-from orchestrator.corpus.characters import DIGIT, LETTER, PUNCTUATION, character_classes, code_points, members_of
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document, at_least, at_most
-from orchestrator.corpus.sentences import sentence_starts
+from orchestrator.corpus.words import (
+    DIGIT,
+    LETTER,
+    PUNCTUATION,
+    character_classes,
+    code_points,
+    members_of,
+    sentence_starts,
+)
 
 
 def apply(document: Document, settings: CharacterRatios, context: Context) -> Iterator[Check]:

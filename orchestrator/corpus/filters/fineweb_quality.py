@@ -8,7 +8,7 @@ from orchestrator.config.quality import FinewebQuality
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document, at_least, at_most
 from orchestrator.corpus.filters.gopher_repetition import repeats
-from orchestrator.corpus.sentences import ends_sentence, is_terminal, sentence_starts
+from orchestrator.corpus.words import ends_sentence, is_terminal, sentence_starts
 
 
 def apply(document: Document, settings: FinewebQuality, context: Context) -> Iterator[Check]:

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from orchestrator.config.quality import GopherQuality
-from orchestrator.corpus.characters import LETTER, PUNCTUATION
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document, at_least, at_most
+from orchestrator.corpus.words import LETTER, PUNCTUATION
 
 
 def apply(document: Document, settings: GopherQuality, context: Context) -> Iterator[Check]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from orchestrator.config.quality import Junk
-from orchestrator.corpus.characters import SPACE, character_classes, code_points, members_of
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document, at_least, at_most
 from orchestrator.corpus.filters.gopher_repetition import ngram_characters
+from orchestrator.corpus.words import SPACE, character_classes, code_points, members_of
 
 _CONTENT = r"[\p{L}\p{M}\p{N}\p{Extended_Pictographic}\p{Regional_Indicator}]"
 _UNREADABLE = r"[\p{Cc}\p{Co}\ufffd]"

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from orchestrator.config.languages import UNKNOWN, DocumentLanguage, Language
-from orchestrator.corpus.characters import IDEOGRAPH, LETTER, UNSPACED, count_classes
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import UNIDENTIFIED, Check, Document, Label, at_least
-from orchestrator.corpus.patterns import MENTION, URL
+from orchestrator.corpus.words import IDEOGRAPH, LETTER, MENTION, UNSPACED, URL, count_classes
 
 _FEW_LETTERS = 200
 """With fewer letters than this, identifiers often give no answer, or a wrong one."""

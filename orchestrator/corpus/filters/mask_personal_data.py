@@ -7,13 +7,13 @@ import re
 from orchestrator.config.edits import MaskPersonalData
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
-from orchestrator.corpus.patterns import EMAIL
 from orchestrator.corpus.personal_numbers import (
     replace_cards,
     replace_ibans,
     replace_ip_addresses,
     replace_phone_numbers,
 )
+from orchestrator.corpus.words import EMAIL
 
 # Most lines hold nothing to mask, and this finds the others far faster than the patterns would.
 _SUSPECT = re.compile(r"[0-9][0-9 \u00a0\u202f()./:a-fA-F-]{5,}[0-9a-fA-F]")

@@ -7,7 +7,7 @@ import re
 from orchestrator.config.edits import NoSettings
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
-from orchestrator.corpus.patterns import EMAIL, MENTION, URL
+from orchestrator.corpus.words import EMAIL, MENTION, URL
 
 _DIACRITICS_AND_TATWEEL = re.compile("[\u064b-\u0652\u0640]")
 _PLACEHOLDERS = ((URL, "[رابط]"), (EMAIL, "[بريد]"), (MENTION, "[مستخدم]"))

@@ -7,8 +7,8 @@ import regex
 from orchestrator.config.edits import NoSettings
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
-from orchestrator.corpus.patterns import EMAIL, MENTION, URL
 from orchestrator.corpus.personal_numbers import replace_phone_numbers
+from orchestrator.corpus.words import EMAIL, MENTION, URL
 
 _NUMBER = r"(?<![\w.,])\d++(?:[.,]\d++)*+"
 _QUANTITIES = {

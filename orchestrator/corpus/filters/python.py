@@ -12,12 +12,10 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.edits import PythonFilter
-from orchestrator.config.section import did_you_mean
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document
-from orchestrator.corpus.inputs import Input
-from orchestrator.corpus.reading import opened
-from orchestrator.errors import InputError
+from orchestrator.corpus.inputs import Input, opened
+from orchestrator.errors import InputError, did_you_mean
 
 
 def apply(document: Document, settings: PythonFilter, context: Context) -> Iterator[Check]:

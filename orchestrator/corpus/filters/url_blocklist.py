@@ -11,8 +11,8 @@ from xxhash import xxh3_64_intdigest
 from orchestrator.config.edits import Blocklist
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document
-from orchestrator.corpus.reading import read_entries
-from orchestrator.corpus.shingles import are_among
+from orchestrator.corpus.inputs import read_entries
+from orchestrator.corpus.words import are_among
 
 _DEEPEST_PATH = 32
 

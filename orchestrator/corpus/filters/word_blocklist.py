@@ -8,11 +8,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from orchestrator.config.edits import Blocklist
-from orchestrator.corpus.characters import BREAK, case_folding, code_points
 from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document
-from orchestrator.corpus.reading import read_entries
-from orchestrator.corpus.shingles import are_among, folded_words, shingles
+from orchestrator.corpus.inputs import read_entries
+from orchestrator.corpus.words import BREAK, are_among, case_folding, code_points, folded_words, shingles
 
 
 def apply(document: Document, settings: Blocklist, context: Context) -> Iterator[Check]:

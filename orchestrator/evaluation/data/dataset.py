@@ -6,15 +6,14 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from orchestrator.config.evaluate import TaskConfig
-from orchestrator.config.evaluate_files import Split
+from orchestrator.config.evaluate import Split, TaskConfig
+from orchestrator.data.sampling import permutation
 from orchestrator.errors import InputError
 from orchestrator.evaluation.data import labels
 from orchestrator.evaluation.data.examples import Example, example_of, settle_choices
 from orchestrator.evaluation.data.files import File, data_among, read_files
 from orchestrator.evaluation.data.formats import Format, read_records
 from orchestrator.evaluation.metrics import is_entity_tag
-from orchestrator.objectives.randomness import permutation
 from orchestrator.store.inputs import InputFile
 
 MOST_HELD_OUT = 2000

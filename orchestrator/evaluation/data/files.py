@@ -9,14 +9,21 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any, NamedTuple
 
-from orchestrator.config.section import did_you_mean
-from orchestrator.errors import InputError
-from orchestrator.sources.charsets import file_charset, is_binary, marked_charset
-from orchestrator.sources.choosing import HELD_OUT, choose_files, why_not_data
-from orchestrator.sources.compression import codec_of, decompress, look_ahead, read_chunks
-from orchestrator.sources.containers import is_tar, is_zip, tar_members, zip_members
-from orchestrator.sources.fields import MISSING, find_field
-from orchestrator.sources.records import Truncated, Unreadable
+from orchestrator.corpus.sources.charsets import file_charset, is_binary, marked_charset
+from orchestrator.corpus.sources.choosing import HELD_OUT, choose_files, why_not_data
+from orchestrator.corpus.sources.compression import (
+    codec_of,
+    decompress,
+    is_tar,
+    is_zip,
+    look_ahead,
+    read_chunks,
+    tar_members,
+    zip_members,
+)
+from orchestrator.corpus.sources.records import Truncated, Unreadable
+from orchestrator.corpus.sources.tables import MISSING, find_field
+from orchestrator.errors import InputError, did_you_mean
 from orchestrator.store.filesystem import without_secrets
 from orchestrator.store.inputs import InputFile, open_input
 

@@ -9,8 +9,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from orchestrator.corpus.sources.tables import find_field
 from orchestrator.evaluation.data.files import File, Record, Spot
-from orchestrator.sources.fields import find_field
 
 _WRAPPERS = ("data", "examples", "records", "rows", "items")
 

@@ -11,11 +11,11 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
+from orchestrator.corpus.sources.formats.arrow import read_batches
+from orchestrator.corpus.sources.records import Damage, Truncated
+from orchestrator.corpus.sources.tables import Layout, Row, find_layout, read_rows
 from orchestrator.errors import InputError
 from orchestrator.evaluation.data.files import File, Record, Spot
-from orchestrator.sources.delimited import Layout, Row, find_layout, read_rows
-from orchestrator.sources.formats.arrow import read_batches
-from orchestrator.sources.records import Damage, Truncated
 
 MORE_COLUMNS = "..."
 """As the last of `columns`, it lets a row have more cells than are named."""

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from orchestrator.evaluation import metrics, wording
+from orchestrator.evaluation import metrics
 from orchestrator.evaluation.data.examples import Example
-from orchestrator.evaluation.framing import Row, windows
+from orchestrator.evaluation.encoding import Row, windows
 from orchestrator.evaluation.kinds.base import Prediction, contexts_of, sides
 from orchestrator.evaluation.kinds.supervised import Call, Lesson, Supervised
-from orchestrator.evaluation.networks import Head
+from orchestrator.evaluation.models import Head
 
 _LONGEST_QUESTION = 64
 
@@ -88,7 +88,7 @@ class QuestionAnswering(Supervised):
             gains = [
                 metrics.match_answer(answers, text, english)[1] - metrics.match_answer(answers, "", english)[1]
                 for answers, text, english in zip(
-                    right, given, wording.are_english(right, contexts_of(examples)), strict=True
+                    right, given, metrics.are_english(right, contexts_of(examples)), strict=True
                 )
             ]
             self.setup.threshold = best_threshold([span["no_answer_odds"] for span in spans], gains)

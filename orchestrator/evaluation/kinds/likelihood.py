@@ -14,8 +14,7 @@ from orchestrator.evaluation.data.dataset import Dataset
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.kinds.base import Kind, Prediction
 from orchestrator.evaluation.language_model import LanguageModel, load_language_model
-from orchestrator.evaluation.metrics import Metrics
-from orchestrator.evaluation.wording import spaced
+from orchestrator.evaluation.metrics import Metrics, spaced
 
 _LARGEST_EXPONENT = 700
 

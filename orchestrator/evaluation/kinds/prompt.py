@@ -6,13 +6,13 @@ import itertools
 import re
 from collections.abc import Sequence
 
+from orchestrator.data.sampling import mix
 from orchestrator.evaluation import metrics
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.formats import FORMATS
-from orchestrator.evaluation.generation import Writer
 from orchestrator.evaluation.kinds.base import Prediction, contexts_of, positive_of, sides
 from orchestrator.evaluation.kinds.likelihood import Unsupervised
-from orchestrator.objectives.randomness import mix
+from orchestrator.evaluation.language_model import Writer
 
 _NO_CONTEXT = "Answer:"
 _SENTENCE_END = re.compile(r"""[.!?]["'”)]*(?=\s|$)|[。！？।॥؟۔።։။។]""")

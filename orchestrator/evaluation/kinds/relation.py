@@ -9,7 +9,7 @@ import numpy as np
 
 from orchestrator.errors import InputError
 from orchestrator.evaluation.data.examples import Example
-from orchestrator.evaluation.framing import Row
+from orchestrator.evaluation.encoding import Row
 from orchestrator.evaluation.kinds.sequences import Classification
 from orchestrator.evaluation.kinds.supervised import Call
 

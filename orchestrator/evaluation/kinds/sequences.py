@@ -13,10 +13,10 @@ from torch.nn import functional
 from orchestrator.evaluation import metrics
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.labels import names_in
-from orchestrator.evaluation.framing import Row
+from orchestrator.evaluation.encoding import Row
 from orchestrator.evaluation.kinds.base import Prediction, sides
 from orchestrator.evaluation.kinds.supervised import Call, Lesson, Supervised, probabilities
-from orchestrator.evaluation.networks import Head
+from orchestrator.evaluation.models import Head
 
 
 def _targets_by_row(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from orchestrator.config.evaluate import TaskConfig
 from orchestrator.errors import InputError
-from orchestrator.evaluation import loading
+from orchestrator.evaluation import models
 from orchestrator.evaluation.data import labels
 from orchestrator.evaluation.data.dataset import Dataset, has_named_labels
 from orchestrator.evaluation.data.examples import Example
-from orchestrator.evaluation.divergence import require_finite
-from orchestrator.evaluation.framing import Framer, Row, batch_of, by_length
+from orchestrator.evaluation.encoding import Framer, Row, batch_of, by_length
 from orchestrator.evaluation.kinds.base import Kind, positive_of
-from orchestrator.evaluation.networks import Head, Network, new_network, outputs_of, trained_network
-from orchestrator.steps.result import check_format
+from orchestrator.evaluation.language_model import require_finite
+from orchestrator.evaluation.models import Head, Network, new_network, outputs_of, trained_network
+from orchestrator.steps.step import check_format
 
 IGNORED = -100
 
@@ -78,15 +78,15 @@ class Supervised(Kind):
         self.config = network.model.config
         has_types = getattr(self.config, "type_vocab_size", 0) > 1 or self.config.model_type == "xlnet"
         network.uses_types = has_types and "token_type_ids" in tokenizer.model_input_names
-        self.longest_input = loading.longest_input(network.model, tokenizer)
+        self.longest_input = models.longest_input(network.model, tokenizer)
         setup.max_length = min(setup.max_length, self.longest_input)
         self.framer = Framer(tokenizer, setup.max_length)
         self.folder, self.learns_both_orders = "", False
 
     @classmethod
     def open(cls, folder: str, task: TaskConfig, data: Dataset, seed: int, device: torch.device) -> Self:
-        config = loading.load_config(folder)
-        tokenizer, is_decoder = loading.load_tokenizer(folder, config), loading.style_of(config) == "causal"
+        config = models.load_config(folder)
+        tokenizer, is_decoder = models.load_tokenizer(folder, config), models.style_of(config) == "causal"
         sample = next(iter(data.tests.values()))[0]
         is_similarity = task.kind == "regression" or data.format.symmetric
         setup = Setup(
@@ -101,9 +101,9 @@ class Supervised(Kind):
             network = new_network(folder, config, cls.head, list(cls.outputs) or data.labels, task.frozen)
             network.model.config.problem_type = cls._problem_type(setup)
             tokenizer = cls._adapt_tokenizer(tokenizer)
-            loading.add_tokens(network.model, tokenizer, cls.markers)
+            models.add_tokens(network.model, tokenizer, cls.markers)
             if is_decoder and not task.frozen:
-                tokenizer = loading.with_gpt1_tokens(network.model, tokenizer)
+                tokenizer = models.with_gpt1_tokens(network.model, tokenizer)
         else:
             network = trained_network(folder, config, cls.head)
             cls._adopt_model(task, data, setup, network)
@@ -114,18 +114,18 @@ class Supervised(Kind):
 
     @classmethod
     def restore(cls, folder: str, task: TaskConfig, setup: Setup, device: torch.device) -> Self:
-        config = loading.load_config(folder)
-        tokenizer = loading.load_tokenizer(folder, config)
+        config = models.load_config(folder)
+        tokenizer = models.load_tokenizer(folder, config)
         return cls(task, setup, trained_network(folder, config, cls.head), tokenizer, device)
 
     def save(self, folder: str) -> None:
         about = {"format": _SETUP_FORMAT, "kind": self.task.kind, "longest_input": self.longest_input}
-        setattr(self.config, loading.SETUP, about | asdict(self.setup))
+        setattr(self.config, models.SETUP, about | asdict(self.setup))
         self.network.save(folder)
         self.save_tokenizer(folder)
 
     def save_tokenizer(self, folder: str) -> None:
-        loading.save_tokenizer(self.tokenizer, folder, **self.tokenizer_settings())
+        models.save_tokenizer(self.tokenizer, folder, **self.tokenizer_settings())
 
     def tokenizer_settings(self) -> dict[str, Any]:
         """With these, a plain call of the tokenizer cuts, pads and spells as we do."""
@@ -196,8 +196,8 @@ class Supervised(Kind):
 
 def stored_setup(config: Any, task: TaskConfig) -> dict[str, Any] | None:
     """What a model that was fine-tuned here has kept of its task."""
-    if stored := getattr(config, loading.SETUP, None):
-        check_format(f"the model's {loading.SETUP}", stored.get("format"), _SETUP_FORMAT)
+    if stored := getattr(config, models.SETUP, None):
+        check_format(f"the model's {models.SETUP}", stored.get("format"), _SETUP_FORMAT)
         if stored["kind"] != task.kind:
             raise InputError(f"the model was fine-tuned for {stored['kind']}: give the task a `train` file")
     return stored

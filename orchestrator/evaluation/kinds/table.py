@@ -10,7 +10,7 @@ from orchestrator.evaluation.kinds.relation import Relation
 from orchestrator.evaluation.kinds.sequences import Classification, MultipleChoice, Regression
 from orchestrator.evaluation.kinds.tagging import Tagging
 from orchestrator.evaluation.kinds.text_to_text import USUAL_METRICS, TextToText
-from orchestrator.evaluation.loading import load_config
+from orchestrator.evaluation.models import load_config
 
 KINDS: dict[str, type[Kind]] = {
     "classification": Classification,

@@ -15,11 +15,10 @@ from torch.nn import functional
 
 from orchestrator.evaluation import metrics
 from orchestrator.evaluation.data.examples import Example
-from orchestrator.evaluation.framing import Row
+from orchestrator.evaluation.encoding import Row, splitting_words
 from orchestrator.evaluation.kinds.base import Prediction, sides
 from orchestrator.evaluation.kinds.supervised import IGNORED, Call, Lesson, Supervised
-from orchestrator.evaluation.networks import Head
-from orchestrator.evaluation.word_splitting import splitting_words
+from orchestrator.evaluation.models import Head
 
 
 class Window(NamedTuple):

@@ -12,15 +12,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from orchestrator.config.evaluate import TaskConfig
-from orchestrator.evaluation import loading, metrics
+from orchestrator.evaluation import metrics, models
 from orchestrator.evaluation.data.dataset import Dataset
 from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.data.labels import labels_of
-from orchestrator.evaluation.generation import Writer
 from orchestrator.evaluation.kinds.base import Prediction, contexts_of, positive_of, sides
 from orchestrator.evaluation.kinds.supervised import IGNORED, Call, Lesson, Setup, Supervised, stored_setup
-from orchestrator.evaluation.language_model import LanguageModel
-from orchestrator.evaluation.networks import Network
+from orchestrator.evaluation.language_model import LanguageModel, Writer
+from orchestrator.evaluation.models import Network
 
 USUAL_METRICS = {
     "classification": ("accuracy",),
@@ -49,16 +48,16 @@ class TextToText(Supervised):
         labels = (data.labels or labels_of(scored)) if task.kind == "classification" else []
         setup = Setup(task.max_length or 512, labels, positive_of(task, labels))
         setup.prefix, setup.columns = task.prefix, list(data.format.text)
-        if not task.trains and (stored := stored_setup(loading.load_config(folder), task)):
+        if not task.trains and (stored := stored_setup(models.load_config(folder), task)):
             setup.prefix, setup.max_length = task.prefix or stored["prefix"], task.max_length or stored["max_length"]
             setup.columns = stored["columns"] if len(stored["columns"]) == len(setup.columns) else setup.columns
         return cls.restore(folder, task, setup, device)
 
     @classmethod
     def restore(cls, folder: str, task: TaskConfig, setup: Setup, device: torch.device) -> Self:
-        config = loading.load_config(folder)
-        tokenizer = loading.load_tokenizer(folder, config)
-        model = loading.load_model(transformers.AutoModelForSeq2SeqLM, folder, config)
+        config = models.load_config(folder)
+        tokenizer = models.load_tokenizer(folder, config)
+        model = models.load_model(transformers.AutoModelForSeq2SeqLM, folder, config)
         return cls(task, setup, _Seq2Seq(model, cls.head), tokenizer, device)
 
     def text_of(self, example: Example) -> str:

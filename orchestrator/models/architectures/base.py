@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
 
 Keys = dict[str, Any]
 

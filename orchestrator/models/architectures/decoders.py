@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from orchestrator.models.architectures.base import Architecture, Keys, Shape
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
 
 # The same function as GPT-2's `gelu_new`, in one kernel where that takes eight.
 _GELU = {"activation_function": "gelu_pytorch_tanh"}

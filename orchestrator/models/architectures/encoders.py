@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from orchestrator.models.architectures.base import Architecture, Keys, SentenceHead, Shape
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
 
 DROPOUTS = ("hidden_dropout_prob", "attention_probs_dropout_prob")
 AFTER_ATTENTION = "encoder.layer.{last}.attention.output"

@@ -10,7 +10,7 @@ import torch
 
 from orchestrator.models.architectures.base import Architecture, Keys, Shape
 from orchestrator.models.architectures.encoders import AFTER_ATTENTION, DROPOUTS
-from orchestrator.tokenization.special import Vocabulary
+from orchestrator.tokenization.text import Vocabulary
 
 _LONGEST_CHUNK, _SHORTEST_CHUNK, _MOST_BUCKETS = 64, 8, 128
 

@@ -96,7 +96,7 @@ class EntityBertModel(_Base):
 
 
 class EntityBertForPreTraining(_Base):
-    _tied_weights_keys = {  # noqa: RUF012
+    _tied_weights_keys = {
         "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
         "cls.predictions.decoder.bias": "cls.predictions.bias",
     }

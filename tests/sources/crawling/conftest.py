@@ -3,9 +3,9 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def short_back_off(monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.crawling.visits.FIRST_BACK_OFF_SECONDS", 0.002)
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.visits.FIRST_BACK_OFF_SECONDS", 0.002)
 
 
 @pytest.fixture
 def short_rounds(monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.crawling.driver.ROUND_SECONDS", (0.1,))
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.rounds.ROUND_SECONDS", (0.1,))

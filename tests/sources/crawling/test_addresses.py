@@ -4,8 +4,8 @@ import socket
 
 import pytest
 
+from orchestrator.corpus.sources.crawler.fetching import is_public
 from orchestrator.errors import InputError
-from orchestrator.sources.crawling.addresses import is_public
 from tests.sources.crawling.helpers import crawl, html
 from tests.sources.web import redirect
 
@@ -41,7 +41,9 @@ def test_a_private_seed_is_refused_with_the_remedy(site, names, host):
 
 
 def test_no_link_redirect_sitemap_or_name_leads_inside(site, names, monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.crawling.addresses.is_public", lambda address: address == "127.0.0.1")
+    monkeypatch.setattr(
+        "orchestrator.corpus.sources.crawler.fetching.is_public", lambda address: address == "127.0.0.1"
+    )
     names.update({"outside.test": ["127.0.0.1"], "inside.test": ["127.0.0.2"], "both.test": ["127.0.0.1", "127.0.0.2"]})
     inside = site({"*": html()}, "127.0.0.2")
     by_name = [f"http://{name}.test:{inside.server_port}/" for name in ("inside", "both")]

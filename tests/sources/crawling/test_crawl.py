@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 import orchestrator
 from orchestrator.errors import InputError
-from orchestrator.steps.result import Result
+from orchestrator.steps.step import Result
 from tests.sources.crawling.helpers import crawl, endless, html, read_archives
 from tests.sources.helpers import Dying, configure, extract, sentence
 from tests.sources.web import Reply, in_turn, redirect
@@ -106,7 +106,7 @@ def test_limits_per_host_and_on_time(site):
 
 
 def test_endless_runs_that_store_nothing_end(site, monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.crawling.visits.SPARE_REQUESTS", 30)
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.visits.SPARE_REQUESTS", 30)
     hidden = site({"*": lambda request: Reply(endless(request), headers={"X-Robots-Tag": "noindex"})})
     bouncing = site({"/robots.txt": b"", "*": lambda request: redirect(f"{request.path}x")})
     with pytest.raises(InputError, match=r"30 host_fruitless, 29 noindex, 10 redirect, 1 too_many_redirects"):
@@ -131,15 +131,15 @@ def test_an_answer_that_breaks_a_parser_costs_only_itself(site):
 
 
 def test_a_dripping_host_times_out(site, monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.crawling.client.TIMEOUT_SECONDS", 1.5)
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.fetching.TIMEOUT_SECONDS", 1.5)
     server = site({"/": html("/drip")})
     server.pages["/drip"] = lambda request: Reply(time.sleep(0.01) or b"." for _ in repeat(0))
     assert crawl(server).skipped == {"timeout": 1}
 
 
 def test_a_request_that_outlasts_its_round_is_cut_off_and_tried_again(site, monkeypatch):
-    monkeypatch.setattr("orchestrator.sources.crawling.driver.ROUND_SECONDS", (1, 20))
-    monkeypatch.setattr("orchestrator.sources.crawling.rounds.GRACE_SECONDS", 0.05)
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.rounds.ROUND_SECONDS", (1, 20))
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.rounds.GRACE_SECONDS", 0.05)
     monkeypatch.setattr("tests.support.jobs.InProcess.cpus", lambda compute: 1)  # Its tasks run one after another.
     released = threading.Event()
     slow = site({"/": lambda request: released.wait(20) and html()})

@@ -54,7 +54,7 @@ def test_an_unreachable_robots_txt_forbids_all_until_the_next_run(site, robots, 
 def test_robots_txt_is_kept_across_rounds_until_it_is_old(site, short_rounds, monkeypatch):
     fresh, stale = site({"*": endless}), site({"*": endless})
     crawl(fresh, max_pages=8, delay=0.03)
-    monkeypatch.setattr("orchestrator.sources.crawling.robots.MAX_AGE_SECONDS", 0)
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.fetching.MAX_AGE_SECONDS", 0)
     crawl(stale, max_pages=8, delay=0.03)
     assert fresh.paths.count("/robots.txt") == 1 < stale.paths.count("/robots.txt")
 

@@ -1,0 +1,234 @@
+"""`orchestrator submit`, `status`, `logs`, `cancel` and `doctor`."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict
+from typing import IO, TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import orchestrator
+from orchestrator.cli.output import (
+    ConfigArgument,
+    Json,
+    Overrides,
+    RunArgument,
+    Until,
+    amount,
+    duration,
+    printable,
+    show,
+)
+from orchestrator.cli.run import Restart
+from orchestrator.errors import InputError
+from orchestrator.store.filesystem import absolute, is_local, without_secrets
+
+if TYPE_CHECKING:
+    from orchestrator.launch.status import LogReader, Observation
+
+
+Cluster = Annotated[str, typer.Option(metavar="PROFILE", help="A YAML file that says where to run.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the script or manifest, and contact nothing.")]
+Wait = Annotated[bool, typer.Option("--wait", help="Show the run's log, and exit with its result.")]
+
+
+def submit(
+    config: ConfigArgument,
+    cluster: Cluster,
+    overrides: Overrides = None,
+    until: Until = None,
+    restart: Restart = False,
+    dry_run: DryRun = False,
+    wait: Wait = False,
+    as_json: Json = False,
+) -> None:
+    """Run a config or a study on a cluster, through Ray Jobs, SLURM or Kubernetes."""
+    from orchestrator.launch.profile_loading import load_profile
+    from orchestrator.launch.submit import load_work
+
+    profile, work = load_profile(cluster), load_work(config, overrides, until, restart)
+
+    from orchestrator.cli.progress import watching
+    from orchestrator.launch import submit
+    from orchestrator.launch.status import LogReader
+    from orchestrator.store.folder import Folder
+
+    address = work.address
+    if dry_run:
+        text = submit.dry_run(work, profile)
+        return show({"run": address, "job_id": None, "dry_run": text}, text.rstrip("\n"), as_json)
+    submit.refuse_if_under_way(address)
+    reader = LogReader(Folder(address), skip_existing=True)
+    with watching() as progress:
+        handle = submit.submit(work, profile, progress)
+    if handle is None:
+        return show({"run": address, "job_id": None}, f"Run: {address}\nNothing is left to do.", as_json)
+    result = {"run": address, "job_id": handle.ids[-1], "job_ids": handle.ids}
+    text = f"Run: {address}\nJob: {', then '.join(handle.ids)}\nIts own output: {handle.output}"
+    if not wait:
+        return show(result, f"{text}\n`status`, `logs --follow` and `cancel` take the run's address.", as_json)
+    print(text, file=sys.stderr, flush=True)
+    seen = wait_for(address, reader)
+    show(result | {"state": seen.state}, f"The run is {seen.state}.", as_json)
+    raise typer.Exit(seen.exit_status)
+
+
+def wait_for(address: str, reader: LogReader) -> Observation:
+    from orchestrator.launch.status import follow
+    from orchestrator.store.folder import Folder
+
+    try:
+        seen = follow(Folder(address), reader, lambda text: print_log(text, sys.stderr))
+    except KeyboardInterrupt:
+        print("The job goes on. `cancel` stops it.", file=sys.stderr)
+        raise typer.Exit(1) from None
+    if seen.exit_status:
+        job = f" ({seen.job.detail})" if seen.job and seen.job.state == "ended" else ""
+        print_log(f"{seen.state}: {seen.record.message or 'its driver is gone'}{job}\n", sys.stderr)
+    return seen
+
+
+Follow = Annotated[bool, typer.Option("--follow", "-f", help="Go on until the run has ended.")]
+Grace = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long the run may take to save first.")]
+
+
+def status(run: RunArgument, as_json: Json = False) -> None:
+    """Show what a run is doing, and whether it is still alive."""
+    from orchestrator.launch.status import open_run, status_of
+
+    result = status_of(open_run(run))
+    show(result, "\n".join(f"{label:<16}{printable(text)}" for label, text in _describe(result)), as_json)
+
+
+def logs(run: RunArgument, follow: Follow = False) -> None:
+    """Print a run's logs, from its first start to its latest."""
+    from orchestrator.launch import status
+    from orchestrator.launch.status import open_run
+
+    folder = open_run(run)
+    reader = status.LogReader(folder)
+    print_log(text := reader.read(), sys.stdout)
+    if follow:
+        with suppress(KeyboardInterrupt):
+            print(f"The run is {status.follow(folder, reader, _print_output).state}.", file=sys.stderr)
+    elif not text:
+        print("There is no log yet. `status` says why.", file=sys.stderr)
+
+
+def cancel(run: RunArgument, grace: Grace = 300, as_json: Json = False) -> None:
+    """Stop a run after a checkpoint, and end its job. Running or submitting it again resumes it."""
+    from orchestrator.launch import status
+    from orchestrator.launch.status import open_run
+
+    folder = open_run(run)
+    done = status.cancel(folder, grace, lambda note: print_log(f"{note}\n", sys.stderr))
+    show({"run": folder.url, "cancelled": done}, "Cancelled." if done else "The run had ended already.", as_json)
+
+
+def print_log(text: str, stream: IO[str]) -> None:
+    """A log may quote web pages, which must not be able to send the terminal commands."""
+    stream.write("\n".join(printable(line.expandtabs()) for line in text.split("\n")))
+    stream.flush()
+
+
+def _print_output(text: str) -> None:
+    print_log(text, sys.stdout)
+
+
+def _describe(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    state, job, progress = result["state"], result["job"], result["progress"]
+    if state == "dead":
+        state += f": no heartbeat for {duration(result['seconds_since_heartbeat'])}. Run or submit it again to resume"
+    elif result["slow"]:
+        state += f", but slow: it is alive, and has made no progress for {duration(result['seconds_since_progress'])}"
+    elif result["message"]:
+        state += f": {' '.join(result['message'].split())}"
+    yield "Run", result["run"]
+    yield "State", state
+    if doing := result["activity"] or result["stage"]:
+        if progress and result["activity"]:
+            doing += f", {progress['done'] / progress['total']:.0%}"
+            doing += f" of {amount(progress['total'], progress['unit'])}" * bool(progress["unit"])
+        yield "Stage", doing
+    shown = {
+        "Step": (result["step"], "{:,}".format),
+        "Loss": (result["loss"], "{:.3f}".format),
+        "Time left": (result["seconds_left"], duration),
+        "Last checkpoint": (result["last_checkpoint"], "step {:,}".format),
+    }
+    yield from ((label, spell(value)) for label, (value, spell) in shown.items() if value is not None)
+    if job:
+        yield "Job", f"{job['launcher']} {', '.join(job['ids'])}: {job['state'] or 'not asked'}"
+        yield "Its own output", job["output"]
+
+
+Config = Annotated[str | None, typer.Argument(metavar="[CONFIG]", help="Checks this config's store.")]
+Store = Annotated[str | None, typer.Option(metavar="URL", help="Checks this store. By default, ./store.")]
+OptionalCluster = Annotated[
+    str | None, typer.Option(metavar="PROFILE", help="Checks that cluster, by a short job on it.")
+]
+
+
+def doctor(
+    config: Config = None,
+    overrides: Overrides = None,
+    store: Store = None,
+    cluster: OptionalCluster = None,
+    as_json: Json = False,
+) -> None:
+    """Check versions, devices, the store, shared memory and an all-reduce. The exit status is 1 if one fails."""
+    store = absolute(store or (orchestrator.load(config, overrides).store if config else "store"))
+    findings = _examine_there(store, cluster) if cluster else examine_here(store)
+    lines = [
+        printable(line)
+        for finding in findings
+        for line in (
+            f"{'FAILED' if finding['remedy'] else 'ok':<8}{finding['check']:<15}{finding['found']}",
+            *[f"{'':<23}{finding['remedy']}"] * bool(finding["remedy"]),
+        )
+    ]
+    healthy = not any(finding["remedy"] for finding in findings)
+    show({"ok": healthy, "checks": findings}, "\n".join(lines), as_json)
+    raise typer.Exit(0 if healthy else 1)
+
+
+def examine_here(store: str) -> list[dict[str, Any]]:
+    """On the cluster that this process belongs to, or else on this machine."""
+    from orchestrator.cli.progress import redirected
+    from orchestrator.compute.cluster import connect
+    from orchestrator.launch.doctor import examine
+
+    is_new = is_local(store) and not os.path.exists(store)
+    try:
+        with tempfile.TemporaryFile() as chatter, redirected(chatter), connect() as compute:
+            return [asdict(finding) for finding in examine(compute, store)]
+    finally:
+        if is_new:
+            with suppress(OSError):
+                os.rmdir(store)
+
+
+def _examine_there(store: str, cluster: str) -> list[dict[str, Any]]:
+    from orchestrator.launch.launcher import JobSpec
+    from orchestrator.launch.profile_loading import load_profile
+    from orchestrator.launch.status import LogReader
+    from orchestrator.launch.submit import hand_over
+    from orchestrator.store.folder import Folder
+
+    profile = load_profile(cluster)
+    if without_secrets(store) != store:
+        raise InputError(f"{store} holds a secret, which would be written into the job. Leave it to the nodes")
+    folder = Folder(store) / f"runs/doctor-{secrets.token_hex(2)}"
+    handle = hand_over(JobSpec("doctor", {"store": store}, folder.url, profile.kind), profile, {"train"})
+    typer.echo(f"Run: {folder.url}\nJob: {handle.ids[0]}\nIts own output: {handle.output}", err=True)
+    seen = wait_for(folder.url, LogReader(folder))
+    if seen.exit_status:
+        raise typer.Exit(1)
+    folder.remove("")
+    return seen.record.result

@@ -1,0 +1,145 @@
+"""Runs one attempt of a group of ranks under Ray Train: NCCL on GPUs, gloo on CPUs."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import threading
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import psutil
+from ray import train
+from ray._private import worker
+from ray.train.torch import TorchTrainer, get_device
+from ray.train.torch import config as ray_torch
+from ray.train.v2._internal.callbacks import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+from ray.util import get_node_ip_address
+
+from orchestrator.compute.environment import RANK_TIMEOUT
+from orchestrator.compute.nodes import Node
+from orchestrator.errors import OrchestratorError
+from orchestrator.steps.job import RanksLostError, RanksNotPlacedError
+
+
+def _join(meeting_file: str, **options: Any) -> None:
+    address = get_node_ip_address()
+    # Left alone, gloo looks up the host's name, which on Debian gives an address that no other node can reach.
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    # Over TCP, torch asks the machine's name server about its peer, even when that is the loopback address.
+    if address == "127.0.0.1":
+        options["init_method"] = f"file://{meeting_file}"
+    ray_torch._setup_torch_process_group(**options)
+
+
+class _Backend(ray_torch._TorchBackend):
+    def on_start(self, worker_group: Any, backend_config: RendezvousConfig) -> None:
+        join: Any = partial(_join, backend_config.meeting_file)
+        join.__name__ = _join.__name__  # Ray Train names each call after its function.
+        with mock.patch.object(ray_torch, "_setup_torch_process_group", join):
+            super().on_start(worker_group, backend_config)
+
+
+@dataclass
+class RendezvousConfig(ray_torch.TorchConfig):
+    meeting_file: str = ""
+    """Where ranks that are all on this machine meet."""
+
+    backend_cls = _Backend
+
+
+_POLL_SECONDS = 0.5
+
+
+class _Trainer(TorchTrainer):
+    """Without the helper actors that have nothing to do. Each takes seconds to start, at every restart."""
+
+    def _create_default_callbacks(self) -> list[Any]:
+        has_api_server = bool(worker._global_node.webui_url)  # The cleaner can ask only that whether it is needed.
+        idle = (DatasetsCallback,) if has_api_server else (DatasetsCallback, PlacementGroupCleanerCallback)
+        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, idle)]
+
+
+def run_ranks(
+    function: Callable[[], None],
+    workers: int,
+    poll: Callable[[], None],
+    timeout: float,
+    gpus: bool,
+    threads: int,
+    spread: bool,
+) -> None:
+    os.environ[RANK_TIMEOUT] = str(timeout)
+    with tempfile.TemporaryDirectory(prefix="ray-train-") as scratch:
+        trainer = _Trainer(
+            partial(_run_rank, function, threads),
+            torch_config=RendezvousConfig(timeout_s=max(int(timeout), 60), meeting_file=f"{scratch}/meeting"),
+            scaling_config=train.ScalingConfig(
+                num_workers=workers,
+                use_gpu=gpus,
+                resources_per_worker={"GPU": 1} if gpus else {"CPU": threads},
+                placement_strategy="STRICT_SPREAD" if spread else "PACK",
+            ),
+            run_config=train.RunConfig(
+                name=uuid.uuid4().hex,
+                storage_path=scratch,  # Ray Train wants one. Our checkpoints go straight to the store.
+                # The caller decides on retries: it knows whether the run is making progress, and how many ranks fit.
+                failure_config=train.FailureConfig(
+                    max_failures=0, controller_failure_limit=0, max_preemption_failures=0
+                ),
+            ),
+        )
+        failures: list[BaseException] = []
+
+        def fit() -> None:
+            try:
+                trainer.fit()
+            except BaseException as error:
+                failures.append(error)
+
+        # In the main thread, Ray Train would take Ctrl-C for itself and exit with status 0.
+        fitting = threading.Thread(target=fit, name="ray-train", daemon=True)
+        fitting.start()
+        while fitting.is_alive():
+            fitting.join(_POLL_SECONDS)
+            poll()
+    if failures:
+        raise _explain(failures[0])
+
+
+def threads_for(workers: int, gpus: bool, nodes: list[Node]) -> int:
+    """The most CPUs that each rank can have, with all of a rank's on one node."""
+    if gpus:  # An offloaded optimiser runs on these.
+        return max(1, min((node.cpus // node.gpus for node in nodes if node.gpus), default=1))
+    most = max((node.cpus for node in nodes), default=1)
+    return next((n for n in range(most, 0, -1) if sum(node.cpus // n for node in nodes) >= workers), 1)
+
+
+def _run_rank(function: Callable[[], None], threads: int) -> None:
+    import torch
+
+    torch.set_num_threads(threads)
+    device = get_device()
+    if device.type == "cuda":
+        # DeepSpeed takes LOCAL_RANK for the device's index, but Ray hands out GPUs in any order.
+        os.environ["LOCAL_RANK"] = str(device.index)
+    function()
+
+
+def _explain(failure: BaseException) -> OrchestratorError:
+    causes = list(getattr(failure, "worker_failures", {}).values()) or [getattr(failure, "controller_failure", failure)]
+    for cause in causes:
+        if isinstance(cause, OrchestratorError):
+            return cause
+    if isinstance(causes[0], WorkerGroupStartupTimeoutError):
+        return RanksNotPlacedError("the cluster has no free room for the workers")
+    lines = [line for line in str(causes[0]).strip().splitlines() if line.strip()]
+    return RanksLostError(f"{type(causes[0]).__name__}: {lines[0] if lines else ''}")

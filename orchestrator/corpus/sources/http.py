@@ -1,0 +1,89 @@
+"""Takes the page out of a stored HTTP response. Archives often keep a header for a coding that they have undone."""
+
+from __future__ import annotations
+
+import io
+import re
+import zlib
+from contextlib import suppress
+
+import brotli
+
+from orchestrator.corpus.sources.compression import codec_of, decompress, look_ahead, read_chunks
+from orchestrator.corpus.sources.markup.limits import MAX_PAGE_BYTES
+from orchestrator.corpus.sources.records import NOT_TEXT, Damage, Drop, Record
+
+_END_OF_HEADER = re.compile(rb"\r?\n\r?\n")
+_STATUS = re.compile(rb"\s*HTTP/[\d.]+ +(\d{3})")
+_CHUNK_SIZE = re.compile(rb"(?:\r?\n)?([0-9a-fA-F]{1,8})[ \t]*(?:;[^\n]*)?\r?\n")
+_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w-]+)""")
+_HTML = re.compile(rb"<(!doctype\s+html|html|head|body|title|meta|link|script)[\s>]", re.I)
+_FRAGMENT = re.compile(rb"<(div|p|article|section|main|table|h1)[\s>]", re.I)
+_MEDIA = {"text/html": "html", "application/xhtml+xml": "html", "text/plain": "plain"}
+
+
+def looks_like_html(head: bytes) -> bool:
+    head = head[:65536].removeprefix(b"\xef\xbb\xbf").strip()
+    if not head.startswith(b"<"):
+        return False
+    # Markdown often opens with a tag too, but does not end with one.
+    return bool(_HTML.search(head) or (_FRAGMENT.match(head) and head.endswith(b">")))
+
+
+def parse_fields(header: bytes) -> dict[str, str]:
+    """`Name: value` lines, by lower-case name."""
+    fields = (line.partition(":") for line in header[: 1 << 16].decode(errors="replace").split("\n"))
+    return {name.strip().lower(): value.strip() for name, colon, value in fields if colon}
+
+
+def media_of(content_type: str, body: bytes) -> tuple[str, str]:
+    """The `Record.media` of a payload, empty if it is not text, and its declared character set."""
+    content_type = content_type.lower()
+    name = re.split("[;, ]", content_type)[0]
+    media = _MEDIA.get(name, "")
+    if name in ("", "application/octet-stream") and looks_like_html(body):
+        media = "html"
+    return media, charset[1] if (charset := _CHARSET.search(content_type)) else ""
+
+
+def payload(response: Record) -> Record:
+    status, end = _STATUS.match(response.body), _END_OF_HEADER.search(response.body)
+    if status and not status[1].startswith(b"2"):
+        raise Drop("http_status")
+    if not status or not end:
+        raise Damage("it holds no valid HTTP response")
+    headers, body = parse_fields(response.body[: end.start()]), response.body[end.end() :]
+    if "chunked" in headers.get("transfer-encoding", "").lower():
+        body = _join_chunks(body)
+    if coding := headers.get("content-encoding", "").lower():
+        body = undo_coding(body, coding)
+    media, charset = media_of(headers.get("content-type", ""), body)
+    if not media:
+        raise Drop(NOT_TEXT)
+    return Record(media, body, response.place, response.url, charset)
+
+
+def _join_chunks(body: bytes) -> bytes:
+    joined, at = bytearray(), 0
+    while (line := _CHUNK_SIZE.match(body, at)) and (size := int(line[1], 16)):
+        at = line.end() + size
+        joined += body[line.end() : at]
+    return bytes(joined) if at or line else body
+
+
+def undo_coding(body: bytes, coding: str, max_bytes: int = MAX_PAGE_BYTES) -> bytes:
+    """Stops just past `max_bytes`, so that a compression bomb is counted as too large."""
+    limit = max_bytes + 1
+    if codec := codec_of(body):
+        page, blocks = look_ahead(decompress(read_chunks(io.BytesIO(body)), codec), limit)
+        if not page and isinstance(damage := next(blocks, None), Damage):
+            raise damage
+        return page
+    if coding == "br":
+        with suppress(brotli.error):
+            return brotli.Decompressor().process(body, output_buffer_limit=limit) or body
+    if coding == "deflate":
+        for window in (zlib.MAX_WBITS, -zlib.MAX_WBITS):
+            with suppress(zlib.error):
+                return zlib.decompressobj(window).decompress(body, limit) or body
+    return body

@@ -1,0 +1,145 @@
+"""What readers yield, a record or the reason why there is none, and the count of what became of each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.errors import InputError
+
+MAX_RECORD_BYTES = 16 << 20
+OVER_RECORD_LIMIT = f"it is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB for a record"
+OVER_TEXT_LIMIT = f"{OVER_RECORD_LIMIT} (a text that long can be saved as a plain text file, which is read in pieces)"
+
+DAMAGED = "damaged"
+EMPTY = "empty"
+NOT_TEXT = "not_text"
+PASSED_OVER = "passed_over"
+TOO_LARGE = "too_large"
+TRUNCATED = "truncated"
+
+
+@dataclass(slots=True)
+class Record:
+    """Cutting a file into records is cheap and serial. All that is costly waits for `convert`, on any worker."""
+
+    media: str
+    """What `body` holds: a key of `convert.CONVERTERS`."""
+    body: bytes
+    place: str
+    """Where it is in its file, such as "line 12"."""
+    url: str | None = None
+    charset: str = ""
+    """Empty when it is not known."""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    """A WARC record's headers and the fields of its metadata record, by lower-case name."""
+    fields: Mapping[str, str | None] = field(default_factory=dict)
+    """Those of `Options.metadata` that it has. JSON keeps them in `body` until it is converted."""
+    web: bool = False
+    """Whether it is a web page, or the text of one."""
+    name: str = ""
+    """For a document that is a file or a part of one, that file's name within its source."""
+
+
+class Drop(Exception):
+    """A record that gives no document. Readers yield it and converters raise it."""
+
+    def __init__(self, reason: str, cause: str = "", place: str = "") -> None:
+        super().__init__(reason, cause, place)
+        self.reason, self.cause, self.place = reason, cause, place
+
+
+class Damage(Drop):
+    def __init__(self, cause: str, place: str = "") -> None:
+        super().__init__(DAMAGED, cause, place)
+
+
+class MissingField(Damage):
+    """Damage in one record, but a mistake in the config when no record has the field."""
+
+
+class Truncated(Drop):
+    """The rest of a file, or a stretch of it, is lost, and nobody can say how many records it held."""
+
+    def __init__(self, cause: str, place: str = "") -> None:
+        super().__init__(TRUNCATED, cause, place)
+
+    def unless_refused(self, allow_truncated: bool) -> Truncated:
+        if allow_truncated:
+            return self
+        where = f"{self.place}: " if self.place else ""
+        remedy = "Fetch or make the file again, or set a source's `allow_truncated: true` to use what is left"
+        raise Unreadable(f"{where}{self.cause}, and how much is lost is unknown. {remedy}", "allow_truncated")
+
+
+class Unreadable(Exception):
+    """A whole file cannot be read as it is. `setting` is the key of the source that may mend that."""
+
+    def __init__(self, cause: str, setting: str | None = None) -> None:
+        super().__init__(cause)
+        self.setting = setting
+
+
+def describe_missing_field(wanted: str, fields: list[str]) -> str:
+    listed = ", ".join(name[:60] for name in fields[:30]) + (", ..." if len(fields) > 30 else "")
+    return f"there is no field '{wanted}'; the fields are: {listed or 'none'}"
+
+
+DEFAULT_SHARE = 0.05
+FEW_DAMAGED = 5
+"""Unless the user sets a share, this many pass in any source that is not mostly damage: 5% of a small file is none."""
+
+
+@dataclass
+class Tally:
+    kept: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    examples: dict[str, str] = field(default_factory=dict)
+    """The file, place and cause of the first drop for each reason that has a cause."""
+    fields: set[str] = field(default_factory=set)
+    """The metadata that any document had."""
+
+    @property
+    def records(self) -> int:
+        return self.kept + self.dropped.total()
+
+    def drop(self, drop: Drop, where: str) -> None:
+        self.dropped[drop.reason] += 1
+        if drop.cause:
+            self.examples.setdefault(drop.reason, f"{where}: {drop.cause}")
+
+    def to_json(self) -> list[Any]:
+        return [self.kept, dict(self.dropped), self.examples, sorted(self.fields)]
+
+    @classmethod
+    def from_json(cls, value: list[Any]) -> Tally:
+        return cls(value[0], Counter(value[1]), value[2], set(*value[3:]))
+
+    @classmethod
+    def sum(cls, tallies: Iterable[Tally]) -> Tally:
+        total = cls()
+        for tally in tallies:
+            total.kept += tally.kept
+            total.dropped += tally.dropped
+            total.examples = tally.examples | total.examples
+            total.fields |= tally.fields
+        return total
+
+
+def check_damage(source: Tally, files: Iterable[Tally], share: float | None) -> None:
+    damaged = source.dropped[DAMAGED]
+    limit = DEFAULT_SHARE if share is None else share
+    tolerated = min(FEW_DAMAGED, source.records / 2) if share is None else 0
+    if damaged > tolerated and damaged / source.records > limit:
+        raise _too_much(source, "this source", f"more than the {limit * 100:g}% allowed")
+    for file in files if share is None else ():
+        if file.dropped[DAMAGED] > max(FEW_DAMAGED, file.records / 2):
+            raise _too_much(file, "this file", "which is most of it")
+
+
+def _too_much(tally: Tally, whole: str, verdict: str) -> InputError:
+    counts = f"{tally.dropped[DAMAGED]:,} of the {tally.records:,} records of {whole} are damaged"
+    message = f"{tally.examples[DAMAGED]}. In all, {counts}, {verdict}. Mend them, or allow a larger share"
+    return InputError(message, "corpus.max_damaged_share")

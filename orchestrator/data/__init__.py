@@ -1,0 +1,1 @@
+"""From token shards to batches: the order of examples, packing, masking and the data loader."""

@@ -1,0 +1,89 @@
+"""Makes one rank's batches, a few steps ahead of the loop."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from orchestrator.config.schema import Config, source_weights, train_settings
+from orchestrator.data.packing import PackedSequences, Rows, count_sequences
+from orchestrator.data.sampling import Examples, part_weights
+from orchestrator.data.shards import parts_of
+from orchestrator.steps.step import Result
+from orchestrator.store.cache import FileCache
+
+if TYPE_CHECKING:
+    from orchestrator.objectives.base import Batch, Objective
+
+_STEPS_AHEAD = 3
+
+Item = TypeVar("Item")
+
+
+class DataLoader:
+    def __init__(
+        self, config: Config, objective: Objective, tokens: Result, cache: FileCache, rank: int = 0, ranks: int = 1
+    ) -> None:
+        self._train, self._seed, self._objective, self._cache = train_settings(config), config.seed, objective, cache
+        self._rank, self._ranks = rank, ranks
+        self._parts, self._held_out = parts_of(tokens, "train"), parts_of(tokens, "validation")
+        self._weights = part_weights(self._parts, source_weights(config), self._train.language_exponent)
+        self._by_length: dict[int, PackedSequences] = {}
+
+    @property
+    def epoch_tokens(self) -> int:
+        return self._sequences(self._train.sequence_length).epoch_size * self._train.sequence_length
+
+    def micro_batches(self, tokens_before: int, batch_size: int, length: int) -> list[Batch]:
+        """This rank's share of the step that follows `tokens_before` tokens of training."""
+        sequences, first = self._sequences(length), tokens_before // length
+        batches = [self._objective.batch(rows) for rows in self._share(sequences, first, batch_size)]
+        sequences.fetch_ahead(first + batch_size)
+        return batches
+
+    def validation_micro_batches(self, length: int, most: int) -> Iterator[Batch]:
+        """The same sequences under the same masks every time, whatever the run's seed."""
+        weights, cut = np.ones(len(self._held_out)), self._objective.cut(length)
+        if most and count_sequences(self._held_out, cut).any():
+            sequences = PackedSequences(self._held_out, weights, cut, seed=0, cache=self._cache)
+            for rows in self._share(sequences, 0, min(most, sequences.epoch_size)):
+                yield self._objective.batch(rows, validation=True)
+
+    def _sequences(self, length: int) -> PackedSequences:
+        if length not in self._by_length:
+            sequences = self._objective.sequences(self._parts, self._weights, length, self._seed, self._cache)
+            self._by_length[length] = sequences
+        return self._by_length[length]
+
+    def _share(self, sequences: PackedSequences, first: int, count: int) -> Iterator[Rows]:
+        examples = sequences.examples(np.arange(first, first + count))
+        # Under ZeRO 2 and 3 each pass is a collective, so every rank makes as many as the busiest.
+        passes = max(1, -(-len(examples.parts) // (self._ranks * self._train.micro_batch_size)))
+        own = np.array_split(np.arange(len(examples.parts)), self._ranks)[self._rank]
+        rows = sequences.rows(Examples(*(values[own] for values in examples)))
+        for chosen in np.array_split(np.arange(len(own)), passes):
+            empty_row = type(rows)(*(np.zeros((1, *values.shape[1:]), values.dtype) for values in rows))
+            yield type(rows)(*(values[chosen] for values in rows)) if len(chosen) else empty_row
+
+
+def prefetched(items: Iterable[Item]) -> Iterator[Item]:
+    """The same items, made in another thread while the caller works."""
+    ready: queue.Queue[list[Item] | BaseException] = queue.Queue(_STEPS_AHEAD)
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put([item])
+            ready.put([])
+        except BaseException as error:
+            ready.put(error)
+
+    threading.Thread(target=produce, name="prefetch", daemon=True).start()
+    while made := ready.get():
+        if isinstance(made, BaseException):
+            raise made
+        yield made[0]

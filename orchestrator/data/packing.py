@@ -1,0 +1,88 @@
+"""Cuts the token shards into sequences of equal length, and serves them by global position."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.data.sampling import Examples, Sampler, mix
+from orchestrator.data.shards import Part, Shard
+from orchestrator.store.cache import FileCache
+from orchestrator.store.folder import StoredFile
+
+logger = logging.getLogger(__name__)
+
+
+class Cut(NamedTuple):
+    width: int
+    """The tokens of text in a sequence."""
+    overlap: int = 0
+    """How many of them also open the next sequence."""
+    copies: int | None = None
+    """After this many epochs an example's random bits recur. By default, they never do."""
+
+
+class Rows(NamedTuple):
+    tokens: np.ndarray
+    word_starts: np.ndarray
+    lengths: np.ndarray
+    """The rest of a row is padding."""
+    keys: np.ndarray
+    """Random bits for each row, a function of the seed, the example and the epoch."""
+
+
+def count_sequences(parts: Sequence[Part], cut: Cut) -> np.ndarray:
+    lengths = np.array([part.stop - part.start - cut.overlap for part in parts], np.int64)
+    return -(-lengths.clip(0) // (cut.width - cut.overlap))
+
+
+class PackedSequences:
+    def __init__(self, parts: Sequence[Part], weights: np.ndarray, cut: Cut, seed: int, cache: FileCache) -> None:
+        self._parts, self._cut, self._seed, self._cache = parts, cut, seed, cache
+        self._order = Sampler(parts, count_sequences(parts, cut), weights, seed)
+        self._fetched: list[int] = []
+        self.epoch_size = self._order.epoch_size
+
+    def examples(self, positions: np.ndarray) -> Examples:
+        """One for each position, or several where short sequences make up for their length in number."""
+        return self._order.at(positions)
+
+    def rows(self, examples: Examples) -> Rows:
+        shape, stride = (len(examples.parts), self._cut.width), self._cut.width - self._cut.overlap
+        rows = Rows(
+            np.zeros(shape, np.int64), np.zeros(shape, bool), np.zeros(shape[0], np.int64), self._keys(examples)
+        )
+        for index in np.unique(examples.parts):
+            part = self._parts[index]
+            shard = Shard(self._cache.open(part.file))
+            for row in np.flatnonzero(examples.parts == index).tolist():
+                start = part.start + int(examples.numbers[row]) * stride
+                stop = min(start + self._cut.width, part.stop)
+                rows.tokens[row, : stop - start] = shard.tokens[start:stop]
+                rows.word_starts[row, : stop - start] = shard.word_starts(start, stop)
+                rows.lengths[row] = stop - start
+        return rows
+
+    def _keys(self, examples: Examples) -> np.ndarray:
+        visits = examples.visits % self._cut.copies if self._cut.copies else examples.visits
+        return mix(self._seed, examples.parts, examples.numbers, visits)
+
+    def fetch_ahead(self, position: int) -> None:
+        """Starts to download the shards of the next window, where the cache has room for two."""
+        following = self._order.parts_after(position)
+        if following != self._fetched:
+            self._fetched = following
+            files = {self._parts[index].file for index in following}
+            if 2 * sum(file.size for file in files) <= self._cache.limit_bytes:
+                threading.Thread(target=self._fetch, args=(files,), name="fetch-ahead", daemon=True).start()
+
+    def _fetch(self, files: set[StoredFile]) -> None:
+        try:
+            for file in files:
+                self._cache.open(file)
+        except Exception:  # Reading the shard for a batch will meet the same fault, and report it.
+            logger.warning("could not fetch a shard ahead", exc_info=True)

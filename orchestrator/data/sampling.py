@@ -1,0 +1,127 @@
+"""Which example stands at a global position, from random numbers that are a function of their keys.
+
+An epoch shuffles the shards, takes them 16 at a time, and shuffles all the examples within each such window. So a
+batch mixes 16 shards from anywhere in the corpus, and a node needs only those at once.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numba
+import numpy as np
+
+from orchestrator.data.shards import Part
+
+
+def mix(*keys: int | np.ndarray) -> np.ndarray:
+    """64 random bits for each combination of keys, which broadcast."""
+    state = np.zeros(1, np.uint64)
+    for key in keys:
+        state = state ^ np.asarray(key).astype(np.uint64, copy=False)
+        state = _scramble(state.ravel()).reshape(state.shape)
+    return state
+
+
+@numba.njit(cache=True, nogil=True)
+def _scramble(states: np.ndarray) -> np.ndarray:
+    """SplitMix64's step, in place."""
+    for place in range(len(states)):
+        state = states[place] + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        states[place] = state ^ (state >> np.uint64(31))
+    return states
+
+
+def permutation(size: int, *keys: int) -> np.ndarray:
+    return np.argsort(mix(*keys, np.arange(size)))  # Each step of `mix` is one-to-one, so there are no ties.
+
+
+SHARDS_PER_WINDOW = 16
+
+
+class Examples(NamedTuple):
+    parts: np.ndarray
+    numbers: np.ndarray
+    """Each example's number within its part."""
+    visits: np.ndarray
+    """How often it has been seen before: the epoch, for a part of weight 1."""
+
+
+def part_weights(parts: Sequence[Part], source_weights: Sequence[float], language_exponent: float) -> np.ndarray:
+    """How many times an epoch passes over each part. The exponent moves weight between languages, and adds none."""
+    weights = np.array([source_weights[part.source] if source_weights else 1.0 for part in parts])
+    if language_exponent == 1:
+        return weights
+    amounts = weights * [part.stop - part.start for part in parts]
+    by_language: Counter[str] = Counter()
+    for part, amount in zip(parts, amounts, strict=True):
+        by_language[part.language] += amount
+    factors = np.array([by_language[part.language] ** (language_exponent - 1) for part in parts])
+    return weights * factors * amounts.sum() / (amounts * factors).sum()
+
+
+def epoch_slots(sizes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """How many examples each part gives to an epoch."""
+    return np.where(sizes > 0, np.maximum(1, np.rint(sizes * weights)), 0).astype(np.int64)
+
+
+class Sampler:
+    def __init__(self, parts: Sequence[Part], sizes: np.ndarray, weights: np.ndarray, seed: int) -> None:
+        """`sizes` is the number of examples in each part."""
+        self._sizes, self._seed = sizes, seed
+        self._slots = epoch_slots(sizes, weights)
+        self.epoch_size = int(self._slots.sum())
+        by_shard: dict[str, list[int]] = {}
+        for index, part in enumerate(parts):
+            by_shard.setdefault(part.file.url, []).append(index)
+        largest = max(sizes[members].sum() for members in by_shard.values())
+        # A shard of weight 3 is shuffled as three rounds, so that its repeats lie far apart. Rounds are as large as
+        # shards, or else a small part's many repeats would crowd all else out of the windows.
+        self._rounds: list[list[tuple[int, int, int]]] = []
+        for members in by_shard.values():
+            count = -(-self._slots[members].sum() // largest)
+            for turn in range(count):
+                edges = ((index, *(self._slots[index] * (turn + end) // count for end in (0, 1))) for index in members)
+                self._rounds.append([(index, first, stop - first) for index, first, stop in edges])
+        self._round_sizes = np.array([sum(count for _, _, count in spans) for spans in self._rounds])
+        self._windows = lru_cache(3)(self._lay_out_epoch)
+        self._contents = lru_cache(3)(self._fill_window)
+
+    def at(self, positions: np.ndarray) -> Examples:
+        found = Examples(*(np.empty(len(positions), np.int64) for _ in Examples._fields))
+        epochs, offsets = np.divmod(positions, self.epoch_size)
+        for epoch in np.unique(epochs).tolist():
+            _, starts = self._windows(epoch)
+            windows = np.searchsorted(starts, offsets, side="right") - 1
+            for window in np.unique(windows[epochs == epoch]).tolist():
+                rows = (epochs == epoch) & (windows == window)
+                parts, slots = (values[offsets[rows] - starts[window]] for values in self._contents(epoch, window))
+                # Where a weight is no whole number, each epoch goes on from where the last one stopped.
+                visits, numbers = np.divmod(slots + epoch * self._slots[parts], self._sizes[parts])
+                found.parts[rows], found.numbers[rows], found.visits[rows] = parts, numbers, visits
+        return found
+
+    def parts_after(self, position: int) -> list[int]:
+        """The parts in the window that follows the one at `position`."""
+        epoch, offset = divmod(position, self.epoch_size)
+        windows, starts = self._windows(epoch)
+        following = int(np.searchsorted(starts, offset, side="right"))
+        rounds = windows[following] if following < len(windows) else self._windows(epoch + 1)[0][0]
+        return [part for index in rounds for part, _, _ in self._rounds[index]]
+
+    def _lay_out_epoch(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
+        shuffled = permutation(len(self._rounds), self._seed, epoch)
+        windows = np.array_split(shuffled, -(-len(shuffled) // SHARDS_PER_WINDOW))
+        return windows, np.cumsum([0, *(self._round_sizes[window].sum() for window in windows[:-1])])
+
+    def _fill_window(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray]:
+        spans = [span for index in self._windows(epoch)[0][window] for span in self._rounds[index]]
+        parts = np.repeat(np.array([part for part, _, _ in spans], np.int32), [count for _, _, count in spans])
+        slots = np.concatenate([np.arange(first, first + count, dtype=np.int32) for _, first, count in spans])
+        shuffled = permutation(len(parts), self._seed, epoch, window)
+        return parts[shuffled], slots[shuffled]

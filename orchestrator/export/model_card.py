@@ -1,0 +1,263 @@
+"""A run's facts as tables and as a Hugging Face model card, which holds nothing private."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any, NamedTuple
+
+import yaml
+
+from orchestrator.config.reference import json_schema
+from orchestrator.config.section import is_hub_name
+from orchestrator.store.filesystem import is_local
+
+WITHHELD = "(withheld)"
+_MODELS = ("pretrained", "teacher", "baseline", "augment_with")
+_PUBLIC = ("name", "languages", "commoncrawl")
+
+
+def for_publishing(facts: Mapping[str, Any]) -> dict[str, Any]:
+    public = _without_places(dict(facts))
+    for index, source in enumerate((public["corpus"] or {}).get("sources", ())):
+        source["name"] = source["name"] or f"source-{index}"
+        source["origin"] = source["origin"] if source["kind"] == "commoncrawl" else None
+    config = _without_text(public["config"], "")
+    if shape := public["config"].get("model", {}).get("config"):
+        config["model"]["config"] = shape
+    return public | {"config": config}
+
+
+def _without_places(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_places(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_places(inner) for inner in value]
+    return WITHHELD if isinstance(value, str) and (value.startswith("/") or not is_local(value)) else value
+
+
+def _without_text(value: Any, key: str) -> Any:
+    """Only text that is known to be public stays, so a setting that is added later leaks nothing."""
+    if isinstance(value, dict):
+        return {name: _without_text(inner, name) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_without_text(inner, key) for inner in value]
+    if not isinstance(value, str) or key in _PUBLIC or value in _choices() or (key in _MODELS and is_hub_name(value)):
+        return value
+    return WITHHELD
+
+
+@cache
+def _choices() -> frozenset[Any]:
+    """The values that the config's own schema offers, such as `unigram`."""
+
+    def offered(schema: Any) -> Iterator[Any]:
+        if isinstance(schema, dict):
+            yield from schema.get("enum", [schema["const"]] if "const" in schema else ())
+        for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
+            yield from offered(inner)
+
+    return frozenset(offered(json_schema()))
+
+
+_TITLES = {
+    "dedup": "Deduplication",
+    "documents_in": "Documents read",
+    "documents_out": "Documents kept",
+    "flops": "FLOPs",
+    "loss": "Training loss",
+    "non_finite_steps": "Skipped steps",
+    "optimizer": "Optimiser",
+    "pretrained": "Taken from",
+    "seconds": "Seconds of training",
+    "unigram_loss": "Unigram loss on the same tokens",
+    "vocab_size": "Vocabulary size",
+    "zero_stage": "ZeRO stage",
+}
+_SHOWN_APART = ("sources", "dropped", "languages")
+
+
+class Table(NamedTuple):
+    title: str
+    header: tuple[str, ...]
+    """Empty for a table of names and values."""
+    rows: list[tuple[str, ...]]
+    note: str = ""
+
+
+def show(value: Any) -> str:
+    match value:
+        case None:
+            return "–"
+        case bool():
+            return "yes" if value else "no"
+        case int():
+            return f"{value:,}"
+        case float():
+            return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.4g}"
+        case list():
+            return ", ".join(map(show, value)) or "none"
+        case dict():
+            return ", ".join(f"{key} {show(inner)}" for key, inner in value.items() if inner is not None)
+    return str(value)
+
+
+def tables_of(facts: Mapping[str, Any]) -> list[Table]:
+    return [table for table in _tables(facts) if table.rows]
+
+
+def _tables(facts: Mapping[str, Any]) -> Iterator[Table]:
+    yield _scores(facts)
+    for part in ("losses", "model", "objective", "optimiser", "compute", "tokenizer", "corpus"):
+        rows: list[tuple[str, ...]] = [
+            (_TITLES.get(key, key.replace("_", " ").capitalize()), show(value))
+            for key, value in (facts.get(part) or {}).items()
+            if value is not None and key not in _SHOWN_APART and (value != [] or part == "corpus")
+        ]
+        yield Table(part.capitalize(), (), rows)
+    corpus, measured = facts["corpus"] or {}, (facts["tokenizer"] or {}).get("languages") or {}
+    yield Table(
+        "Sources",
+        ("Source", "Documents read", "Kept", "Bytes read", "Kept", "Weight"),
+        [
+            (
+                _source(source),
+                *(show(source[key]) for key in ("documents_in", "documents", "bytes_in", "bytes", "weight")),
+            )
+            for source in corpus.get("sources", ())
+        ],
+    )
+    yield Table(
+        "Languages",
+        ("Language", "Documents", "Pieces per word", "Unknown pieces"),
+        [(name, show(count), *_fit(measured.get(name))) for name, count in (corpus.get("languages") or {}).items()],
+    )
+    yield Table("Reasons", ("Setting", "Why"), list(facts["reasons"].items()))
+    yield Table("Versions", (), [(name, show(version)) for name, version in (facts["versions"] or {}).items()])
+
+
+def _source(source: Mapping[str, Any]) -> str:
+    origin = source["kind"] if source["origin"] in (True, None) else f"{source['kind']} {show(source['origin'])}"
+    return f"{source['name']}: {origin}" if source["name"] else origin
+
+
+def _fit(figures: Mapping[str, float] | None) -> tuple[str, str]:
+    return (f"{figures['pieces_per_word']:.2f}", f"{figures['unknown_rate']:.2%}") if figures else ("–", "–")
+
+
+def _scores(facts: Mapping[str, Any]) -> Table:
+    scores = facts["scores"] or {"model": {"tasks": {}}, "baseline": None}
+    baseline, rows = scores["baseline"], list[tuple[str, ...]]()
+    for task, entry in scores["model"]["tasks"].items():
+        for metric, ours in entry["metrics"].items():
+            theirs = baseline and baseline["tasks"][task]["metrics"].get(metric)
+            beside = (_score(theirs), f"{ours['mean'] - theirs['mean']:+.3f}") if theirs else ("–", "–")
+            rows.append((task, metric, _score(ours), *(beside if baseline else ())))
+    if not baseline:
+        return Table("Scores", ("Task", "Metric", "This model"), rows)
+    header = ("Task", "Metric", "This model", "Baseline", "Difference")
+    return Table("Scores", header, rows, f"The baseline is {facts['baseline']}.")
+
+
+def _score(score: Mapping[str, Any]) -> str:
+    margin = f" ± {score['interval'][1] - score['mean']:.3f}" if score["interval"] else ""
+    return f"{score['mean']:.3f}{margin}"
+
+
+def title_of(facts: Mapping[str, Any]) -> str:
+    model = facts["model"]
+    if not model:
+        return "A corpus"
+    if model["pretrained"]:
+        name = model["pretrained"]["source"]
+        name = name if is_hub_name(name) else f"A pretrained {model['architecture'] or 'model'}"
+        return f"{name}{', trained further' if 'train' in facts['stages'] else ''}"
+    return f"{model['architecture']}, size {model['size']}"
+
+
+CARD = "README.md"
+
+_CHECKS = {
+    "logits": "Its token ids and its logits were checked against those of training.",
+    "checksums": "Its token ids were checked against those of training. It was too large to load on one worker, so its "
+    "tensors were compared by checksum, and its logits were not compared.",
+}
+_PIPELINES = {"mlm": "fill-mask", "distillation": "fill-mask", "clm": "text-generation"}
+_OWN_CLASSES = ("both_ways", "entities", "reasoning")
+_LEAST_LANGUAGE_SHARE = 0.01
+
+
+def model_card(facts: Mapping[str, Any]) -> str:
+    facts = for_publishing(facts)
+    task, recipe = _PIPELINES.get(facts.get("objective", {}).get("kind"), "feature-extraction"), facts["recipe"]
+    origin = "Trained further" if (facts["model"] or {}).get("pretrained") else "Pretrained from scratch"
+    following = f" Its config starts from the recipe of {_text(recipe['citation'])}." if recipe else ""
+    config = config_text(facts)
+    fence = "`" * max([2, *map(len, re.findall("`+", config))]) + "`"
+    parts = [
+        f"---\n{yaml.safe_dump(_metadata(facts, task), sort_keys=False)}---",
+        f"# {_text(title_of(facts))}",
+        f"{origin} with orchestrator.{following} {_CHECKS[facts['export']['checked']]}",
+        *(f"**Warning:** {_text(warning)}." for warning in facts["warnings"]),
+        f"```python\n{_usage(facts, task)}\n```",
+        *map(_table, tables_of(facts)),
+        "## Config",
+        f"With each {WITHHELD} filled in, this repeats the run under `orchestrator run`. Other keys are defaults.",
+        f"{fence}yaml\n{config}{fence}",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _usage(facts: Mapping[str, Any], task: str) -> str:
+    folder = '"path/to/this/folder"'
+    if facts.get("objective", {}).get("kind") in _OWN_CLASSES:
+        return f"import orchestrator\n\nmodel = orchestrator.load_model({folder})  # transformers has no class for it."
+    if task in _PIPELINES.values():
+        return f'from transformers import pipeline\n\nmodel = pipeline("{task}", model={folder})'
+    return f"from transformers import AutoModel\n\nmodel = AutoModel.from_pretrained({folder})"
+
+
+def config_text(facts: Mapping[str, Any]) -> str:
+    return yaml.dump(facts["config"], Dumper=_Dumper, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as `1e5`, which is a number in the YAML 1.2 of our configs."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d][\d_.]*[eE][-+]?\d+$"), None)
+
+
+def _metadata(facts: Mapping[str, Any], task: str) -> dict[str, Any]:
+    metadata: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": task}
+    counts = (facts["corpus"] or {}).get("languages") or {}
+    common = [name for name, count in counts.items() if count >= _LEAST_LANGUAGE_SHARE * sum(counts.values())]
+    if languages := [name for name in common if re.fullmatch("[a-z]{2,3}", name) and name != "und"]:
+        metadata["language"] = languages
+    if (origin := (facts["model"] or {}).get("pretrained")) and is_hub_name(origin["source"]):
+        metadata["base_model"] = origin["source"].partition("@")[0]
+    if facts["scores"]:
+        results = [
+            {
+                "task": {"type": entry["kind"]},
+                "dataset": {"name": name, "type": name},
+                "metrics": [{"type": metric, "value": score["mean"]} for metric, score in entry["metrics"].items()],
+            }
+            for name, entry in facts["scores"]["model"]["tasks"].items()
+            if "kind" in entry and entry["metrics"]
+        ]
+        metadata["model-index"] = [{"name": title_of(facts), "results": results}]
+    return metadata
+
+
+def _table(table: Table) -> str:
+    header = table.header or ("", "")
+    rows = [map(_text, header), ["---"] * len(header), *(map(_text, row) for row in table.rows)]
+    body = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return "\n\n".join(filter(None, [f"## {table.title}", body, _text(table.note)]))
+
+
+def _text(text: str) -> str:
+    """A user's words stay words: no markup, no link and no new cell."""
+    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

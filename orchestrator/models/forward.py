@@ -1,0 +1,185 @@
+"""The forward pass: logits only where a token is predicted, the loss, dropout and activation checkpointing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from orchestrator.models.architectures.base import Architecture
+
+
+class _CrossEntropyInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
+        work = logits.detach().float()
+        work -= work.amax(1, keepdim=True)
+        chosen = work.gather(1, labels[:, None])
+        sums = work.exp_().sum(1, keepdim=True)
+        context.saved = (work, sums, labels, logits.dtype)
+        return (sums.log() - chosen).sum()
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor, None]:
+        (work, sums, labels, dtype), context.saved = context.saved, None
+        work *= scale / sums
+        work[torch.arange(len(labels), device=labels.device), labels] -= scale
+        return work.to(dtype), None
+
+
+def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Overwrites `logits`. They are a step's largest tensor, and torch's own loss makes three more of that size."""
+    return _CrossEntropyInPlace.apply(logits, labels)
+
+
+_LEVELS = 1 << 16
+_ATTENTION = "sdpa_with_cpu_dropout"
+
+
+def dropout(values: Tensor, rate: float) -> Tensor:
+    # Seeded from torch's generator, so that it replays when activations are computed again.
+    bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(values.numel() // 4 + 1)
+    dropped = min(round(rate * _LEVELS), _LEVELS - 1)
+    kept = bits.view(np.uint16)[: values.numel()] >= dropped
+    scales = np.multiply(kept, np.float32(_LEVELS / (_LEVELS - dropped)), dtype=np.float32)
+    return values * torch.from_numpy(scales).view(values.shape).to(values.dtype)
+
+
+class _Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p) if self.training and self.p else input
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    rate = options.get("dropout")
+    if not rate:  # Only then does torch have a fused kernel for CPUs.
+        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
+    if (groups := query.shape[1] // key.shape[1]) > 1:  # Several heads of queries share one of keys and values.
+        key, value = (states.repeat_interleave(groups, dim=1) for states in (key, value))
+    scores = (query * (options.get("scaling") or query.shape[-1] ** -0.5)) @ key.transpose(2, 3)
+    if (position_bias := options.get("position_bias")) is not None:
+        scores += position_bias
+    if attention_mask is None and module.is_causal:
+        attention_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attention_mask is not None:
+        is_bias = attention_mask.is_floating_point()
+        scores += attention_mask if is_bias else torch.where(attention_mask, 0, torch.finfo(scores.dtype).min)
+    return (dropout(scores.softmax(-1), rate) @ value).transpose(1, 2).contiguous(), None
+
+
+def speed_up_dropout(model: Any) -> None:
+    """Changes how the random numbers are drawn, and nothing else that the model computes or saves."""
+    for module in model.modules():
+        if type(module) is nn.Dropout:
+            module.__class__ = _Dropout
+    if model.config._attn_implementation == "sdpa":
+        AttentionInterface.register(_ATTENTION, _attention)
+        AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
+        model.config._attn_implementation = _ATTENTION
+
+
+def models_in(module: nn.Module) -> Iterator[Any]:
+    """The outermost transformers models."""
+    for child in module.children():
+        yield from [child] if isinstance(child, PreTrainedModel) else models_in(child)
+
+
+def layers_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists of modules."""
+    for child in module.children():
+        yield from child if isinstance(child, nn.ModuleList) else layers_of(child)
+
+
+def recompute_activations(model: Any) -> None:
+    if model.supports_gradient_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        return
+    for layer in layers_of(model):
+        layer.forward = partial(_recomputed, layer.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    keywords.pop("cache", None)  # FlauBERT fills one even in training, and would fill it twice.
+    return checkpoint(forward, *arguments, use_reentrant=False, **keywords)
+
+
+def has_segments(config: Any) -> bool:
+    """Whether the model has embeddings that tell the two texts of a pair apart."""
+    return getattr(config, "type_vocab_size", 0) > 1
+
+
+class Predictor(nn.Module):
+    def __init__(self, model: Any, architecture: Architecture) -> None:
+        super().__init__()
+        self.model, self.architecture = model, architecture
+        self._positions: Tensor | None = None
+        architecture.adapt(model)
+        if architecture.pointwise_from:
+            path = architecture.pointwise_from.format(last=model.config.num_hidden_layers - 1)
+            model.base_model.get_submodule(path).register_forward_pre_hook(self._drop_unpredicted)
+
+    def forward(self, input_ids: Tensor, positions: Tensor | None = None, **inputs: Tensor) -> Tensor:
+        """One row of logits for each of `positions`, which index the flattened batch; without them, for every token."""
+        return self.logits(self.encode(input_ids, positions, **inputs)[0])
+
+    def encode(
+        self,
+        input_ids: Tensor,
+        positions: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        documents: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        **others: Tensor,
+    ) -> tuple[Tensor, Any]:
+        """The last hidden states at `positions`, and the backbone's whole output.
+
+        With `documents`, a number for each token, no token sees another document.
+        """
+        inputs: dict[str, Any] = {"attention_mask": attention_mask} if documents is None else self._isolate(documents)
+        if self.architecture.causal:
+            inputs["use_cache"] = False
+        if token_type_ids is not None and has_segments(self.model.config):
+            inputs["token_type_ids"] = token_type_ids
+        self._positions = positions  # Still needed in the backward pass, when activations are computed again.
+        output = self.model.base_model(input_ids=input_ids, **inputs, **others)
+        hidden = output.last_hidden_state.flatten(0, 1)
+        return hidden if positions is None or self.architecture.pointwise_from else hidden[positions], output
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        for name in self.architecture.head:
+            hidden = self.model.get_submodule(name)(hidden)
+        return hidden
+
+    def _drop_unpredicted(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        if self._positions is None:
+            return inputs
+        return tuple(states.flatten(0, 1)[self._positions].unsqueeze(0) for states in inputs)
+
+    def _isolate(self, documents: Tensor) -> dict[str, Any]:
+        config, places = self.model.config, torch.arange(documents.shape[1], device=documents.device)
+        visible = documents[:, None, :, None] == documents[:, None, None, :]
+        # Each document counts from 0, so that it is treated the same wherever it lies in the sequence.
+        position_ids = places - visible[:, 0].int().argmax(-1) + self.architecture.first_position(config)
+        distance = places[:, None] - places[None, :]
+        if self.architecture.causal:
+            visible = visible & (distance >= 0)
+
+        def as_bias(allowed: Tensor) -> Tensor:
+            bias = torch.zeros(allowed.shape, dtype=self.model.dtype, device=allowed.device)
+            return bias.masked_fill_(~allowed, torch.finfo(bias.dtype).min)
+
+        mask: Any = as_bias(visible)
+        if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+            near = distance.abs() <= config.sliding_window
+            mask = {"full_attention": mask, "sliding_attention": as_bias(visible & near)}
+        return {"attention_mask": mask, "position_ids": position_ids}

@@ -1,0 +1,33 @@
+"""The names that a user's own components are written against. docs/extending.md shows how.
+
+Each is imported at its first use, so that a plugin loads only what it needs.
+"""
+
+from __future__ import annotations
+
+import pkgutil
+from typing import Any
+
+_MODULES: dict[str, str] = {}
+"""By public name, the module that defines it."""
+
+# Optimisers.
+_MODULES |= {"Optimizer": "training.optimizers"}
+
+# Sources and filters.
+
+# Tokenizers.
+
+# Architectures and objectives.
+
+# Task kinds.
+
+# Launchers.
+
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"orchestrator.plugins has no {name}; it has {', '.join(_MODULES)}")
+    return pkgutil.resolve_name(f"orchestrator.{_MODULES[name]}:{name}")

@@ -1,0 +1,95 @@
+"""Maps the names in a config to components, ours and the user's alike.
+
+A name is looked up in `BUILT_IN`, then among the entry points of the group `orchestrator.<group>`, or is itself
+`module:Class`. Only the component that is asked for is imported.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+import pkgutil
+import sys
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from orchestrator.errors import did_you_mean
+
+BUILT_IN: dict[str, dict[str, str]] = {}
+"""By group and name, `module:Class` within this package."""
+
+BUILT_IN["source"] = {}
+
+BUILT_IN["filter"] = {}
+
+BUILT_IN["tokenizer"] = {}
+
+BUILT_IN["architecture"] = {}
+
+BUILT_IN["objective"] = {}
+
+BUILT_IN["optimizer"] = {
+    "adamw": "training.optimizers:AdamW",
+    "lamb": "training.optimizers:Lamb",
+    "adafactor": "training.optimizers:Adafactor",
+}
+
+BUILT_IN["task"] = {}
+
+BUILT_IN["launcher"] = {}
+
+_plugin_packages: set[str] = set()
+
+
+def names(group: str) -> list[str]:
+    return list(BUILT_IN[group] | _entry_points(group))
+
+
+def find(group: str, name: object) -> Any:
+    """Raises ValueError, which a config's validation reports under the key that has the name."""
+    if isinstance(name, str) and name in BUILT_IN[group]:
+        return pkgutil.resolve_name(f"orchestrator.{BUILT_IN[group][name]}")
+    address = _entry_points(group).get(name, name) if isinstance(name, str) else ""
+    if ":" not in address:
+        raise ValueError(f"{name!r:.60} is not known; {did_you_mean(name, names(group))}")
+    if os.getcwd() not in sys.path:  # As under `python -m`, but after what is installed.
+        sys.path.append(os.getcwd())
+    try:
+        found = pkgutil.resolve_name(address)
+    except Exception as error:  # The user's module may raise anything.
+        raise ValueError(f"{address} cannot be imported: {type(error).__name__}: {error}") from None
+    if not isinstance(found, type) or getattr(found, "group", None) != group:
+        raise ValueError(f"{address} is no {group}: it should be a subclass of the {group} in orchestrator.plugins")
+    if found.__module__.partition(".")[0] != "orchestrator":
+        _plugin_packages.add(found.__module__.partition(".")[0])
+    return found
+
+
+def code_version(component: type) -> str | None:
+    """What stands for a user's code in a fingerprint: its `version` if it states one, or else a hash of its files.
+
+    None for our own components, which the version of their step covers.
+    """
+    own = [
+        base for base in component.__mro__ if hasattr(base, "group") and not base.__module__.startswith("orchestrator.")
+    ]
+    if not own:
+        return None
+    if (version := getattr(component, "version", None)) is not None:
+        return str(version)
+    return xxhash.xxh3_64_hexdigest(b"".join(Path(inspect.getfile(base)).read_bytes() for base in own))
+
+
+def plugin_paths() -> list[Path]:
+    """The packages and modules of the user's components that this process has loaded, for a launcher to ship."""
+    files = (Path(inspect.getfile(sys.modules[name])) for name in sorted(_plugin_packages))
+    return [file.parent if file.name == "__init__.py" else file for file in files]
+
+
+@cache
+def _entry_points(group: str) -> dict[str, str]:
+    return {point.name: point.value for point in metadata.entry_points(group=f"orchestrator.{group}")}

@@ -1,0 +1,103 @@
+"""The `report` stage: the report of one run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+from orchestrator.config.loading import recipes
+from orchestrator.config.schema import Config
+from orchestrator.data.shards import SAMPLES
+from orchestrator.errors import InputError
+from orchestrator.export.run_facts import facts_of, thinned_metrics, urls_of
+from orchestrator.report.pages import report_files
+from orchestrator.steps.job import Job
+from orchestrator.steps.process import heavy_imports
+from orchestrator.steps.step import Lock, Result, Step
+from orchestrator.store.folder import Folder, downloaded
+
+
+def report_step(config: Config, stages: Iterable[Step]) -> Step:
+    """`stages` are the last steps of the stages to report on. Those that they need are covered too."""
+    return Step(
+        name="report",
+        stage="report",
+        kind="report",
+        version=2,
+        settings={"reasons": config.reasons, "published": config.published and config.published.citation},
+        build="orchestrator.report.build:build",
+        needs=tuple(step for step in stages if step.name in ("export", "evaluate")),
+    )
+
+
+_POINTS, _EXAMPLES, _EXAMPLE_CHARACTERS = 300, 3, 400
+_CURVES = ("step", "tokens", "loss", "validation_loss", "unigram_loss", "tokens_per_second")
+
+
+def build(job: Job) -> dict[str, Any]:
+    run, export = job.config.run_url, job.needs.get("export")
+    report = report_of(run)
+    # The examples are text from the corpus, so they are made here and not in the export, which is for publishing.
+    if export and export.summary["checked"] == "logits" and (tokens := Result.open(_urls(run)["tokens"])):
+        report["export"] |= {"examples": job.call("trying the model", _try_model, (export, tokens)).value}
+    for name, content in report_files(report).items():
+        job.output.write(name, content)
+    return {"examples": (report["export"] or {}).get("examples", [])}
+
+
+def _try_model(needs: tuple[Result, Result], output: Folder) -> list[dict[str, Any]]:
+    with heavy_imports():
+        from orchestrator.report.examples import examples_of
+
+    export, tokens = needs
+    with downloaded(export.files) as folder:
+        return examples_of(folder, json.loads(tokens.files[SAMPLES].read()))
+
+
+def _urls(run: str) -> dict[str, str]:
+    return urls_of(run, Lock.read(run))
+
+
+def report_of(run: str) -> dict[str, Any]:
+    """As far as the run has come."""
+    urls = _urls(run)
+    if not urls:
+        raise InputError(
+            f"{run} is no run or study. Their addresses are <store>/runs/<name> and <store>/studies/<name>"
+        )
+    facts = facts_of(run)
+    if facts["export"]:
+        finished = Result.open(urls["report"]) if "report" in urls else None
+        facts["export"] = {"examples": []} | facts["export"] | (finished.summary if finished else {})
+    corpus = Result.open(urls["corpus"]) if "corpus" in urls else None
+    lines = thinned_metrics(Folder(urls["train"]), _POINTS) if "train" in urls else []
+    return {
+        "kind": "run",
+        "finished": all(stage["finished"] for stage in facts["stages"].values()),
+        **facts,
+        "rejects": {reason: _rejects(corpus, reason) for reason in corpus.summary["dropped"]} if corpus else {},
+        "curves": [{key: line.get(key) for key in _CURVES} for line in lines],
+        "published": _published(),
+    }
+
+
+def _rejects(corpus: Result, reason: str) -> list[dict[str, Any]]:
+    file = corpus.files.get(f"rejects/{reason}.jsonl")
+    rejects = [json.loads(line) for line in file.read().splitlines()[:_EXAMPLES]] if file else []
+    return [reject | {"text": reject["text"][:_EXAMPLE_CHARACTERS]} for reject in rejects]
+
+
+@cache
+def _published() -> list[dict[str, Any]]:
+    return [
+        {
+            "objective": config.objective_kind or "mlm",
+            "vocab_size": config.tokenizer.vocab_size if config.tokenizer and not config.model.pretrained else None,
+            **config.objective.model_dump(include={"masking", "unit", "sentence_task"}),
+            **config.published.model_dump(include={"title", "data", "parameters", "scores"}),
+        }
+        for config in recipes().values()
+        if config.published and config.published.scores
+    ]

@@ -1,1 +1,0 @@
-"""Copies the wanted pages of Common Crawl into the store."""

@@ -1,0 +1,249 @@
+"""The one module that speaks to DeepSpeed. It hides how each ZeRO stage lays out weights and optimiser state."""
+
+from __future__ import annotations
+
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+
+from orchestrator.checkpoints.reader import WEIGHTS
+from orchestrator.checkpoints.upload import Slice
+from orchestrator.config.training import TrainConfig
+from orchestrator.errors import InputError
+from orchestrator.training.devices import clip_gradients
+
+_LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+BUCKET_ELEMENTS = 1 << 23
+"""Per collective. DeepSpeed's own 5e8 allocates 2 GB for any model, which undoes what sharding saves on most."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the work is done. None of it changes what is computed."""
+
+    device: torch.device
+    zero_stage: int
+    precision: str
+
+
+class _Share(NamedTuple):
+    """`count` elements of a parameter from `start` on, which lie at `offset` in a tensor that the optimiser updates."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    count: int  # type: ignore[assignment]
+    master: Tensor
+    offset: int
+
+
+class DeepSpeedEngine:
+    def __init__(self, make_learner: Callable[[], nn.Module], train: TrainConfig, layout: Layout) -> None:
+        """The weights mean nothing until `load` has filled them."""
+        self.layout, self._train = layout, train
+        deepspeed, config = _import_deepspeed(layout.device), _deepspeed_config(train, layout)
+        try:
+            with deepspeed.zero.Init(config_dict_or_path=config) if layout.zero_stage == 3 else nullcontext():
+                self.learner = make_learner()
+            self._parameters: dict[str, Any] = {
+                name: weight for name, weight in self.learner.named_parameters() if weight.requires_grad
+            }
+            matrices = [weight for weight in self._parameters.values() if len(_shape(weight)) > 1]
+            others = [weight for weight in self._parameters.values() if len(_shape(weight)) <= 1]
+            groups = [{"params": matrices, "weight_decay": train.weight_decay}, {"params": others, "weight_decay": 0.0}]
+            self._optimizer = train.chosen_optimizer.build(groups, train)
+            self._engine = deepspeed.initialize(model=self.learner, optimizer=self._optimizer, config=config)[0]
+        except (AssertionError, ValueError, KeyError, TypeError) as error:
+            if not train.deepspeed:
+                raise
+            raise InputError(f"DeepSpeed refuses these settings: {error}", "train.deepspeed") from None
+        self._zero = self._engine.optimizer
+        self._norm = math.nan
+        self._is_plain = self._zero is self._optimizer
+        if self._is_plain:
+            self._guard_plain_optimizer()
+        elif layout.zero_stage == 0:
+            for weight in self._parameters.values():
+                weight.grad_dtype = torch.float32  # Autograd then accumulates in fp32 for a 16-bit weight.
+        if layout.zero_stage == 0 and distributed.get_world_size() == 1:
+            self._engine.enable_backward_allreduce = False  # It would copy every gradient twice, to add nothing.
+
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
+        device = self.layout.device
+        return self._engine({name: torch.from_numpy(value).to(device) for name, value in batch.items()})
+
+    def backward(self, loss: Tensor) -> None:
+        """Adds this pass's gradient. Passes add up, and so do ranks."""
+        factor = distributed.get_world_size() * self._own_loss_scale  # DeepSpeed averages over ranks.
+        # A loss that is not finite spoils the gradient, so that all ranks skip the step.
+        self._engine.backward(loss * torch.where(loss.isfinite(), factor, torch.nan))
+
+    def step(self, learning_rate: float) -> float | None:
+        """Clips and applies the gradient, and returns its norm. One that is not finite is dropped, and gives None."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = learning_rate
+        scale = self._own_loss_scale
+        if self.layout.zero_stage == 0 and self._engine.enable_backward_allreduce:
+            # DeepSpeed would fill in the gradient of an unused weight itself, but in the weight's own type.
+            for weight in (weight for weight in self._parameters.values() if weight.grad is None):
+                weight.grad = torch.zeros_like(weight, dtype=torch.float32)
+        self._engine.step()
+        if not self._is_plain:
+            self._norm = math.nan if self._zero.overflow else float(self._engine.get_global_grad_norm()) / scale
+        return self._norm if math.isfinite(self._norm) else None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: _shape(weight) for name, weight in self._parameters.items()}
+
+    @property
+    def loss_scale_state(self) -> dict[str, float]:
+        fields = _LOSS_SCALE_FIELDS if self.layout.precision == "fp16" else ()
+        return {name: getattr(self._scaler(), name) for name in fields if hasattr(self._scaler(), name)}
+
+    @torch.no_grad()
+    def load(self, read: Callable[[Slice], Tensor | None], updates: int, loss_scale: Mapping[str, float]) -> None:
+        """Fills this rank's weights and optimiser state from `read`, where None means zeros. Then call `publish`."""
+        for master in {id(share.master): share.master for share in self._shares()}.values():
+            self._optimizer.state.pop(master, None)
+            self._optimizer.state[master] = self._train.chosen_optimizer.initial_state(master, updates)
+        for part, target in self._held():
+            if (values := read(part)) is not None:
+                target.copy_(values)
+        for name in self.loss_scale_state.keys() & loss_scale.keys():
+            setattr(self._scaler(), name, loss_scale[name])
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Copies the loaded weights to where the model computes with them. All ranks take part."""
+        if self.layout.zero_stage == 3:
+            self._zero._partition_all_parameters()
+            for index in range(len(self._zero.fp32_partitioned_groups_flat)):
+                self._zero._reassign_or_swap_out_partitioned_parameters(index)
+        elif self.layout.zero_stage > 0:
+            self._zero.update_lp_params()
+        elif not self._is_plain:
+            for share in self._shares():
+                self._parameters[share.name].copy_(share.master)
+
+    def owned(self) -> list[tuple[Slice, Tensor]]:
+        """Views of what this rank saves. Together the ranks cover every tensor once."""
+        if self.layout.zero_stage > 0:
+            return list(self._held())
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        cuts = ((part, view, part.stop * rank // size, part.stop * (rank + 1) // size) for part, view in self._held())
+        return [(part._replace(start=start, stop=stop), view[start:stop]) for part, view, start, stop in cuts]
+
+    def _held(self) -> Iterator[tuple[Slice, Tensor]]:
+        for name, shape, start, count, master, offset in self._shares():
+            state = {key: value for key, value in self._optimizer.state[master].items() if key != "step"}
+            for group, values in {WEIGHTS: master.detach(), **state}.items():
+                if values.shape == master.shape:
+                    yield Slice(group, name, shape, start, start + count), values.view(-1)[offset : offset + count]
+                else:  # Adafactor's rows and columns, which are never sharded.
+                    yield Slice(group, name, tuple(values.shape), 0, values.numel()), values.view(-1)
+
+    def _shares(self) -> Iterator[_Share]:
+        zero, stage = self._zero, self.layout.zero_stage
+        masters: dict[int, Tensor] = {}
+        if stage == 0 and not self._is_plain:
+            for halves, fulls in zip(zero.fp16_groups, zero.fp32_groups, strict=True):
+                masters |= {id(half): full for half, full in zip(halves, fulls, strict=True)}
+        for name, weight in self._parameters.items():
+            if stage == 0:
+                yield _Share(name, _shape(weight), 0, weight.numel(), masters.get(id(weight), weight), 0)
+            elif stage == 3:
+                index, offset, padded = zero.grad_position[zero.get_param_id(weight)]
+                start = min(distributed.get_rank() * padded, weight.ds_numel)
+                count = min(padded, weight.ds_numel - start)
+                yield _Share(name, _shape(weight), start, count, zero.fp32_partitioned_groups_flat[index], offset)
+            elif (mapping := weight._hp_mapping) is not None:
+                place, master = mapping.lp_fragment_address, self._optimizer.param_groups[mapping.param_group_index]
+                offset = mapping.hp_fragment_address.start
+                yield _Share(name, _shape(weight), place.start, place.numel, master["params"][0], offset)
+
+    @property
+    def _own_loss_scale(self) -> float:
+        """At ZeRO 0 DeepSpeed divides gradients by fp16's scale, but neither scales the loss nor mends the norm."""
+        return self.loss_scale_state.get("cur_scale", 1) if self.layout.zero_stage == 0 else 1
+
+    def _scaler(self) -> Any:
+        return self._zero.loss_scaler if self.layout.zero_stage else self._zero.loss_scale_config
+
+    def _guard_plain_optimizer(self) -> None:
+        """At ZeRO 0 in fp32 DeepSpeed neither reports the gradient's norm nor skips one that is not finite."""
+        apply, limit = self._optimizer.step, self._train.max_grad_norm
+
+        def guarded() -> None:
+            self._norm = clip_gradients(self._parameters.values(), limit)
+            if math.isfinite(self._norm):
+                apply()
+
+        self._optimizer.step = guarded  # type: ignore[method-assign, assignment]
+
+
+def _shape(weight: Any) -> tuple[int, ...]:
+    return tuple(getattr(weight, "ds_shape", weight.shape))
+
+
+def _import_deepspeed(device: torch.device) -> Any:
+    os.environ["DS_ACCELERATOR"] = device.type
+    # DeepSpeed calls these by their old names, and torch would add a line to the log for every collective.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    import deepspeed
+
+    # ZeRO imports Muon only to see that ours is another optimiser. That would spend seconds loading torch's compiler.
+    with mock.patch.object(torch, "compile", lambda function=None, **options: function or (lambda given: given)):
+        import deepspeed.runtime.zero.muon.muon_optimizer
+    if device.type == "cpu":
+        # Its CPU operators serve inference and its own optimisers, take a minute to build and need a compiler.
+        deepspeed.ops.__compatible_ops__ = {}
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # torch computes it on any CPU, if slowly.
+    deepspeed.init_distributed(distributed.get_backend(), auto_mpi_discovery=False)
+    return deepspeed
+
+
+def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
+    host = {"device": "cpu", "pin_memory": layout.device.type == "cuda"}
+    is_plain = layout.zero_stage == 0 and layout.precision == "fp32"
+    ours = {
+        # The loop weighs each pass itself and says where a step ends, so DeepSpeed must divide by nothing.
+        "train_micro_batch_size_per_gpu": train.micro_batch_size,
+        "gradient_accumulation_steps": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": 0 if is_plain else train.max_grad_norm,
+        "bf16": {"enabled": layout.precision == "bf16"},
+        "fp16": {"enabled": layout.precision == "fp16", "hysteresis": 1},
+        # 16 bits have too few digits to add up micro-batches or ranks in. ZeRO 0 has no such setting: see `Engine`.
+        **({"data_types": {"grad_accum_dtype": "fp32"}} if layout.zero_stage else {}),
+        "communication_data_type": "fp32",
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": {
+            "stage": layout.zero_stage,
+            "overlap_comm": layout.zero_stage == 2 and layout.device.type == "cuda",
+            "reduce_bucket_size": BUCKET_ELEMENTS,
+            "allgather_bucket_size": BUCKET_ELEMENTS,
+            "stage3_prefetch_bucket_size": BUCKET_ELEMENTS,
+            "stage3_max_live_parameters": 4 * BUCKET_ELEMENTS,
+            "stage3_max_reuse_distance": 4 * BUCKET_ELEMENTS,
+            "sub_group_size": 4 * BUCKET_ELEMENTS,
+            **({"offload_optimizer": host} if train.offload != "none" else {}),
+            **({"offload_param": host} if train.offload == "all" else {}),
+        },
+    }
+    return _laid_over(ours, train.deepspeed)
+
+
+def _laid_over(base: dict[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    nested = {key for key in top if isinstance(top[key], dict) and isinstance(base.get(key), dict)}
+    return base | {key: _laid_over(base[key], value) if key in nested else value for key, value in top.items()}

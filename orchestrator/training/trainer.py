@@ -1,0 +1,261 @@
+"""The `Trainer` of each rank: sets up, loads, runs the loop, validates and leaves what the export needs."""
+
+from __future__ import annotations
+
+import faulthandler
+import gc
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import safetensors.numpy
+import torch
+from torch import nn
+
+from orchestrator.checkpoints.catalog import MODEL_FILES, PROBE
+from orchestrator.config.schema import train_settings
+from orchestrator.data.loader import DataLoader
+from orchestrator.data.sampling import mix
+from orchestrator.data.shards import STATISTICS
+from orchestrator.errors import InputError
+from orchestrator.models.building import empty_model
+from orchestrator.models.forward import has_segments, layers_of, models_in, recompute_activations, speed_up_dropout
+from orchestrator.objectives.base import Objective
+from orchestrator.store.cache import FileCache, view_tensors
+from orchestrator.store.folder import Folder, StoredFile
+from orchestrator.tokenization.conversion import files_for_model
+from orchestrator.training import devices
+from orchestrator.training.checkpointing import CheckpointSaver, TrainState, restore, resume, start_fresh
+from orchestrator.training.deepspeed_engine import DeepSpeedEngine, Layout
+from orchestrator.training.devices import ProcessGroup
+from orchestrator.training.estimates import Estimates, planned_objective
+from orchestrator.training.logger import MetricsLogger, expect_progress
+from orchestrator.training.loop import TrainingLoop
+from orchestrator.training.schedule import Schedule
+from orchestrator.training.status import Status
+
+if TYPE_CHECKING:
+    from orchestrator.training.supervisor import RankTask
+
+_PROBE_TOKENS = 8
+
+
+@dataclass
+class Validation:
+    engine: DeepSpeedEngine
+    group: ProcessGroup
+    loader: DataLoader
+    statistics: StoredFile
+    most_sequences: int
+    predicts_pieces: bool
+
+    def __call__(self, sequence_length: int) -> dict[str, float]:
+        """The loss, beside that of guessing pieces by their frequency, which a model without context reaches."""
+        pieces = view_tensors(self.statistics.read())
+        surprise = -np.log((pieces["counts"] + 1) / (pieces["counts"] + 1).sum())
+        own = np.zeros(4)
+        with _evaluating(self.engine):
+            for batch in self.loader.validation_micro_batches(sequence_length, self.most_sequences):
+                labels = batch["labels"]
+                own += (
+                    self.engine(batch)["tokens"].item(),
+                    surprise[labels].sum(),
+                    len(labels),
+                    pieces["bytes"][labels].sum(),
+                )
+        loss, unigram_loss, labelled, size = self.group.sum(own.tolist())
+        if not labelled:
+            return {}
+        if not (size and self.predicts_pieces):
+            return {"validation_loss": loss / labelled}
+        return {
+            "validation_loss": loss / labelled,
+            "unigram_loss": unigram_loss / labelled,
+            "bits_per_byte": loss / size / math.log(2),
+        }
+
+
+def probe(engine: DeepSpeedEngine, objective: Objective) -> bytes:
+    """A short input and the live engine's logits for it. Under ZeRO 3 all ranks must take part."""
+    ordinary = np.setdiff1d(np.arange(objective.vocabulary.size), objective.vocabulary.special)
+    inputs = objective.probe(ordinary[mix(np.arange(_PROBE_TOKENS)) % np.uint64(len(ordinary))][None])
+    with _evaluating(engine):
+        logits = engine(inputs)["logits"]
+    return safetensors.numpy.save({**inputs, "logits": logits.float().cpu().numpy()})
+
+
+@contextmanager
+def _evaluating(engine: DeepSpeedEngine) -> Iterator[None]:
+    engine.learner.eval()
+    with torch.no_grad():
+        yield
+    engine.learner.train()
+
+
+# Loading libraries and a large checkpoint may take longer than any step is allowed to.
+_LEAST_MINUTES_TO_START = 10
+
+
+class Trainer:
+    def __init__(self, assignment: RankTask) -> None:
+        self.assignment, self.config = assignment, assignment.config
+        self.tokenizer, self.tokens = assignment.needs["tokenizer"], assignment.needs["tokens"]
+        self.train = train_settings(self.config)
+        expect_progress(max(self.train.timeout_minutes, _LEAST_MINUTES_TO_START))
+        self.group = ProcessGroup(60 * self.train.timeout_minutes)
+        self.objective = planned_objective(self.config, assignment.needs)
+        self.model_config = self.objective.model_config
+        self.estimates = Estimates(self.objective, self.train)
+        self.layout = self._agree_on_layout()
+        devices.tune_allocator(self.layout.device, self.layout.zero_stage)
+        self.engine = DeepSpeedEngine(self._make_learner, self.train, self.layout)
+        self.engine.learner.train()
+        name = f"orchestrator-shards-{os.getuid()}-{assignment.output.url.rpartition('/')[2]}"
+        self.cache = FileCache(Path(tempfile.gettempdir(), name), int(self.train.cache_gb * 1e9))
+        self.loader = DataLoader(self.config, self.objective, self.tokens, self.cache, self.group.rank, self.group.size)
+        self.schedule = Schedule.of(self.train, self.loader.epoch_tokens)
+        self.status = Status(assignment.attempt, steps=self.schedule.steps)
+
+    def run(self) -> None:
+        config, output, first = self.config, self.assignment.output, self.group.rank == 0
+        state, resumed_from = self._load()
+        self.status.first_step = self.status.step = state.step
+        if first:
+            self._write_model_files()
+        (peak,) = self.group.sum([devices.matmul_rate(self.layout.device, devices.DTYPES[self.layout.precision])])
+        metrics_logger = MetricsLogger(
+            config,
+            output if first else None,
+            self.status,
+            lambda segment: segment.tokens_per_step * self.estimates.flops_per_token(segment.sequence_length) / peak,
+        )
+        uploads = ProcessGroup(60 * self.train.timeout_minutes)
+        loop = TrainingLoop(
+            train=self.train,
+            checkpoint=config.checkpoint,
+            seed=config.seed,
+            schedule=self.schedule,
+            objective=self.objective,
+            loader=self.loader,
+            engine=self.engine,
+            group=self.group,
+            saver=CheckpointSaver(self.engine, uploads, output, config.checkpoint, self.assignment.attempt),
+            metrics_logger=metrics_logger,
+            validate=self._validation(self.loader),
+            state=state,
+            chance_loss=math.log(self.objective.vocabulary.size),
+        )
+        try:
+            if loop.run():
+                logits, comparable = probe(self.engine, self.objective), self._comparable_scores()
+                if first:
+                    output.write(PROBE, logits)
+                    self.status.summary = self._summary(state, resumed_from, metrics_logger.last_line) | comparable
+        finally:
+            metrics_logger.close()
+        self.group.gather(None)
+        self.cache.clear()
+
+    def _validation(self, loader: DataLoader) -> Callable[[int], dict[str, float]]:
+        if not self.objective.predicted_share:
+            return lambda length: {}
+        statistics = self.tokens.files[STATISTICS]
+        most = self.train.validation_sequences
+        return Validation(self.engine, self.group, loader, statistics, most, self.objective.predicts_pieces)
+
+    def _comparable_scores(self) -> dict[str, float | None]:
+        """The held-out loss on a task that is the same however this run was masked, by which studies compare runs."""
+        loader = DataLoader(
+            self.config, self.objective.reference_objective(), self.tokens, self.cache, self.group.rank, self.group.size
+        )
+        scores = self._validation(loader)(self.schedule.at(self.schedule.steps).sequence_length)
+        return {
+            "comparable_loss": scores.get("validation_loss"),
+            "comparable_unigram_loss": scores.get("unigram_loss"),
+            "validation_sequences": self.train.validation_sequences,
+        }
+
+    def _agree_on_layout(self) -> Layout:
+        device = devices.own_device()
+        devices.prepare(device)
+        stated = self.train.device_memory_gb
+        memory = stated * 1e9 if stated else devices.memory_bytes(device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        fast_bf16, memories = zip(*self.group.gather((devices.has_fast_bf16(device), memory)), strict=True)
+        precision: str = self.train.precision
+        if precision == "auto":
+            precision = "bf16" if all(fast_bf16) else "fp32"
+        return Layout(
+            device, self.estimates.choose_stage(self.group.size, precision, device.type, min(memories)), precision
+        )
+
+    def _make_learner(self) -> nn.Module:
+        learner = self.objective.learner(empty_model(self.model_config))
+        for model in models_in(learner):
+            if self.train.activation_checkpointing:
+                recompute_activations(model)
+            if self.train.compile:
+                # Layer by layer: they share one compilation, and ZeRO's hooks stay outside it.
+                for layer in layers_of(model):
+                    layer.forward = torch.compile(layer.forward)
+            elif self.layout.device.type == "cpu":
+                speed_up_dropout(model)
+        return learner
+
+    def _load(self) -> tuple[TrainState, int | None]:
+        """This training's own latest checkpoint, or else the one that it continues from, or else fresh weights."""
+        fresh = TrainState(self.train.optimizer, tokenizer=self.tokenizer.files["tokenizer.json"].checksum)
+        if state := resume(self.engine, self.group, self.assignment.output, fresh, self.status.notes.append):
+            return state, state.step
+        if self.assignment.parent is None:
+            start_fresh(self.engine, self.objective.initial_weights(self.status.notes.append))
+            return fresh, None
+        state = restore(self.engine, self.group, Folder(self.assignment.parent), fresh)
+        if state.step >= self.schedule.steps:
+            message = (
+                f"is at step {state.step}, and the budget, which counts from step 1, ends at {self.schedule.steps}"
+            )
+            raise InputError(message, "train.continue_from")
+        return state, state.step
+
+    def _write_model_files(self) -> None:
+        files = {name: file.read() for name, file in self.tokenizer.files.items()}
+        architecture = self.objective.architecture
+        longest = architecture.longest_input(self.model_config) or self.train.longest_sequence
+        segments = self.objective.reads_pairs and has_segments(self.model_config)
+        files = files_for_model(files, architecture.causal, longest, segments)
+        self.model_config.dtype = "float32"
+        files |= self.objective.model_files()
+        for name, content in (files | {"config.json": self.model_config.to_json_string().encode()}).items():
+            self.assignment.output.write(f"{MODEL_FILES}/{name}", content)
+
+    def _summary(self, state: TrainState, resumed_from: int | None, last_line: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "steps": state.step,
+            "tokens": state.tokens,
+            "architecture": self.objective.architecture_name,
+            "objective": self.objective.kind,
+            "pretrained": bool(self.config.model.pretrained),
+            "parameters": self.estimates.parameters,
+            "flops": self.estimates.flops(self.schedule),
+            "resumed_from": resumed_from,
+            "non_finite_steps": state.non_finite_steps,
+            "workers": self.group.size,
+            "device": devices.name_of(self.layout.device),
+            "zero_stage": self.layout.zero_stage,
+            "precision": self.layout.precision,
+            **{key: last_line.get(key) for key in ("loss", "validation_loss", "unigram_loss", "bits_per_byte")},
+        }
+
+
+def run_rank(assignment: RankTask) -> None:
+    gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts, and need not search the libraries for it.
+    try:
+        Trainer(assignment).run()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
