@@ -25,6 +25,10 @@ def _begun_steps(training: Folder) -> list[int]:
     return sorted(int(match[1]) for name in (training / "checkpoints").subfolders() if (match := _NAME.fullmatch(name)))
 
 
+def training_of(checkpoint: Folder) -> Folder:
+    return checkpoint.parent.parent
+
+
 def list_steps(training: Folder) -> list[int]:
     """The steps whose checkpoints were committed, oldest first."""
     return [step for step in _begun_steps(training) if checkpoint_folder(training, step).exists(MANIFEST)]

@@ -19,11 +19,11 @@ app = typer.Typer(help="List, verify and fetch a run's checkpoints.", no_args_is
 
 def _open(run: str, needed: bool = True) -> tuple[Folder, dict[int, Folder]]:
     from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
-    from orchestrator.steps.step import find_training
+    from orchestrator.steps.step import StoredRun
     from orchestrator.store.filesystem import first_contact
 
     with first_contact(f"{run} cannot be read"):
-        training = find_training(run)
+        training = StoredRun.open(run).training
     kept = {step: checkpoint_folder(training, step) for step in list_steps(training)}
     if needed and not kept:
         raise InputError(f"{run} has no checkpoint yet")
@@ -86,6 +86,7 @@ def report(run: Address, output: Output = None, as_json: Json = False) -> None:
     """Write report.html and report.json for a run or a study, finished or not."""
     from orchestrator.report.build import report_of
     from orchestrator.report.pages import PAGE, report_files
+    from orchestrator.steps.step import StoredRun
     from orchestrator.store.filesystem import absolute, first_contact
     from orchestrator.store.folder import Folder
     from orchestrator.studies.analysis import RECORD, analyse
@@ -93,7 +94,7 @@ def report(run: Address, output: Output = None, as_json: Json = False) -> None:
     address = absolute(run).rstrip("/")
     with first_contact(f"{run} cannot be read"):
         is_study = Folder(address).exists(RECORD)
-    content = analyse(address) if is_study else report_of(address)
+    content = analyse(address) if is_study else report_of(StoredRun.open(address))
     target = Folder(str(output.absolute()) if output else address)
     try:
         for name, data in report_files(content).items():

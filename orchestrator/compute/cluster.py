@@ -13,11 +13,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
-from unittest import mock
 
 import psutil
 
-from orchestrator.compute import reaper
+from orchestrator.compute import ray_internals, reaper
 from orchestrator.compute.environment import add_ray_train_defaults, with_variables
 from orchestrator.errors import InputError, StoppedError
 from orchestrator.steps.process import uninterruptible
@@ -98,9 +97,8 @@ def _private_cluster() -> Iterator[None]:
     }
     with with_variables(environment), own_processes() as own:
         import ray
-        from ray._private import ray_constants
 
-        with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        with ray_internals.on_loopback_only():
             ray.init(
                 address="local",
                 include_dashboard=False,
@@ -134,17 +132,10 @@ def own_processes() -> Iterator[OwnProcesses]:
     """For starting Ray. It ends what was started within it, and nothing else on the machine."""
     with with_variables(_WITHOUT_DASHBOARD):
         import ray
-        from ray._private import node, utils
 
         own = OwnProcesses()
         try:
-            # The API server asks cloud metadata addresses at start-up, even with the dashboard and usage stats off.
-            with (
-                mock.patch.object(node.Node, "start_api_server"),
-                # There is no autoscaler to run, and nobody to collect metrics for.
-                mock.patch.object(node.Node, "start_monitor"),
-                mock.patch.object(utils, "get_dashboard_dependency_error", ImportError),
-            ):
+            with ray_internals.without_api_server():
                 yield own
         finally:
             with uninterruptible():
@@ -176,28 +167,14 @@ class StartedNode:
 def started_node(share: Share, head_address: str | None = None) -> Iterator[StartedNode]:
     """Starts the head, or a worker that joins `head_address`."""
     with own_processes() as own:
-        from ray._private import node, parameter, services
-
         memory = share.memory_bytes and max(share.memory_bytes - OBJECT_STORE_BYTES, OBJECT_STORE_BYTES)
-        settings = parameter.RayParams(
-            node_ip_address=share.ip or services.get_node_ip_address(head_address),
-            gcs_address=head_address,
-            num_cpus=share.cpus,
-            num_gpus=share.gpus,
-            memory=memory,
-            object_store_memory=OBJECT_STORE_BYTES,
-            temp_dir=own.folder,
-            include_dashboard=False,
-            # With these, as with the ports that are not named, the system picks a free one.
-            min_worker_port=0,
-            max_worker_port=0,
-            dashboard_agent_listen_port=None,
-        )
-        with _deaf_to_the_scheduler():
-            started = node.Node(settings, head=head_address is None, shutdown_at_exit=False, spawn_reaper=False)
+        sizes = {"num_cpus": share.cpus, "num_gpus": share.gpus, "memory": memory}
+        with _ignoring_scheduler_signals():
+            started = ray_internals.start_node(
+                head_address, share.ip, object_store_memory=OBJECT_STORE_BYTES, temp_dir=own.folder, **sizes
+            )
         own.watch()
-        raylet = started.all_processes["raylet"][0].process
-        yield StartedNode(started.gcs_address, lambda: raylet.poll() is None)
+        yield StartedNode(*started)
 
 
 def count_nodes() -> int:
@@ -207,7 +184,7 @@ def count_nodes() -> int:
 
 
 @contextmanager
-def _deaf_to_the_scheduler() -> Iterator[None]:
+def _ignoring_scheduler_signals() -> Iterator[None]:
     """A scheduler's warning goes to every process of the job, and Ray must outlive it for the ranks to save.
 
     Processes inherit the blocked signals. They are ended with SIGKILL.

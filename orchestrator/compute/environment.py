@@ -33,7 +33,7 @@ def with_variables(variables: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     finally:
-        # Only what differs. `mock.patch.dict` would empty the environment and add every variable again.
+        # Only what differs: emptying the environment would add every variable again.
         for name in os.environ.keys() - before.keys():
             del os.environ[name]
         os.environ.update({name: value for name, value in before.items() if os.environ.get(name) != value})

@@ -13,6 +13,7 @@ import ray
 import requests
 from ray.job_submission import JobSubmissionClient
 
+from orchestrator.compute import ray_internals
 from orchestrator.compute.cluster import TOKEN_REMEDY
 from orchestrator.compute.environment import with_variables
 from orchestrator.errors import InputError, OrchestratorError
@@ -29,7 +30,7 @@ class JobsApi:
     def __init__(self, address: str) -> None:
         self.address = address
         logging.getLogger("ray.dashboard.modules.dashboard_sdk").setLevel(logging.WARNING)
-        logging.getLogger("ray._private.runtime_env.packaging").setLevel(logging.WARNING)
+        ray_internals.silence_packaging()
         # Either variable would silently win over the address that was asked for.
         with self._explaining(), with_variables({"RAY_API_SERVER_ADDRESS": "", "RAY_ADDRESS": ""}):
             self._client = _Client(address)

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 import ray
-from ray._private.state import state
 
+from orchestrator.compute import ray_internals
 from orchestrator.errors import InputError
 from orchestrator.steps.job import Capacity
 
@@ -20,7 +20,7 @@ class Node(NamedTuple):
 
 def staying_nodes() -> list[dict[str, Any]]:
     """Ray's entries for the nodes that are alive and not being drained."""
-    draining = state.get_draining_nodes()
+    draining = ray_internals.draining_nodes()
     return [node for node in ray.nodes() if node["Alive"] and node["NodeID"] not in draining]
 
 
@@ -36,7 +36,7 @@ def own_gpus() -> int:
 
 def room(shared: bool) -> list[Node]:
     """What each staying node has for our ranks. On a `shared` cluster that is what is free, and what they hold."""
-    free: dict[str, Any] = state.available_resources_per_node() if shared else {}
+    free: dict[str, Any] = ray_internals.free_resources() if shared else {}
     held: dict[str, Any] = _held_by_our_ranks() if shared else {}
 
     def count(node: dict[str, Any], resource: str) -> int:
@@ -49,11 +49,11 @@ def room(shared: bool) -> list[Node]:
 
 def capacity(shared: bool) -> Capacity:
     expected = promised("GPUS") if shared else None
-    coming = shared and (bool(expected) if expected is not None else bool(_autoscaler_limits().get("GPU")))
+    coming = shared and (bool(expected) if expected is not None else bool(ray_internals.autoscaler_limits().get("GPU")))
     # Dead nodes count here: a run that has lost its GPUs must wait for them, not carry on at a crawl on CPUs.
     has_gpus = coming or any(node["Resources"].get("GPU") for node in ray.nodes())
     ranks = sum(node.gpus if has_gpus else node.cpus for node in room(shared))
-    leaving = set(state.get_draining_nodes())
+    leaving = ray_internals.draining_nodes()
     if leaving:
         leaving &= set(_held_by_our_ranks())
     cpus = promised("CPUS") if shared and not has_gpus else None
@@ -68,10 +68,6 @@ def promised(resource: str) -> int | None:
     if text and not text.isdecimal():
         raise InputError(f"{name} should be a whole number, not {text!r:.60}")
     return int(text) if text else None
-
-
-def _autoscaler_limits() -> dict[str, int]:
-    return state.get_max_resources_from_cluster_config() or {}
 
 
 def _held_by_our_ranks() -> dict[str, Counter[str]]:

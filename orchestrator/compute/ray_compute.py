@@ -9,20 +9,17 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from orchestrator.compute import nodes
 from orchestrator.compute.nodes import capacity, room, staying_nodes
+from orchestrator.compute.ray_internals import AutoscalerRequest
 from orchestrator.errors import OrchestratorError, StoppedError
 from orchestrator.steps.job import Capacity
 from orchestrator.steps.process import heavy_imports
-
-if TYPE_CHECKING:
-    from orchestrator.compute.demand import Demand
-
 
 _RETRIES = 3
 _SECONDS_BETWEEN_POLLS = 0.5
@@ -169,7 +166,7 @@ class RayCompute:
         self._pool = Pool()
         self._views: list[RayCompute] = []
         self._whole._views.append(self)
-        self._demand: Demand | None = None
+        self._demand: AutoscalerRequest | None = None
         self._shrinking = threading.Lock()
 
     def part(self, parts: int, least: int = 1) -> RayCompute:
@@ -203,9 +200,7 @@ class RayCompute:
             self._demand.close()
             self._demand = None
         elif ranks and self._shared and (self._demand or ranks > self.capacity().ranks):
-            from orchestrator.compute.demand import Demand
-
-            self._demand = self._demand or Demand()
+            self._demand = self._demand or AutoscalerRequest()
             self._demand.set("GPU" if self.capacity().gpus else "CPU", ranks)
 
     def on_every_node(self, function: Callable[[], Any]) -> dict[str, Any]:

@@ -7,65 +7,18 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
-from unittest import mock
 
-import psutil
 from ray import train
-from ray._private import worker
-from ray.train.torch import TorchTrainer, get_device
-from ray.train.torch import config as ray_torch
-from ray.train.v2._internal.callbacks import DatasetsCallback
-from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
-from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
-from ray.util import get_node_ip_address
+from ray.train.torch import get_device
 
+from orchestrator.compute import ray_internals
 from orchestrator.compute.environment import RANK_TIMEOUT
 from orchestrator.compute.nodes import Node
 from orchestrator.errors import OrchestratorError
 from orchestrator.steps.job import RanksLostError, RanksNotPlacedError
 
-
-def _join(meeting_file: str, **options: Any) -> None:
-    address = get_node_ip_address()
-    # Left alone, gloo looks up the host's name, which on Debian gives an address that no other node can reach.
-    for name, entries in psutil.net_if_addrs().items():
-        if any(entry.address == address for entry in entries):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    # Over TCP, torch asks the machine's name server about its peer, even when that is the loopback address.
-    if address == "127.0.0.1":
-        options["init_method"] = f"file://{meeting_file}"
-    ray_torch._setup_torch_process_group(**options)
-
-
-class _Backend(ray_torch._TorchBackend):
-    def on_start(self, worker_group: Any, backend_config: RendezvousConfig) -> None:
-        join: Any = partial(_join, backend_config.meeting_file)
-        join.__name__ = _join.__name__  # Ray Train names each call after its function.
-        with mock.patch.object(ray_torch, "_setup_torch_process_group", join):
-            super().on_start(worker_group, backend_config)
-
-
-@dataclass
-class RendezvousConfig(ray_torch.TorchConfig):
-    meeting_file: str = ""
-    """Where ranks that are all on this machine meet."""
-
-    backend_cls = _Backend
-
-
 _POLL_SECONDS = 0.5
-
-
-class _Trainer(TorchTrainer):
-    """Without the helper actors that have nothing to do. Each takes seconds to start, at every restart."""
-
-    def _create_default_callbacks(self) -> list[Any]:
-        has_api_server = bool(worker._global_node.webui_url)  # The cleaner can ask only that whether it is needed.
-        idle = (DatasetsCallback,) if has_api_server else (DatasetsCallback, PlacementGroupCleanerCallback)
-        return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, idle)]
 
 
 def run_ranks(
@@ -79,9 +32,10 @@ def run_ranks(
 ) -> None:
     os.environ[RANK_TIMEOUT] = str(timeout)
     with tempfile.TemporaryDirectory(prefix="ray-train-") as scratch:
-        trainer = _Trainer(
+        trainer = ray_internals.torch_trainer(
             partial(_run_rank, function, threads),
-            torch_config=RendezvousConfig(timeout_s=max(int(timeout), 60), meeting_file=f"{scratch}/meeting"),
+            timeout=max(int(timeout), 60),
+            rendezvous_file=f"{scratch}/rendezvous",
             scaling_config=train.ScalingConfig(
                 num_workers=workers,
                 use_gpu=gpus,
@@ -139,7 +93,7 @@ def _explain(failure: BaseException) -> OrchestratorError:
     for cause in causes:
         if isinstance(cause, OrchestratorError):
             return cause
-    if isinstance(causes[0], WorkerGroupStartupTimeoutError):
+    if ray_internals.is_startup_timeout(causes[0]):
         return RanksNotPlacedError("the cluster has no free room for the workers")
     lines = [line for line in str(causes[0]).strip().splitlines() if line.strip()]
     return RanksLostError(f"{type(causes[0]).__name__}: {lines[0] if lines else ''}")

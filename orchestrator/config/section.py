@@ -67,6 +67,12 @@ class SpeltFloat(float, Spelt):
     pass
 
 
+def deep_merge(base: Mapping[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
+    """For settings that the user lays over ours: mappings merge, and anything else replaces."""
+    nested = {key for key in top if isinstance(top[key], dict) and isinstance(base.get(key), dict)}
+    return {**base, **{key: deep_merge(base[key], value) if key in nested else value for key, value in top.items()}}
+
+
 def _locate(value: Any) -> Any:
     if value == "":
         raise ValueError("is empty, and should be a path or a URL")

@@ -33,9 +33,8 @@ from orchestrator.objectives.base import Batch
 from orchestrator.training import devices
 from orchestrator.training.checkpointing import TrainState
 from orchestrator.training.deepspeed_engine import Layout
-from orchestrator.training.loop import Item, TrainingLoop
+from orchestrator.training.loop import Item, NoCheckpoints, SingleDeviceEngine, SingleProcessGroup, TrainingLoop
 from orchestrator.training.schedule import Schedule, Segment
-from orchestrator.training.single_device import NoCheckpoints, SingleDeviceEngine, SingleProcessGroup
 from orchestrator.training.status import Request
 
 

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from orchestrator.config.evaluate import EvaluateConfig, TaskConfig
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.pretrained.steps import pretrained_step
+from orchestrator.pretrained import pretrained_step
 from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.process import heavy_imports
-from orchestrator.steps.step import Lock, Result, Step, step_url
-from orchestrator.store.filesystem import absolute, first_contact, is_local, retry_for
+from orchestrator.steps.step import Result, Step, StoredRun
+from orchestrator.store.filesystem import is_local, retry_for
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile, find_files
 
@@ -320,22 +320,15 @@ class Models:
 
 
 def find_models(run: str) -> Models:
-    run = absolute(run).rstrip("/")
-    with first_contact(f"{run} cannot be read"):
-        steps = Lock.read(run).steps
-    if not steps:
-        raise InputError(f"{run} is no run: it has no lock.json. A run's address is <store>/runs/<name>")
-
-    def result(name: str) -> Result | None:
-        return Result.open(step_url(run.rsplit("/", 2)[0], steps[name]["kind"], steps[name]["fingerprint"]))
-
+    stored = StoredRun.open(run)
+    steps = stored.lock.steps
     by_task: dict[str, list[Result]] = {}
     subject = "export"
     for name, record in steps.items():
         if record["kind"] == TRIAL_KIND and name.split(".")[1] == "model":
             subject = next(other for other in steps if steps[other]["fingerprint"] == record["needs"][0])
-            found = result(name)
+            found = stored.result(name)
             if found and "setup" in found.summary and (not found.summary["training"] or found.files_under(MODEL)):
                 by_task.setdefault(name.split(".")[2], []).append(found)
     best = {task: max(found, key=lambda one: one.summary["dev_score"] or 0) for task, found in by_task.items()}
-    return Models(result(subject) if subject in steps else None, best)
+    return Models(stored.result(subject), best)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from orchestrator.checkpoints.catalog import MODEL_FILES
 from orchestrator.config.schema import Config
 from orchestrator.config.validation import unused_settings
-from orchestrator.steps.step import STAGES, Lock, Result, step_url
+from orchestrator.steps.step import STAGES, Result, StoredRun
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import Line, read_metrics
 
@@ -31,19 +31,10 @@ _LOSSES = ("loss", "validation_loss", "unigram_loss", "bits_per_byte")
 _LEAST_GAIN = 0.01
 
 
-def urls_of(run: str, lock: Lock) -> dict[str, str]:
-    """Where each step's result is, or will be."""
-    store = run.rstrip("/").rsplit("/", 2)[0]
-    return {
-        name: lock.places.get(f"{name}.from", "").rstrip("/") or step_url(store, record["kind"], record["fingerprint"])
-        for name, record in lock.steps.items()
-    }
-
-
-def facts_of(run: str) -> dict[str, Any]:
+def facts_of(run: StoredRun) -> dict[str, Any]:
     """A part that the run does not have is None, and so is a figure that is not known yet."""
-    lock = Lock.read(run)
-    urls, config = urls_of(run, lock), lock.config
+    lock, config = run.lock, run.lock.config
+    urls = {name: run.url_of(name) for name in lock.steps}
     named = [name for name in (*STAGES[:-1], "pretrained") if name in urls]
     results = {name: result for name in named if (result := Result.open(urls[name]))}
     done: dict[str, dict[str, Any]] = {name: results[name].summary if name in results else {} for name in named}

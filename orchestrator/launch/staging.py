@@ -14,7 +14,7 @@ from orchestrator.errors import InputError
 from orchestrator.launch.profiles import BaseProfile
 from orchestrator.pipeline.graph import steps_of
 from orchestrator.pipeline.running import build_alone
-from orchestrator.pretrained.locating import KIND as PRETRAINED
+from orchestrator.pretrained import KIND as PRETRAINED
 from orchestrator.steps.job import Compute, Progress
 from orchestrator.store import inputs
 from orchestrator.store.filesystem import is_local, redacted

@@ -17,7 +17,7 @@ from orchestrator.checkpoints.catalog import list_steps
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.launch.launcher import Handle, JobState, launcher_of
 from orchestrator.steps.job import Progress
-from orchestrator.steps.step import STAGES, Lock, check_format, find_training
+from orchestrator.steps.step import STAGES, Lock, StoredRun, check_format
 from orchestrator.store.filesystem import absolute, first_contact, redacted, retry_for, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import open_input
@@ -262,7 +262,7 @@ def status_of(run: Folder) -> dict[str, Any]:
     line: dict[str, Any] = {}
     checkpoint = None
     if "train" in Lock.read(run.url).steps:
-        training = find_training(run.url)
+        training = StoredRun.open(run.url).training
         checkpoint, line = max(list_steps(training), default=None), (read_metrics(training) or [{}])[-1]
     usual = _SLOW_AFTER_ADVANCES * (record.seconds_per_advance or 0)
     handle = seen.handle

@@ -18,7 +18,7 @@ from orchestrator.launch.staging import is_within, resolved, stage
 from orchestrator.launch.status import State, observe, write_job
 from orchestrator.pipeline.graph import steps_of
 from orchestrator.pipeline.planning import blaming
-from orchestrator.pretrained.locating import KIND as PRETRAINED
+from orchestrator.pretrained import KIND as PRETRAINED
 from orchestrator.steps.job import Progress
 from orchestrator.steps.step import STAGES, Step
 from orchestrator.store.filesystem import first_contact

@@ -10,7 +10,7 @@ from orchestrator.evaluation.questions import questions_step
 from orchestrator.evaluation.steps import evaluate_step
 from orchestrator.export.steps import export_step
 from orchestrator.knowledge.steps import knowledge_step
-from orchestrator.pretrained.steps import pretrained_step
+from orchestrator.pretrained import pretrained_step
 from orchestrator.report.build import report_step
 from orchestrator.steps.step import Step
 from orchestrator.tokenization.steps import tokenizer_step, tokens_step

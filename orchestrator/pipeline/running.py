@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any
 
 from orchestrator.config.compatibility import require_files
 from orchestrator.config.schema import Config
-from orchestrator.errors import DamagedError, InputError, StoppedError
+from orchestrator.errors import DamagedError, InputError
 from orchestrator.pipeline.checks import check_cluster, find_damage, withdraw
 from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone, remarks_on
-from orchestrator.steps.job import WORK, Compute, Job, Progress
-from orchestrator.steps.process import interruptible, release_of, uninterruptible
+from orchestrator.steps.job import WORK, Compute, Job, Progress, run_concurrently
+from orchestrator.steps.process import interruptible, release_of
 from orchestrator.steps.step import MANIFEST, MANIFEST_FORMAT, Lock, Result, Step, describe_files, step_url
 from orchestrator.store import lease
 from orchestrator.store.filesystem import first_contact
@@ -67,9 +65,6 @@ def build_step(
     return Result(planned.url, output.read_json(MANIFEST)), True
 
 
-_SECONDS_BETWEEN_UPDATES = 0.5
-
-
 def waves(missing: list[Planned]) -> Iterator[list[Planned]]:
     """One step at a time, in order, except that those marked `side_by_side` wait until they can all go together."""
     while missing:
@@ -78,57 +73,6 @@ def waves(missing: list[Planned]) -> Iterator[list[Planned]]:
         wave = [planned for planned in ready if not planned.step.side_by_side][:1] or ready
         yield wave
         missing = [planned for planned in missing if all(planned is not built for built in wave)]
-
-
-class _Lane(Progress):
-    """What one step of a wave has to tell."""
-
-    def __init__(self, progress: Progress, stopping: threading.Event) -> None:
-        self._progress, self._stopping = progress, stopping
-        self._total, self.share, self.title, self.detail = 1, 0.0, "", ""
-
-    def begin(self, title: str, total: int | None = None, unit: str = "", done: int = 0) -> None:
-        self._total, self.title = total or 1, title
-
-    def update(self, done: int, detail: str = "") -> None:
-        if self._stopping.is_set():
-            raise StoppedError("stopped")
-        self.share, self.detail = done / self._total, detail
-
-    def note(self, message: str) -> None:
-        self._progress.note(message)
-
-
-def build_side_by_side(
-    wave: list[Planned], build: Callable[[Planned, Progress], None], width: int, progress: Progress
-) -> None:
-    """After a failure no more steps start, and those under way are finished, so that their work is kept."""
-    stopping, failures = threading.Event(), list[BaseException]()
-    lanes = [_Lane(progress, stopping) for _ in wave]
-
-    def attempt(planned: Planned, lane: _Lane) -> None:
-        try:
-            if not failures and not stopping.is_set():
-                build(planned, lane)
-        except BaseException as error:
-            if not failures and not stopping.is_set() and width > 1:
-                progress.note(f"{planned.step.name} failed. The steps that are under way are finished first")
-            failures.append(error)
-        lane.share, lane.title = 1, ""
-
-    progress.begin(f"{wave[0].step.stage}: {len(wave)} to run, {width} at a time", 100)
-    threads = ThreadPoolExecutor(width, thread_name_prefix="step")
-    try:
-        futures = [threads.submit(attempt, planned, lane) for planned, lane in zip(wave, lanes, strict=True)]
-        while wait(futures, _SECONDS_BETWEEN_UPDATES).not_done:
-            details = [f"{lane.title} {lane.detail}".strip() for lane in lanes if lane.title]
-            progress.update(int(100 * sum(lane.share for lane in lanes) / len(lanes)), "; ".join(details[:3]))
-    finally:
-        stopping.set()
-        with uninterruptible():  # A thread that outlived the cluster would make Ray start another.
-            threads.shutdown()
-    if failures:
-        raise failures[0]
 
 
 def _ray_cluster() -> AbstractContextManager[Compute]:
@@ -257,7 +201,8 @@ class Run:
                 self._built.add(planned.step.stage)
 
         if first.side_by_side:
-            build_side_by_side(wave, build, width, progress)
+            tasks = [(planned.step.name, partial(build, planned)) for planned in wave]
+            run_concurrently(f"{first.stage}: {len(wave)} to run", tasks, width, progress)
         else:
             build(wave[0], progress)
         self._seconds[first.stage] += time.monotonic() - started

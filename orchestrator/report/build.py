@@ -10,12 +10,11 @@ from typing import Any
 from orchestrator.config.loading import recipes
 from orchestrator.config.schema import Config
 from orchestrator.data.shards import SAMPLES
-from orchestrator.errors import InputError
-from orchestrator.export.run_facts import facts_of, thinned_metrics, urls_of
+from orchestrator.export.run_facts import facts_of, thinned_metrics
 from orchestrator.report.pages import report_files
 from orchestrator.steps.job import Job
 from orchestrator.steps.process import heavy_imports
-from orchestrator.steps.step import Lock, Result, Step
+from orchestrator.steps.step import Result, Step, StoredRun
 from orchestrator.store.folder import Folder, downloaded
 
 
@@ -37,10 +36,10 @@ _CURVES = ("step", "tokens", "loss", "validation_loss", "unigram_loss", "tokens_
 
 
 def build(job: Job) -> dict[str, Any]:
-    run, export = job.config.run_url, job.needs.get("export")
+    run, export = StoredRun.open(job.config.run_url), job.needs.get("export")
     report = report_of(run)
     # The examples are text from the corpus, so they are made here and not in the export, which is for publishing.
-    if export and export.summary["checked"] == "logits" and (tokens := Result.open(_urls(run)["tokens"])):
+    if export and export.summary["checked"] == "logits" and (tokens := run.result("tokens")):
         report["export"] |= {"examples": job.call("trying the model", _try_model, (export, tokens)).value}
     for name, content in report_files(report).items():
         job.output.write(name, content)
@@ -56,23 +55,14 @@ def _try_model(needs: tuple[Result, Result], output: Folder) -> list[dict[str, A
         return examples_of(folder, json.loads(tokens.files[SAMPLES].read()))
 
 
-def _urls(run: str) -> dict[str, str]:
-    return urls_of(run, Lock.read(run))
-
-
-def report_of(run: str) -> dict[str, Any]:
+def report_of(run: StoredRun) -> dict[str, Any]:
     """As far as the run has come."""
-    urls = _urls(run)
-    if not urls:
-        raise InputError(
-            f"{run} is no run or study. Their addresses are <store>/runs/<name> and <store>/studies/<name>"
-        )
     facts = facts_of(run)
     if facts["export"]:
-        finished = Result.open(urls["report"]) if "report" in urls else None
+        finished = run.result("report")
         facts["export"] = {"examples": []} | facts["export"] | (finished.summary if finished else {})
-    corpus = Result.open(urls["corpus"]) if "corpus" in urls else None
-    lines = thinned_metrics(Folder(urls["train"]), _POINTS) if "train" in urls else []
+    corpus = run.result("corpus")
+    lines = thinned_metrics(run.training, _POINTS) if "train" in run.lock.steps else []
     return {
         "kind": "run",
         "finished": all(stage["finished"] for stage in facts["stages"].values()),

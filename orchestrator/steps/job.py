@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from orchestrator.errors import DamagedError, OrchestratorError
+from orchestrator.errors import DamagedError, OrchestratorError, StoppedError
+from orchestrator.steps.process import uninterruptible
 from orchestrator.steps.step import Result, Step, describe_files, locate_files
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile
@@ -35,6 +38,8 @@ class Progress:
 
 WORK = "work"
 """Files under this folder of a step's output are scaffolding, and are removed when the step is finished."""
+
+_SECONDS_BETWEEN_UPDATES, _PROGRESS_UNITS = 0.5, 10_000
 
 Task = TypeVar("Task")
 
@@ -193,3 +198,61 @@ class _Resumable(Generic[Task]):
             logger.warning("%s; its task is done again", error)
             return None
         return Done(receipt["value"], files)
+
+
+class _ThreadProgress(Progress):
+    """The progress of one of several concurrent tasks. No signal reaches its thread, so it raises to stop it."""
+
+    def __init__(self, name: str, progress: Progress, stopping: threading.Event) -> None:
+        self._name, self._progress, self._stopping = name, progress, stopping
+        self._title, self._total = "", 0
+        self.activity, self.share = "", 0.0
+
+    def begin(self, title: str, total: int | None = None, unit: str = "", done: int = 0) -> None:
+        self._title, self._total = title, total or 0
+        self.update(done)
+
+    def update(self, done: int, detail: str = "") -> None:
+        # Training hears of a signal by itself, and saves a checkpoint first.
+        if self._stopping.is_set() and self._title != "train":
+            raise StoppedError("stopped")
+        share = done / self._total if self._total else 0
+        self.activity = f"{self._title} {detail or (f'{share:.0%}' if self._total else '')}".strip()
+        self.share = max(self.share, share)
+
+    def note(self, message: str) -> None:
+        self._progress.note(f"{self._name}: {message}")
+
+
+def run_concurrently(
+    title: str, tasks: Sequence[tuple[str, Callable[[Progress], None]]], width: int, progress: Progress
+) -> None:
+    """Runs named tasks in `width` threads. After a failure no more start, and those under way keep their work."""
+    stopping, failures = threading.Event(), list[BaseException]()
+    reports = [_ThreadProgress(name, progress, stopping) for name, _ in tasks]
+
+    def attempt(name: str, task: Callable[[Progress], None], report: _ThreadProgress) -> None:
+        try:
+            if not failures and not stopping.is_set():
+                task(report)
+        except BaseException as error:
+            if isinstance(error, StoppedError):
+                stopping.set()
+            elif not failures and width > 1:
+                progress.note(f"{name} failed. The others that are under way are finished first")
+            failures.append(error)
+        report.activity, report.share = "", 1
+
+    progress.begin(f"{title}, {width} at a time", _PROGRESS_UNITS * len(tasks))
+    threads = ThreadPoolExecutor(width, thread_name_prefix="task")
+    try:
+        futures = [threads.submit(attempt, *task, report) for task, report in zip(tasks, reports, strict=True)]
+        while wait(futures, _SECONDS_BETWEEN_UPDATES).not_done:
+            activities = [report.activity for report in reports if report.activity]
+            progress.update(int(_PROGRESS_UNITS * sum(report.share for report in reports)), "; ".join(activities[:3]))
+    finally:
+        stopping.set()
+        with uninterruptible():  # A thread that outlived the cluster would make Ray start another.
+            threads.shutdown()
+    if failures:
+        raise failures[0]

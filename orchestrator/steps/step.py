@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.errors import DamagedError, InputError
-from orchestrator.store.filesystem import absolute
+from orchestrator.store.filesystem import absolute, first_contact
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile
 
@@ -151,12 +151,40 @@ def step_url(store: str, kind: str, fingerprint: str) -> str:
     return f"{store.rstrip('/')}/{kind}/{fingerprint}"
 
 
-def find_training(run: str) -> Folder:
-    """The folder of a run's `train` stage, finished or not."""
-    run = absolute(run).rstrip("/")
-    steps = Lock.read(run).steps
-    if not steps:
-        raise InputError(f"{run} is no run: it has no {_NAME}. A run's address is <store>/runs/<name>")
-    if "train" not in steps:
-        raise InputError(f"{run} has no `train` section")
-    return Folder(step_url(run.rsplit("/", 2)[0], "train", steps["train"]["fingerprint"]))
+@dataclass(frozen=True)
+class StoredRun:
+    """A run as any machine finds it from its address, `<store>/runs/<name>`."""
+
+    store: str
+    url: str
+    lock: Lock
+
+    @classmethod
+    def open(cls, address: str) -> StoredRun:
+        url = absolute(address).rstrip("/")
+        with first_contact(f"{url} cannot be read"):
+            lock = Lock.read(url)
+        if not lock.steps:
+            raise InputError(f"{url} is no run: it has no {_NAME}. A run's address is <store>/runs/<name>")
+        return cls(store_of(url), url, lock)
+
+    def url_of(self, step: str) -> str:
+        """Where a step's result is, or will be."""
+        record, adopted = self.lock.steps[step], self.lock.places.get(f"{step}.from", "")
+        return adopted.rstrip("/") or step_url(self.store, record["kind"], record["fingerprint"])
+
+    def result(self, step: str) -> Result | None:
+        """None where the run has no such step, or has not finished it."""
+        return Result.open(self.url_of(step)) if step in self.lock.steps else None
+
+    @property
+    def training(self) -> Folder:
+        """The folder of the `train` stage, finished or not."""
+        if "train" not in self.lock.steps:
+            raise InputError(f"{self.url} has no `train` section")
+        return Folder(self.url_of("train"))
+
+
+def store_of(address: str) -> str:
+    """The store that holds a run, a study or a step."""
+    return Folder(address).parent.parent.url

@@ -120,6 +120,14 @@ class Folder:
     def __truediv__(self, name: str) -> Folder:
         return Folder(self.url_of(name), self.fence)
 
+    @property
+    def parent(self) -> Folder:
+        return Folder(self.url.rstrip("/").rpartition("/")[0])
+
+    @property
+    def name(self) -> str:
+        return self.url.rstrip("/").rpartition("/")[2]
+
     def url_of(self, name: str) -> str:
         return f"{self.url.rstrip('/')}/{name}" if name else self.url
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from orchestrator.evaluation.steps import SCORES
-from orchestrator.steps.step import Result, check_format
+from orchestrator.steps.step import Result, check_format, store_of
 from orchestrator.store.filesystem import redacted
 from orchestrator.store.folder import Folder, to_json
 from orchestrator.studies.design import confounders
@@ -125,7 +125,7 @@ def write_report(address: str) -> dict[str, Any]:
 def analyse(address: str) -> dict[str, Any]:
     record = Folder(address).read_json(RECORD)
     check_format(f"{address}/{RECORD}", record.get("format"), _FORMAT)
-    runs = [_outcome(entry, record, address.rsplit("/", 2)[0]) for entry in record["runs"]]
+    runs = [_outcome(entry, record, store_of(address)) for entry in record["runs"]]
     names = list(dict.fromkeys(name for run in runs for name in run["scores"]))
     primary = record["metric"] or record["loss"] or next(iter(names), None)
     names.sort(key=lambda name: name != primary)

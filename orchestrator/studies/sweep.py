@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import logging
 import queue
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -16,7 +14,7 @@ from orchestrator.config.schema import Config, train_settings
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.pipeline.planning import blaming
 from orchestrator.pipeline.running import Run, _ray_cluster
-from orchestrator.steps.job import Compute, Progress
+from orchestrator.steps.job import Compute, Progress, run_concurrently
 from orchestrator.steps.process import interruptible, uninterruptible
 from orchestrator.steps.step import Step
 from orchestrator.store import lease
@@ -29,34 +27,6 @@ from orchestrator.studies.study import Study
 
 Work = Callable[[Compute, Progress], None]
 
-_SECONDS_BETWEEN_UPDATES = 0.5
-_PARTS = 10_000
-
-
-class _Lane(Progress):
-    def __init__(self, name: str, progress: Progress, stopping: threading.Event) -> None:
-        self.name, self._progress, self._stopping = name, progress, stopping
-        self.doing = self._title = ""
-        self._total: int | None = None
-        self.trained = 0.0
-        """The share of its steps."""
-
-    def begin(self, title: str, total: int | None = None, unit: str = "", done: int = 0) -> None:
-        if self._stopping.is_set() and title != "train":
-            raise StoppedError("stopped")
-        self.doing, self._title, self._total = title, title, total
-
-    def update(self, done: int, detail: str = "") -> None:
-        # Training hears of a signal by itself, and saves a checkpoint first.
-        if self._stopping.is_set() and self._title != "train":
-            raise StoppedError("stopped")
-        self.doing = f"{self._title} {done / self._total:.0%}" if self._total else self._title
-        if self._title == "train" and self._total:
-            self.trained = done / self._total
-
-    def note(self, message: str) -> None:
-        self._progress.note(f"{self.name}: {message}")
-
 
 def _width(least: int, compute: Compute) -> int:
     """How many trainings of `least` workers fit at once, when the cluster has grown as far as it will."""
@@ -65,7 +35,7 @@ def _width(least: int, compute: Compute) -> int:
     return max(capacity.ranks + capacity.coming_cpus, capacity.promised) // least
 
 
-def run_in_lanes(arms: Sequence[tuple[str, Work]], least: int, compute: Compute, progress: Progress) -> None:
+def run_arms(arms: Sequence[tuple[str, Work]], least: int, compute: Compute, progress: Progress) -> None:
     """An arm needs `least` workers. Its work raises only to stop the sweep, and then no other arm starts."""
     width = max(1, min(len(arms), _width(least, compute)))
     if width == 1:
@@ -77,39 +47,22 @@ def run_in_lanes(arms: Sequence[tuple[str, Work]], least: int, compute: Compute,
     parts: queue.SimpleQueue[Compute] = queue.SimpleQueue()
     for _ in range(width):
         parts.put(compute.part(width, least))
-    stopping = threading.Event()
-    lanes = [_Lane(name, progress, stopping) for name, _ in arms]
 
-    def attempt(work: Work, lane: _Lane) -> None:
+    def in_a_part(work: Work, own_progress: Progress) -> None:
         part = parts.get()
         try:
-            if not stopping.is_set():
-                work(part, lane)
-        except BaseException:
-            stopping.set()
-            raise
+            work(part, own_progress)
         finally:
-            lane.doing, lane.trained = "", 1.0
             parts.put(part)
 
-    progress.begin(f"sweep: {len(arms)} runs, {width} at a time", _PARTS * len(arms))
-    threads = ThreadPoolExecutor(width, thread_name_prefix="arm")
     try:
-        futures = [threads.submit(attempt, work, lane) for (_, work), lane in zip(arms, lanes, strict=True)]
-        while wait(futures, _SECONDS_BETWEEN_UPDATES).not_done:
-            done = int(_PARTS * sum(lane.trained for lane in lanes))
-            progress.update(done, "; ".join([lane.doing for lane in lanes if lane.doing][:4]))
-    except BaseException:
-        stopping.set()
-        raise
+        tasks = [(name, partial(in_a_part, work)) for name, work in arms]
+        run_concurrently(f"sweep: {len(arms)} runs", tasks, width, progress)
     finally:
-        with uninterruptible():  # A thread that outlived the cluster would make Ray start another.
-            threads.shutdown()
+        with uninterruptible():
             while not parts.empty():
                 parts.get().make_room(0)
             compute.make_room(0)
-    for future in futures:
-        future.result()
 
 
 logger = logging.getLogger(__name__)
@@ -223,7 +176,7 @@ class Sweep:
         seeds = self.study.protocol.seeds
         waiting = sorted((arm for arm in waiting if not arm.is_finished), key=lambda arm: seeds.index(arm.config.seed))
         least = max((workers.min for arm in waiting if (workers := train_settings(arm.config).workers)), default=1)
-        run_in_lanes([(arm.config.name, partial(self._run, arm)) for arm in waiting], least, compute, progress)
+        run_arms([(arm.config.name, partial(self._run, arm)) for arm in waiting], least, compute, progress)
 
     def _run(self, arm: Arm, compute: Compute, progress: Progress) -> None:
         with self._sparing_others([arm], progress):

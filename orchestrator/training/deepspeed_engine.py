@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
@@ -17,6 +16,7 @@ from torch import Tensor, distributed, nn
 
 from orchestrator.checkpoints.reader import WEIGHTS
 from orchestrator.checkpoints.upload import Slice
+from orchestrator.config.section import deep_merge
 from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.training.devices import clip_gradients
@@ -202,8 +202,12 @@ def _import_deepspeed(device: torch.device) -> Any:
     import deepspeed
 
     # ZeRO imports Muon only to see that ours is another optimiser. That would spend seconds loading torch's compiler.
-    with mock.patch.object(torch, "compile", lambda function=None, **options: function or (lambda given: given)):
+    uncompiled: Any = lambda function=None, **options: function or (lambda given: given)  # noqa: E731
+    compile_later, torch.compile = torch.compile, uncompiled
+    try:
         import deepspeed.runtime.zero.muon.muon_optimizer
+    finally:
+        torch.compile = compile_later
     if device.type == "cpu":
         # Its CPU operators serve inference and its own optimisers, take a minute to build and need a compiler.
         deepspeed.ops.__compatible_ops__ = {}
@@ -241,9 +245,4 @@ def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
             **({"offload_param": host} if train.offload == "all" else {}),
         },
     }
-    return _laid_over(ours, train.deepspeed)
-
-
-def _laid_over(base: dict[str, Any], top: Mapping[str, Any]) -> dict[str, Any]:
-    nested = {key for key in top if isinstance(top[key], dict) and isinstance(base.get(key), dict)}
-    return base | {key: _laid_over(base[key], value) if key in nested else value for key, value in top.items()}
+    return deep_merge(ours, train.deepspeed)

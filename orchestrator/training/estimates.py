@@ -21,7 +21,7 @@ from orchestrator.models.building import count_parameters
 from orchestrator.models.loading import StoredModel
 from orchestrator.objectives.base import Objective
 from orchestrator.objectives.table import objective_of
-from orchestrator.pretrained.steps import config_of
+from orchestrator.pretrained import config_of
 from orchestrator.steps.step import Result
 from orchestrator.tokenization.text import Vocabulary
 from orchestrator.training import devices

@@ -11,7 +11,7 @@ from orchestrator.config.compatibility import LINES_SHUFFLED
 from orchestrator.config.schema import Config, models_named, source_weights, train_settings
 from orchestrator.errors import InputError
 from orchestrator.steps.process import heavy_imports
-from orchestrator.steps.step import Result, Step, find_training
+from orchestrator.steps.step import Result, Step, StoredRun
 from orchestrator.store.inputs import InputFile
 
 # The check loads transformers, which takes seconds, so it is made only where it can fail.
@@ -48,13 +48,13 @@ def _find_parent(config: Config) -> list[InputFile]:
     if parent is None:
         return []
     try:
-        training = find_training(parent.url_in(config.store))
+        training = StoredRun.open(parent.url_in(config.store)).training
     except InputError as error:
         raise InputError(str(error), "train.continue_from.run") from None
     step = parent.step or max(list_steps(training), default=None)
     if step is None:
         raise InputError(f"{parent.run} has no checkpoint yet", "train.continue_from.run")
-    return [InputFile(checkpoint_folder(training, step).url, 0, f"{training.url.rpartition('/')[2]}/{step}")]
+    return [InputFile(checkpoint_folder(training, step).url, 0, f"{training.name}/{step}")]
 
 
 def _check(config: Config) -> None:

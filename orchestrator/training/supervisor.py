@@ -58,7 +58,7 @@ def _supervise(job: Job) -> dict[str, Any]:
     parent = job.inputs[0].url if job.inputs else None
     failures, best, last_placed = 0, _latest_checkpoint(output), time.monotonic()
     if parent and not best and not Folder(parent).exists(MANIFEST):
-        kept = catalog.list_steps(Folder(parent.rsplit("/", 2)[0]))
+        kept = catalog.list_steps(catalog.training_of(Folder(parent)))
         raise InputError(f"is no checkpoint of that run, which has kept {kept}", "train.continue_from.step")
     linger = _SECONDS_FOR_THE_NEXT_GPU if job.compute.capacity().promised else _SECONDS_TO_SETTLE
     while True:

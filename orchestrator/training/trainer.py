@@ -35,8 +35,8 @@ from orchestrator.training.checkpointing import CheckpointSaver, TrainState, res
 from orchestrator.training.deepspeed_engine import DeepSpeedEngine, Layout
 from orchestrator.training.devices import ProcessGroup
 from orchestrator.training.estimates import Estimates, planned_objective
-from orchestrator.training.logger import MetricsLogger, expect_progress
 from orchestrator.training.loop import TrainingLoop
+from orchestrator.training.metrics import MetricsLogger, expect_progress
 from orchestrator.training.schedule import Schedule
 from orchestrator.training.status import Status
 
@@ -116,7 +116,7 @@ class Trainer:
         devices.tune_allocator(self.layout.device, self.layout.zero_stage)
         self.engine = DeepSpeedEngine(self._make_learner, self.train, self.layout)
         self.engine.learner.train()
-        name = f"orchestrator-shards-{os.getuid()}-{assignment.output.url.rpartition('/')[2]}"
+        name = f"orchestrator-shards-{os.getuid()}-{assignment.output.name}"
         self.cache = FileCache(Path(tempfile.gettempdir(), name), int(self.train.cache_gb * 1e9))
         self.loader = DataLoader(self.config, self.objective, self.tokens, self.cache, self.group.rank, self.group.size)
         self.schedule = Schedule.of(self.train, self.loader.epoch_tokens)

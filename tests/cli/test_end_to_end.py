@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from orchestrator.checkpoints.catalog import list_steps
-from orchestrator.steps.step import Result, find_training
+from orchestrator.steps.step import Result, StoredRun
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support.command import Started, orchestrator
@@ -87,10 +87,12 @@ def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, p
         assert started.processes() == []
     assert "Traceback" not in started.stderr
     assert attempts_to_leave() == attempts, "the embedded cluster tried to reach another machine"
-    (saved,) = list_steps(find_training(f"{store}/runs/small"))
+    (saved,) = list_steps(StoredRun.open(f"{store}/runs/small").training)
     assert 0 < saved < 400
     assert orchestrator(*arguments, cwd=tmp_path).json["stages"]["train"]["resumed_from"] == saved
-    assert [line["step"] for line in read_metrics(find_training(f"{store}/runs/small"))] == list(range(1, 401))
+    assert [line["step"] for line in read_metrics(StoredRun.open(f"{store}/runs/small").training)] == list(
+        range(1, 401)
+    )
 
 
 @pytest.mark.cluster

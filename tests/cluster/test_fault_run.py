@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
-from orchestrator.steps.step import Result, find_training
+from orchestrator.steps.step import Result, StoredRun
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support.command import Started
@@ -67,7 +67,7 @@ class Saboteur:
             self.proxy.outage(self.random.uniform(4, 8))
             return "cut_request"
         if fault.startswith(("truncate", "flip")):
-            training = find_training(self.run)
+            training = StoredRun.open(self.run).training
             step = list_steps(training)[-1]
             folder = checkpoint_folder(training, step)
             name = self.random.choice([name for name in folder.names() if name.endswith(".safetensors")])
@@ -137,5 +137,5 @@ def test_no_series_of_faults_changes_a_bit_or_repeats_more_than_it_must(workshop
     assert [(line["step"], line["loss"]) for line in our_lines] == [
         (line["step"], line["loss"]) for line in their_lines
     ]
-    training = find_training(f"{store}/runs/small")
+    training = StoredRun.open(f"{store}/runs/small").training
     assert len((training / "checkpoints").subfolders()) == len(list_steps(training)) == 3

@@ -9,7 +9,7 @@ import signal
 import pytest
 
 from orchestrator.launch.status import status_of
-from orchestrator.steps.step import Lock, find_training
+from orchestrator.steps.step import Lock, StoredRun
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.cluster.machines import machines
@@ -204,5 +204,5 @@ def test_the_whole_pipeline_outlives_a_drained_node_and_a_killed_one(cluster, ap
     (laptop / "alone").mkdir()
     unbroken = Workshop(laptop / "alone", text).train("train.steps=200")
     assert unbroken.training.url.endswith(Lock.read(run.url).steps["train"]["fingerprint"])
-    losses = [line["loss"] for line in read_metrics(find_training(run.url))]
+    losses = [line["loss"] for line in read_metrics(StoredRun.open(run.url).training)]
     assert losses == pytest.approx(unbroken.column("loss"), rel=1e-3)

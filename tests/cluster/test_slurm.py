@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from orchestrator.launch.status import status_of
-from orchestrator.steps.step import find_training
+from orchestrator.steps.step import StoredRun
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.cluster.conftest import need
@@ -116,5 +116,5 @@ def test_a_job_saves_and_is_requeued_at_its_time_limit_and_on_preemption(slurm, 
     assert "JobState=COMPLETED" in tool("scontrol", "show", "job", job)
     assert [(node.processes("ray"), list(node.disk.glob("ray-*"))) for node in nodes] == [([], [])] * 2
     assert not (shared / "hacked").exists()
-    losses = [line["loss"] for line in read_metrics(find_training(run.url))]
+    losses = [line["loss"] for line in read_metrics(StoredRun.open(run.url).training)]
     assert losses == workshop.train(*settings).column("loss")

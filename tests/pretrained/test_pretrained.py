@@ -10,7 +10,7 @@ from huggingface_hub import constants
 import orchestrator
 from orchestrator.errors import InputError
 from orchestrator.pipeline.fingerprints import record_of
-from orchestrator.pretrained.steps import config_of, pretrained_step
+from orchestrator.pretrained import config_of, pretrained_step
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder
 from tests.support.hub import hub_model

@@ -17,8 +17,7 @@ from orchestrator.export.model_card import config_text, for_publishing
 from orchestrator.export.run_facts import facts_of, warnings_of
 from orchestrator.pipeline.planning import make_plan
 from orchestrator.report.pages import MODEL_CARD as CARD
-from orchestrator.steps.step import Lock
-from orchestrator.store.folder import Folder
+from orchestrator.steps.step import Lock, StoredRun
 
 
 def read(outcome, stage, name):
@@ -63,8 +62,8 @@ def test_a_card_names_public_origins_only(tmp_path):
     ]
     overrides = {"store": tmp_path, "corpus.sources": sources, "train.wandb.project": "intranet"}
     config = orchestrator.load("modernbert", overrides)
-    Lock(config=config.model_dump(mode="json"), steps={}).write(Folder(config.run_url))
-    shown = config_text(for_publishing(facts_of(config.run_url)))
+    run = StoredRun(config.store, config.run_url, Lock(config=config.model_dump(mode="json")))
+    shown = config_text(for_publishing(facts_of(run)))
     assert "intranet" not in shown
     assert all(word in shown for word in ("CC-MAIN-2024-22", "notes", "modernbert", "wsd"))
 
@@ -110,5 +109,5 @@ def test_an_unfinished_run_has_a_report_as_far_as_it_has_come(reported, tmp_path
     page = Path(run, "report.html").read_text()
     assert "Not finished" in page
     assert "<polyline" in page
-    with pytest.raises(InputError, match="is no run or study"):
+    with pytest.raises(InputError, match="is no run"):
         report_command(str(tmp_path))

@@ -1,13 +1,11 @@
 """Checks finished demos: `python -m tests.support.demo STORE…`."""
 
 import sys
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import xxhash
 
-from orchestrator.export.run_facts import urls_of
-from orchestrator.steps.step import Lock, Result
+from orchestrator.steps.step import StoredRun
 
 CORPUS = "dd64ddfdc44d8075"
 """A hash of the demo's documents, which are the same on every machine."""
@@ -19,8 +17,8 @@ def hash_of(corpus):
 
 
 def check(store):
-    run = f"{Path(store).absolute()}/runs/quickstart"
-    results = {name: Result.open(url) for name, url in urls_of(run, Lock.read(run)).items()}
+    run = StoredRun.open(f"{store}/runs/quickstart")
+    results = {name: run.result(name) for name in run.lock.steps}
     train = results["train"].summary
     assert hash_of(results["corpus"]) == CORPUS
     assert (train["workers"], train["zero_stage"]) == (2, 2)

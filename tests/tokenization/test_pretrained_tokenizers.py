@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 import orchestrator
-from orchestrator.pretrained.steps import pretrained_step
+from orchestrator.pretrained import pretrained_step
 from orchestrator.tokenization.boundaries import Marker
 from orchestrator.tokenization.conversion import ORIGIN, files_for_model
 from orchestrator.tokenization.steps import tokenizer_step

@@ -3,7 +3,7 @@
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.steps.step import Result, find_training
+from orchestrator.steps.step import Result, StoredRun
 
 
 @pytest.mark.parametrize(
@@ -19,5 +19,5 @@ def test_a_diverged_run_fails(workshop, how, finding):
     store = workshop.new_store()
     with pytest.raises(InputError, match=rf"train\.learning_rate: training has diverged: the {finding}"):
         workshop.train("train.learning_rate=5", f"train={how}", store=store, until="export")
-    assert Result.open(find_training(f"{store}/runs/small").url) is None
+    assert Result.open(StoredRun.open(f"{store}/runs/small").training.url) is None
     assert not (store / "export").exists()

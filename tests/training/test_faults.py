@@ -13,7 +13,7 @@ from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
 from orchestrator.checkpoints.reader import Checkpoint
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.steps.job import Capacity
-from orchestrator.steps.step import find_training
+from orchestrator.steps.step import StoredRun
 from orchestrator.training.status import Request
 from tests.support import faults
 
@@ -106,7 +106,7 @@ def test_a_signal_saves_the_step_under_way_and_stops(workshop, tmp_path, losses,
     store = workshop.new_store()
     with pytest.raises(StoppedError, match="checkpoint at step 7"):
         workshop.train("train.workers=2", store=store, compute=signalled_in_step_7(number, tmp_path / "reached"))
-    assert list_steps(find_training(f"{store}/runs/small")) == [7]
+    assert list_steps(StoredRun.open(f"{store}/runs/small").training) == [7]
     resumed = workshop.train(store=store)
     assert resumed.stages["train"]["resumed_from"] == 7
     assert resumed.column("loss") == losses

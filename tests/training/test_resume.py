@@ -9,7 +9,7 @@ import pytest
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
 from orchestrator.checkpoints.reader import WEIGHTS, Checkpoint, faults_of
 from orchestrator.errors import DamagedError, InputError, OrchestratorError
-from orchestrator.steps.step import find_training
+from orchestrator.steps.step import StoredRun
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.support import faults
@@ -38,7 +38,7 @@ def killed(workshop, *overrides):
 
 
 def training_of(store):
-    return find_training(f"{store}/runs/small")
+    return StoredRun.open(f"{store}/runs/small").training
 
 
 def weights(outcome, step=20):

@@ -1,22 +1,28 @@
-"""Finds the files of a pretrained model: on the Hugging Face hub, in a folder, a run or a checkpoint."""
+"""Finds a pretrained model on the Hugging Face hub, in a folder or in a run, and copies it into the store."""
 
 from __future__ import annotations
 
 import json
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from orchestrator.checkpoints.catalog import MODEL_FILES, checkpoint_folder
-from orchestrator.checkpoints.reader import Checkpoint
+from orchestrator.checkpoints.catalog import MODEL_FILES, checkpoint_folder, training_of
+from orchestrator.checkpoints.reader import Checkpoint, write_model_folder
+from orchestrator.config.section import is_hub_name
 from orchestrator.errors import InputError, StoppedError
-from orchestrator.steps.step import MANIFEST, Lock, Result, find_training, step_url
-from orchestrator.store.folder import Folder, checksum
-from orchestrator.store.inputs import InputFile, find_files
+from orchestrator.steps.job import Job
+from orchestrator.steps.step import MANIFEST, Lock, Result, Step, StoredRun, recorded_files
+from orchestrator.store.filesystem import first_contact, without_secrets
+from orchestrator.store.folder import Folder, StoredFile, checksum
+from orchestrator.store.inputs import InputFile, find_files, open_input
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 VOCABULARIES = (
@@ -183,8 +189,8 @@ def _refusal(error: Exception) -> str | None:
 def find(source: str, weights: bool) -> list[InputFile]:
     """The files to take. A checkpoint's weights stand as one entry, which is its manifest."""
     folder = Folder(source.rstrip("/"))
-    if lock := Lock.read(folder.url).steps:
-        folder = _of_run(folder.url, lock.get("export", {}).get("fingerprint"))
+    if Lock.read(folder.url).steps:
+        folder = _of_run(StoredRun.open(folder.url))
     manifest = folder.read_json(MANIFEST)
     if isinstance(manifest, dict) and "tensors" in manifest:
         return _of_checkpoint(folder, weights)
@@ -200,17 +206,12 @@ def find(source: str, weights: bool) -> list[InputFile]:
     return [file for name in names for file in find_files(folder.url_of(name))]
 
 
-def training_of(checkpoint: Folder) -> Folder:
-    return Folder(checkpoint.url.rsplit("/", 2)[0])
-
-
-def _of_run(run: str, export: str | None) -> Folder:
-    if export and (result := Result.open(step_url(run.rsplit("/", 2)[0], "export", export))):
-        return Folder(result.url)
-    training = find_training(run)
-    if result := Result.open(training.url):
-        return checkpoint_folder(training, result.summary["steps"])
-    raise InputError(f"{run} has not finished training. Name one of the checkpoints that `checkpoints list` shows")
+def _of_run(run: StoredRun) -> Folder:
+    if export := run.result("export"):
+        return Folder(export.url)
+    if training := Result.open(run.training.url):
+        return checkpoint_folder(run.training, training.summary["steps"])
+    raise InputError(f"{run.url} has not finished training. Name one of the checkpoints that `checkpoints list` shows")
 
 
 def _of_checkpoint(folder: Folder, weights: bool) -> list[InputFile]:
@@ -221,3 +222,130 @@ def _of_checkpoint(folder: Folder, weights: bool) -> list[InputFile]:
         parts = sorted(file.checksum for file in Checkpoint(folder).files.values())
         found.append(InputFile(folder.url_of(MANIFEST), 0, checksum(json.dumps(parts).encode())))
     return found
+
+
+def pretrained_step(name: str, source: str, config_key: str, stage: str, weights: bool = True, *, store: str) -> Step:
+    """`source` is the `Pretrained` value of the setting `config_key`. The result loads with `from_pretrained`."""
+
+    def find_inputs() -> list[InputFile]:
+        with _blaming(source, config_key):
+            if is_hub_name(source):
+                return [resolve(source, store, weights).as_input]
+            return find(source, weights)
+
+    return Step(
+        name=name,
+        stage=stage,
+        kind=KIND,
+        version=1,
+        settings={"weights": weights} | ({"name": split(source)[0]} if is_hub_name(source) else {}),
+        build="orchestrator.pretrained:build",
+        find_inputs=find_inputs,
+        argument=(str(source), config_key),
+        config_key=config_key.rpartition(".")[0],
+    )
+
+
+def config_of(source: str, store: str, config_key: str | None = None) -> dict[str, Any]:
+    """A model's config.json. No weights are read."""
+    with _blaming(source, config_key):
+        if is_hub_name(source):
+            snapshot = resolve(source, store, weights=False)
+            if CONFIG in snapshot.names:
+                with tempfile.TemporaryDirectory() as scratch:
+                    return parse(snapshot.fetch(CONFIG, Path(scratch)).read_bytes(), source)
+        else:
+            for file in find(source, weights=False):
+                if file.url.endswith(f"/{CONFIG}"):
+                    with open_input(file.url) as stream:
+                        return parse(stream.read(), file.url)
+        raise InputError(f"{source} is no transformers model: it has no {CONFIG}")
+
+
+@contextmanager
+def _blaming(source: str, key: str | None) -> Iterator[None]:
+    try:
+        with first_contact(f"{source} cannot be read"):
+            yield
+    except InputError as error:
+        raise InputError(str(error), key) from None
+
+
+@dataclass(frozen=True)
+class _Task:
+    source: str
+    inputs: list[InputFile]
+    weights: bool
+    store: str
+
+
+def build(job: Job) -> dict[str, Any]:
+    """The summary has the `source`, the model's `config` (or None), and from the hub `name`, `revision`, `commit`."""
+    source, key = job.step.argument
+    task = _Task(source, job.inputs, job.step.settings["weights"], job.config.store)
+    try:
+        summary = {"source": without_secrets(source), "config": job.call("fetching a model", _fetch, task).value}
+    except InputError as error:
+        raise InputError(str(error), key) from None
+    if is_hub_name(source):
+        name, revision = split(source)
+        summary |= {"name": name, "revision": revision, "commit": job.inputs[0].digest}
+    return summary
+
+
+def _fetch(task: _Task, output: Folder) -> dict[str, Any] | None:
+    if is_hub_name(task.source):
+        _download(task, output)
+    elif task.inputs[-1].url.endswith(f"/{MANIFEST}"):
+        checkpoint = Folder(task.inputs[-1].url.removesuffix(f"/{MANIFEST}"))
+        write_model_folder(training_of(checkpoint), Checkpoint(checkpoint), output)
+    else:
+        recorded = recorded_files(task.inputs[0].url.rpartition("/")[0])
+        for file in task.inputs:
+            _copy(file, recorded, output)
+    settings = {
+        name: parse(output.read(name), f"{task.source}: {name}")
+        for name in (CONFIG, INDEX, "tokenizer_config.json")
+        if name in output.written
+    }
+    for name, value in settings.items():
+        if output.read(name)[:1] != b"{":  # An editor's byte order mark, at which transformers would stop.
+            output.write(name, json.dumps(value, indent=1).encode())
+    if missing := set(settings.get(INDEX, {}).get("weight_map", {}).values()) - set(output.written):
+        raise InputError(f"{task.source} lacks {min(missing)}, which its {INDEX} names")
+    if task.weights:
+        _refuse_own_code(settings[CONFIG], task.source)
+    return settings.get(CONFIG)
+
+
+def _download(task: _Task, output: Folder) -> None:
+    snapshot = resolve(f"{split(task.source)[0]}@{task.inputs[0].digest}", task.store, task.weights)
+    for name in choose(snapshot.names, task.weights, task.source):
+        with (
+            tempfile.TemporaryDirectory(prefix="orchestrator-pretrained-") as scratch,
+            snapshot.fetch(name, Path(scratch)).open("rb") as stream,
+            output.writing(name) as copy,
+        ):
+            shutil.copyfileobj(stream, copy)
+
+
+def _copy(file: InputFile, recorded: dict[str, StoredFile], output: Folder) -> None:
+    name = file.url.rpartition("/")[2]
+    with open_input(file.url, patiently=True) as stream, output.writing(name) as copy:
+        shutil.copyfileobj(stream, copy)
+    if name in recorded:
+        recorded[name].compare(output.written[name].checksum)
+    if output.written[name].checksum != file.digest and not file.is_unchanged():
+        raise InputError(f"{file.url} is damaged, or has changed since this run began")
+
+
+def _refuse_own_code(config: dict[str, Any], source: str) -> None:
+    if "auto_map" not in config:
+        return
+    from transformers import CONFIG_MAPPING
+
+    if config.get("model_type") not in CONFIG_MAPPING:
+        raise InputError(
+            f"{source} is a '{config.get('model_type')}', which transformers can load only by running the model's "
+            "own code, and no such code is run"
+        )
