@@ -14,9 +14,8 @@ from itertools import cycle
 import numpy as np
 
 from orchestrator.config.corpus import CorpusConfig
-from orchestrator.corpus.chain import Chain
-from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
+from orchestrator.corpus.filtering import Context, FilterChain
 from orchestrator.corpus.words import PUNCTUATION, sentence_starts, split_words
 from tests.support.shared import SHARED
 
@@ -57,7 +56,7 @@ def cut_like(english, others):
 
 
 def funnel(texts, language):
-    chain = Chain.of(CorpusConfig(filters=["fineweb"]), None, Context((language,)))
+    chain = FilterChain.of(CorpusConfig(filters=["fineweb"]), None, Context((language,)))
     failures = [chain.failure(Document("", text)) for text in texts]
     counts = Counter(failure.rule.split(".")[0] if failure else "kept" for failure in failures)
     return {stage: counts[stage] / len(failures) for stage in STAGES}

@@ -19,7 +19,7 @@ import aiohttp
 import orchestrator.corpus.sources.crawler.rounds  # noqa: F401  (imports are not timed)
 from benchmarks.common import print_table
 from orchestrator.config.schema import Config
-from orchestrator.corpus.sources.steps import source_steps
+from orchestrator.corpus.steps import source_steps
 from tests.support.jobs import build
 
 PROSE = " ".join(" ".join(topics.values()).replace("<", "").split())

@@ -26,10 +26,10 @@ import xxhash
 from resiliparse.extract.html2text import extract_plain_text
 
 from orchestrator.corpus.sources import http
-from orchestrator.corpus.sources.charsets import decode_page
+from orchestrator.corpus.sources.decoding import decode_page
 from orchestrator.corpus.sources.formats import Options, open_content
-from orchestrator.corpus.sources.markup import EXTRACTORS
 from orchestrator.corpus.sources.records import Drop, Record
+from orchestrator.corpus.sources.sandbox import EXTRACTORS
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data" / "web"
 HALVES = ("tuning", "held-out")

@@ -16,7 +16,7 @@ from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
-    from orchestrator.corpus.explain import Fate
+    from orchestrator.corpus.explain import DocumentOutcome
     from orchestrator.store.folder import StoredFile
 
 
@@ -126,7 +126,7 @@ def _classifiers(config: Config) -> dict[str, StoredFile]:
     return {name: file for name, file in result.files.items() if name.startswith("classifiers/")}
 
 
-def _describe_document(fate: Fate, with_file: bool) -> str:
+def _describe_document(fate: DocumentOutcome, with_file: bool) -> str:
     verdict = "kept" if fate.kept else f"dropped by {fate.rule}"
     if fate.value is not None:
         verdict += f": {_show(fate.value)}"

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from orchestrator.config.edits import Files
+from orchestrator.config.corpus import Files
 from orchestrator.config.section import Section
 
 Count = Annotated[int, Field(ge=1)]

@@ -15,9 +15,9 @@ from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
+from orchestrator.config.corpus import SOURCE_CONFIGS, SourceConfig
 from orchestrator.config.schema import Config
 from orchestrator.config.section import Choice, How, Section
-from orchestrator.config.sources import SOURCE_CONFIGS, SourceConfig
 
 # Editors read YAML's core schema, in which `1_000` is text.
 _SPELT_NUMBER = {"type": "string", "pattern": r"^[-+]?[0-9][0-9_.]*([eE][-+]?[0-9]+)?$"}

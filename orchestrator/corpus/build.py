@@ -10,18 +10,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from orchestrator.config.corpus import CorpusConfig
-from orchestrator.config.edits import MaskPersonalData, QualityClassifier
-from orchestrator.config.languages import UNKNOWN
-from orchestrator.config.sources import PathSource
-from orchestrator.corpus.chain import Chain
+from orchestrator.config.corpus import UNKNOWN, CorpusConfig, MaskPersonalData, PathSource, QualityClassifier
 from orchestrator.corpus.classifier import Training, model_name
-from orchestrator.corpus.context import Context
-from orchestrator.corpus.dedup.rounds import Rounds, methods_of
-from orchestrator.corpus.extracts import Extract
+from orchestrator.corpus.dedup import methods_of
+from orchestrator.corpus.document import ShardSlice, slices_of
+from orchestrator.corpus.filtering import Context, FilterChain
 from orchestrator.corpus.inputs import finished_corpus
-from orchestrator.corpus.passes import Filtering
-from orchestrator.corpus.pieces import Piece, pieces_of
+from orchestrator.corpus.passes import DedupRounds, Extract, FilterShard
 from orchestrator.corpus.rejects import write_samples
 from orchestrator.corpus.shuffling import shuffle_lines
 from orchestrator.corpus.steps import source_names
@@ -139,18 +134,18 @@ def build(job: Job) -> dict[str, Any]:
     earlier = [
         piece
         for index, url in enumerate(corpus.dedup_against)
-        for piece in pieces_of(finished_corpus(url, f"corpus.dedup_against.{index}"), index)
+        for piece in slices_of(finished_corpus(url, f"corpus.dedup_against.{index}"), index)
     ]
     results, context = list(job.needs.values()), Context.of(job.config, job.inputs)
-    own = [piece for index, result in enumerate(results) for piece in pieces_of(result, index)]
+    own = [piece for index, result in enumerate(results) for piece in slices_of(result, index)]
     pieces = dict(enumerate(own, len(earlier)))
     extracts = [Extract.of(corpus, index, result) for index, result in enumerate(results)]
-    chains = [Chain.of(corpus, index, context) for index in range(len(results))]
+    chains = [FilterChain.of(corpus, index, context) for index in range(len(results))]
     _train_classifiers(job, corpus, context, own)
 
     fields = list(dict.fromkeys(name for extract in extracts for name in extract.fields))
-    rounds = Rounds(job, corpus, methods_of(corpus, context), earlier, len(earlier) + len(own), fields)
-    filtering, sizes = Filtering(extracts, chains, rounds.handover(0)), [piece.size for piece in own]
+    rounds = DedupRounds(job, corpus, methods_of(corpus, context), earlier, len(earlier) + len(own), fields)
+    filtering, sizes = FilterShard(extracts, chains, rounds.handover(0)), [piece.size for piece in own]
     filtered = job.map("filtering", filtering, list(pieces.items()), workers=corpus.workers, sizes=sizes, unit="bytes")
     final = rounds.run(dict(zip(pieces, filtered, strict=True)))
     sources = {shard: piece.origin for shard, piece in pieces.items()}
@@ -174,7 +169,7 @@ def build(job: Job) -> dict[str, Any]:
     return stats | {"shards": shards}
 
 
-def _train_classifiers(job: Job, corpus: CorpusConfig, context: Context, pieces: list[Piece]) -> None:
+def _train_classifiers(job: Job, corpus: CorpusConfig, context: Context, pieces: list[ShardSlice]) -> None:
     by_source = [
         [settings for _, settings, _ in corpus.filters_for(index, web=True) if isinstance(settings, QualityClassifier)]
         for index in range(len(corpus.sources))

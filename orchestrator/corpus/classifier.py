@@ -15,10 +15,10 @@ from typing import TypeVar
 import numpy as np
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from orchestrator.config.edits import QualityClassifier
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import QualityClassifier
+from orchestrator.corpus.document import ShardSlice
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.inputs import Input, read_documents
-from orchestrator.corpus.pieces import Piece
 from orchestrator.corpus.sources.formats import Options
 from orchestrator.corpus.sources.records import Drop
 from orchestrator.corpus.words import SKIP, case_folding, code_points, folded_words, shingles
@@ -51,7 +51,7 @@ def score(text: str, weights: np.ndarray) -> float:
 @dataclass
 class Training:
     context: Context
-    pieces: list[Piece]
+    pieces: list[ShardSlice]
     extractor: str
 
     def __call__(self, settings: QualityClassifier, output: Folder) -> None:

@@ -1,10 +1,11 @@
-"""A document on its way through cleaning, its language's profile, and documents as Parquet files."""
+"""A document, its language's profile, and shards of documents as Parquet files."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.config.languages import UNKNOWN
+from orchestrator.config.corpus import UNKNOWN
 from orchestrator.corpus.words import Words, split_words
+from orchestrator.steps.step import Result
 from orchestrator.store.folder import StoredFile
 
 
@@ -202,3 +204,31 @@ def to_documents(table: pa.Table) -> list[Document]:
 def _labels_of_lines(document: Document) -> list[Label] | None:
     labels = document.line_labels
     return None if labels is None else [labels.get(line, UNIDENTIFIED) for line in document.text.split("\n")]
+
+
+SHARD_BYTES = 16 << 20
+SHARD_DOCUMENTS = 50_000
+
+
+class ShardSlice(NamedTuple):
+    """The rows of a stored file that make one shard."""
+
+    file: StoredFile
+    rows: range
+    size: int
+    origin: int
+    """The index of its source, or of its earlier corpus."""
+
+    def read(self, columns: list[str] | None = None) -> pa.Table:
+        table = read_table(self.file, columns)
+        if len(table) > len(self.rows):  # A copy, so that the rest of the file is freed.
+            table = table.take(np.arange(self.rows.start, self.rows.stop))
+        return table
+
+
+def slices_of(result: Result, origin: int) -> Iterator[ShardSlice]:
+    for shard in result.summary["shards"]:
+        rows, size = shard["documents"], shard["bytes"]
+        count = min(rows, max(-(-size // SHARD_BYTES), -(-rows // SHARD_DOCUMENTS)))
+        for start, stop in pairwise(rows * index // count for index in range(count + 1)):
+            yield ShardSlice(result.files[shard["name"]], range(start, stop), size // count, origin)

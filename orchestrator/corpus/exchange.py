@@ -23,7 +23,7 @@ RELAY_BYTES = 32 << 20
 RELAY_PARCELS = 256
 
 
-class Parcel(NamedTuple):
+class ShuffleBlock(NamedTuple):
     file: StoredFile
     start: int
     stop: int
@@ -52,17 +52,19 @@ def send(records: pa.Table, to: np.ndarray, shards: range, output: Folder, name:
     return {"file": f"{WORK}/{name}", "parcels": parcels}
 
 
-def receive(parcels: Sequence[Parcel]) -> pa.Table:
+def receive(parcels: Sequence[ShuffleBlock]) -> pa.Table:
     """The records in one or more parcels, with the column `to`."""
     contents = (file.read_range(start, stop, expected) for file, start, stop, expected in parcels)
     return pa.concat_tables(pa.ipc.open_stream(content).read_all() for content in contents)
 
 
-def deliver(job: Job, name: str, senders: Iterable[Done], key: str, workers: int | None) -> dict[int, list[Parcel]]:
+def deliver(
+    job: Job, name: str, senders: Iterable[Done], key: str, workers: int | None
+) -> dict[int, list[ShuffleBlock]]:
     """The parcels for each shard that has any. A sender's value holds what `send` returned under `key`."""
-    arrived: dict[int, list[Parcel]] = defaultdict(list)
+    arrived: dict[int, list[ShuffleBlock]] = defaultdict(list)
     for level in count(1):
-        relays: list[tuple[str, range, list[Parcel]]] = []
+        relays: list[tuple[str, range, list[ShuffleBlock]]] = []
         for shards, parcels in _by_range(senders, key).items():
             batches = list(_batches(parcels))
             # Too many parcels for one shard are merged, for as long as that makes them fewer.
@@ -77,17 +79,17 @@ def deliver(job: Job, name: str, senders: Iterable[Done], key: str, workers: int
     return dict(sorted(arrived.items()))
 
 
-def _by_range(senders: Iterable[Done], key: str) -> dict[range, list[Parcel]]:
+def _by_range(senders: Iterable[Done], key: str) -> dict[range, list[ShuffleBlock]]:
     grouped = defaultdict(list)
     for sender in senders:
         if sent := sender.value.get(key):
             for first, last, *place in sent["parcels"]:
-                grouped[range(first, last)].append(Parcel(sender.files[sent["file"]], *place))
+                grouped[range(first, last)].append(ShuffleBlock(sender.files[sent["file"]], *place))
     return grouped
 
 
-def _batches(parcels: list[Parcel]) -> Iterator[list[Parcel]]:
-    batch: list[Parcel] = []
+def _batches(parcels: list[ShuffleBlock]) -> Iterator[list[ShuffleBlock]]:
+    batch: list[ShuffleBlock] = []
     size = 0
     for parcel in parcels:
         if batch and (size + parcel.stop - parcel.start > RELAY_BYTES or len(batch) == RELAY_PARCELS):
@@ -98,7 +100,7 @@ def _batches(parcels: list[Parcel]) -> Iterator[list[Parcel]]:
     yield batch
 
 
-def _relay(task: tuple[str, range, list[Parcel]], output: Folder) -> dict[str, Any]:
+def _relay(task: tuple[str, range, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
     name, shards, parcels = task
     records = receive(parcels)
     return {"relayed": send(records.drop_columns("to"), records["to"].to_numpy(), shards, output, name)}

@@ -10,14 +10,11 @@ from fnmatch import fnmatch
 from functools import cache
 from itertools import islice
 
-from orchestrator.config.corpus import CorpusConfig
+from orchestrator.config.corpus import CorpusConfig, PathSource
 from orchestrator.config.schema import Config
-from orchestrator.config.sources import PathSource
-from orchestrator.corpus.chain import Chain
-from orchestrator.corpus.context import Context
-from orchestrator.corpus.dedup.methods import NOWHERE
-from orchestrator.corpus.dedup.rounds import methods_of
+from orchestrator.corpus.dedup import NOWHERE, methods_of
 from orchestrator.corpus.document import Document, to_table
+from orchestrator.corpus.filtering import Context, FilterChain
 from orchestrator.corpus.inputs import find_inputs
 from orchestrator.corpus.sources.extract import Converter, utf8
 from orchestrator.corpus.sources.kinds.path import Path
@@ -69,7 +66,7 @@ _SHOWN_CHARACTERS = 200
 
 
 @dataclass
-class Fate:
+class DocumentOutcome:
     file: str
     place: str
     id: str | None = None
@@ -92,12 +89,14 @@ class Fate:
         self.start = after[:_SHOWN_CHARACTERS]
 
 
-def explain(config: Config, path: str, classifiers: Mapping[str, StoredFile], limit: int | None = None) -> list[Fate]:
+def explain(
+    config: Config, path: str, classifiers: Mapping[str, StoredFile], limit: int | None = None
+) -> list[DocumentOutcome]:
     """Copies are looked for within the file only."""
     corpus = config.corpus
     assert corpus
     context = replace(Context.of(config, find_inputs(corpus)), classifiers=dict(classifiers))
-    chain_of = cache(lambda url: Chain.of(corpus, _source_of(corpus, url), context))
+    chain_of = cache(lambda url: FilterChain.of(corpus, _source_of(corpus, url), context))
     records = (record for file in _reader(config, path).find_inputs() for record in _read(config, file))
     fates, kept = [], []
     for row, (fate, document) in enumerate(islice(records, limit)):
@@ -116,7 +115,7 @@ def explain(config: Config, path: str, classifiers: Mapping[str, StoredFile], li
     return fates
 
 
-def _read(config: Config, file: InputFile) -> Iterator[tuple[Fate, Document | None]]:
+def _read(config: Config, file: InputFile) -> Iterator[tuple[DocumentOutcome, Document | None]]:
     """Each record, with the document that extraction would store for it."""
     assert config.corpus
     reader = _reader(config, file.url)
@@ -124,7 +123,7 @@ def _read(config: Config, file: InputFile) -> Iterator[tuple[Fate, Document | No
     convert = Converter(config.corpus.extractor, options)
     try:
         for record in reader.records(file, None):
-            fate = Fate(file.url, record.place)
+            fate = DocumentOutcome(file.url, record.place)
             try:
                 if isinstance(record, Drop):
                     raise record
@@ -142,7 +141,7 @@ def _read(config: Config, file: InputFile) -> Iterator[tuple[Fate, Document | No
         raise InputError(f"{file.url}: {error}") from None
 
 
-def _remove_copies(corpus: CorpusConfig, context: Context, kept: list[Document], fates: list[Fate]) -> None:
+def _remove_copies(corpus: CorpusConfig, context: Context, kept: list[Document], fates: list[DocumentOutcome]) -> None:
     table, texts = to_table(kept), {document.row: document.text for document in kept}
     for method in methods_of(corpus, context):
         table, _, dropped, originals = method.remove(table, method.judge(method.keys(table, 0)))

@@ -1,6 +1,7 @@
 """The files that cleaning reads beside the sources: models, lists, code, evaluation sets and earlier corpora.
 
-Every path in the settings is found here, so a new filter's files enter the fingerprint without further ado.
+Every path in the settings is found here, so any filter's files enter the fingerprint. Planning imports this module,
+so it imports the readers late.
 """
 
 from __future__ import annotations
@@ -12,17 +13,17 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from orchestrator.config.corpus import CorpusConfig
-from orchestrator.corpus.sources.charsets import decode_text, is_binary
-from orchestrator.corpus.sources.extract import Converter, Document
-from orchestrator.corpus.sources.formats import Options, open_content, read_records
-from orchestrator.corpus.sources.records import Drop, Unreadable
+from orchestrator.corpus.sources.records import Drop, Options, Unreadable
 from orchestrator.errors import InputError
 from orchestrator.steps.step import Result
 from orchestrator.store.filesystem import scheme_of
 from orchestrator.store.inputs import InputFile, find_files, open_input
+
+if TYPE_CHECKING:
+    from orchestrator.corpus.sources.extract import ExtractedText
 
 _NOT_FOR_CLEANING = re.compile(r"corpus\.(from|sources\.\d+\.(?!filters\.))")
 
@@ -87,6 +88,9 @@ def opened(given: Input) -> Iterator[IO[bytes]]:
 
 
 def read_text(given: Input) -> str:
+    from orchestrator.corpus.sources.decoding import decode_text, is_binary
+    from orchestrator.corpus.sources.formats import open_content
+
     with opened(given) as stream:
         _, content = open_content(stream, Options(format="text"))
         if is_binary(content.head):
@@ -105,8 +109,11 @@ def read_entries(lists: list[Input]) -> Iterator[str]:
     yield from entries
 
 
-def read_documents(given: Input, options: Options, extractor: str) -> Iterator[tuple[str, Document | Drop]]:
+def read_documents(given: Input, options: Options, extractor: str) -> Iterator[tuple[str, ExtractedText | Drop]]:
     """Each record's place in the file, with its text or the reason why it has none."""
+    from orchestrator.corpus.sources.extract import Converter
+    from orchestrator.corpus.sources.formats import read_records
+
     convert = Converter(extractor, options)
     with opened(given) as stream:
         for record in read_records(stream, options):

@@ -13,7 +13,7 @@ from typing import Any
 import pycld2
 import regex
 
-from orchestrator.config.languages import MULTILINGUAL, UNKNOWN, iso_code, standard_code
+from orchestrator.config.corpus import MULTILINGUAL, UNKNOWN, iso_code, standard_code
 from orchestrator.corpus.document import UNIDENTIFIED, Label
 from orchestrator.corpus.inputs import Input, opened
 from orchestrator.errors import InputError, did_you_mean

@@ -1,34 +1,83 @@
-"""The tasks that read and write one shard. Each pass also prepares the keys for the round of deduplication after it."""
+"""The distributed passes over the shards: filtering, then one round for each kind of deduplication.
+
+In a round, shards send out their keys, reducers compare them, and shards remove the matches.
+
+The original of a copy may itself be a copy, in another shard. So each copy sends a question along that chain, and
+the shard where it ends records the answer. That takes one round for each shard on the longest chain, usually two or
+three, and no process ever holds the graph.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.corpus.chain import Chain
-from orchestrator.corpus.dedup.methods import NOWHERE, Keys, Method, no_verdicts
-from orchestrator.corpus.dedup.survivors import ask, ledger
-from orchestrator.corpus.document import Check, finished, parquet_bytes, read_table, to_table
-from orchestrator.corpus.exchange import Parcel, receive, send
-from orchestrator.corpus.extracts import Extract
-from orchestrator.corpus.pieces import Piece
-from orchestrator.corpus.rejects import Tally
-from orchestrator.steps.job import WORK
+from orchestrator.config.corpus import CommonCrawlSource, CorpusConfig, CrawlSource, PathSource, SourceConfig
+from orchestrator.corpus.dedup import NOWHERE, ROW_MASK, DedupMethod, Keys, no_verdicts
+from orchestrator.corpus.document import Check, Document, ShardSlice, finished, parquet_bytes, read_table, to_table
+from orchestrator.corpus.exchange import ShuffleBlock, deliver, receive, send
+from orchestrator.corpus.filtering import FilterChain
+from orchestrator.corpus.rejects import RejectLog
+from orchestrator.corpus.steps import source_names
+from orchestrator.steps.job import WORK, Done, Job
+from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder, StoredFile
+
+_BATCH = 256
+_WEB_FILE = re.compile(r"\.(warc|wet|arc|x?html?)(\.\w+)?$", re.IGNORECASE)
+
+
+class Extract(NamedTuple):
+    name: str
+    fields: list[str]
+    web: bool
+    """Stands in for the column `web` in shards that were stored without it."""
+
+    @classmethod
+    def of(cls, corpus: CorpusConfig, index: int, result: Result) -> Extract:
+        source = corpus.sources[index]
+        fields = source.keep_fields if isinstance(source, PathSource) else []
+        return cls(source_names(corpus)[index], fields, _holds_web_pages(source, result))
+
+    def batches(self, piece: ShardSlice) -> Iterator[list[Document]]:
+        table = piece.read()
+        for start in range(0, len(table), _BATCH):
+            yield [
+                Document(
+                    values["id"],
+                    values["text"],
+                    values["url"],
+                    self.name,
+                    row=row,
+                    fields={name: values[name] for name in self.fields},
+                    web=values.get("web", self.web),
+                )
+                for row, values in enumerate(table.slice(start, _BATCH).to_pylist(), start)
+            ]
+
+
+def _holds_web_pages(source: SourceConfig, result: Result) -> bool:
+    if not isinstance(source, PathSource):
+        return isinstance(source, CrawlSource | CommonCrawlSource)
+    files = (file["url"] for file in result.manifest.get("inputs", ()))
+    return source.format in ("warc", "arc", "html") or any(map(_WEB_FILE.search, files))
 
 
 @dataclass
-class Handover:
+class ShardOutput:
     """What every pass does last: store the shard, and send out the keys of the next round."""
 
     number: int
     shards: int
-    next_method: Method | None
+    next_method: DedupMethod | None
     is_last: bool
     fields: list[str]
     """The `keep_fields` of all sources."""
@@ -36,7 +85,7 @@ class Handover:
     def name(self, kind: str, shard: int) -> str:
         return f"{kind}/{self.number}-{shard}"
 
-    def __call__(self, table: pa.Table, shard: int, tally: Tally, output: Folder) -> dict[str, Any]:
+    def __call__(self, table: pa.Table, shard: int, tally: RejectLog, output: Folder) -> dict[str, Any]:
         value: dict[str, Any] = {"shard": shard, **tally.report(output, f"{self.number}-{shard}"), **describe(table)}
         if not len(table):
             return value
@@ -75,15 +124,15 @@ def describe(table: pa.Table) -> dict[str, Any]:
 
 
 @dataclass
-class Filtering:
+class FilterShard:
     extracts: list[Extract]
-    chains: list[Chain]
+    chains: list[FilterChain]
     """One of each for each source."""
-    handover: Handover
+    handover: ShardOutput
 
-    def __call__(self, task: tuple[int, Piece], output: Folder) -> dict[str, Any]:
+    def __call__(self, task: tuple[int, ShardSlice], output: Folder) -> dict[str, Any]:
         shard, piece = task
-        tally, tables = Tally(), [to_table([])]
+        tally, tables = RejectLog(), [to_table([])]
         for batch in self.extracts[piece.origin].batches(piece):
             kept = []
             for document in batch:
@@ -96,16 +145,16 @@ class Filtering:
 
 
 @dataclass
-class Judging:
+class CompareKeys:
     """Compares the keys that hash to one shard's number, and sends the verdicts to the shards that they concern."""
 
-    method: Method
+    method: DedupMethod
     number: int
     shards: int
     first_own_shard: int
     """Shards before this one belong to earlier corpora, from which nothing is removed."""
 
-    def __call__(self, task: tuple[int, list[Parcel]], output: Folder) -> dict[str, Any]:
+    def __call__(self, task: tuple[int, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
         shard, parcels = task
         found = self.method.judge(Keys.of(receive(parcels)))
         found = found.filter(found["position"].to_numpy() >> 32 >= self.first_own_shard)
@@ -114,15 +163,15 @@ class Judging:
 
 
 @dataclass
-class Removing:
-    method: Method
-    handover: Handover
+class RemoveMatches:
+    method: DedupMethod
+    handover: ShardOutput
 
-    def __call__(self, task: tuple[int, StoredFile, list[Parcel]], output: Folder) -> dict[str, Any]:
+    def __call__(self, task: tuple[int, StoredFile, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
         shard, file, parcels = task
         found = receive(parcels) if parcels else no_verdicts()
         left, edited, dropped, originals = self.method.remove(read_table(file), found)
-        tally = Tally()
+        tally = RejectLog()
         tally.edited[self.method.reason] = edited
         for document in dropped:
             tally.drop(document, Check(self.method.reason, False))
@@ -132,18 +181,134 @@ class Removing:
         value = self.handover.write_ledger(entries, shard, output)
         copies = gone.filter(pc.not_equal(gone["original"], NOWHERE))
         copies = copies.append_column("reason", pa.array([self.method.reason] * len(copies), pa.string()))
-        value["questions"] = ask(copies, self.handover.shards, output, self.handover.name("questions", shard))
+        value["questions"] = send_lookups(copies, self.handover.shards, output, self.handover.name("questions", shard))
         return value | self.handover(left, shard, tally, output)
 
 
 @dataclass
-class Recalling:
+class HashEarlierShard:
     """Sends out the keys of a shard of an earlier corpus."""
 
-    handover: Handover
+    handover: ShardOutput
 
-    def __call__(self, task: tuple[int, Piece], output: Folder) -> dict[str, Any]:
+    def __call__(self, task: tuple[int, ShardSlice], output: Folder) -> dict[str, Any]:
         shard, piece = task
         table = piece.read(["id", "text", "url", "source"])
         table = table.append_column("row", pa.array(np.arange(len(table), dtype=np.uint32)))
         return self.handover.write_ledger(ledger(table), shard, output) | self.handover.send_keys(table, shard, output)
+
+
+@dataclass
+class DedupRounds:
+    job: Job
+    corpus: CorpusConfig
+    methods: list[DedupMethod]
+    earlier: list[ShardSlice]
+    """The shards of earlier corpora. They have the lowest numbers, so their text always survives."""
+    shards: int
+    fields: list[str]
+    history: list[Done] = field(default_factory=list)
+    _ledgers: dict[int, list[StoredFile]] = field(default_factory=lambda: defaultdict(list))
+
+    def handover(self, number: int) -> ShardOutput:
+        """For the pass that ends round `number`. Filtering is round 0."""
+        following = self.methods[number] if number < len(self.methods) else None
+        return ShardOutput(number, self.shards, following, not (following or self.corpus.shuffle_lines), self.fields)
+
+    def run(self, filtered: dict[int, Done]) -> dict[int, Done]:
+        """Returns the last pass of each shard that still has documents."""
+        current = self._note(filtered)
+        for number, method in enumerate(self.methods, 1):
+            current = self._note(self._round(number, method, current)) if current else {}
+        if current:
+            corpora = [piece.origin for piece in self.earlier] + [None] * (self.shards - len(self.earlier))
+            ledgers = [self._ledgers[shard] for shard in range(self.shards)]
+            name_survivors(self.job, self.history, ledgers, corpora, self.corpus.workers)
+        return current
+
+    def _round(self, number: int, method: DedupMethod, current: dict[int, Done]) -> dict[int, Done]:
+        job, workers = self.job, self.corpus.workers
+        repeated = sum(other.name == method.name for other in self.methods) > 1
+        label = f"{method.name} {number}" if repeated else method.name
+        senders = list(current.values())
+        if self.earlier and method.finds_copies:
+            recalling = HashEarlierShard(self.handover(number - 1))
+            recalled = job.map(
+                f"hashing earlier corpora for {label}", recalling, list(enumerate(self.earlier)), workers=workers
+            )
+            self._ledgers |= {shard: [task.files[task.value["ledger"]]] for shard, task in enumerate(recalled)}
+            senders += recalled
+        keys = deliver(job, f"{label} keys", senders, "keys", workers)
+        judging = CompareKeys(method, number, self.shards, len(self.earlier))
+        judged = job.map(f"comparing {label} keys", judging, list(keys.items()), workers=workers) if keys else []
+        found = deliver(job, f"{label} matches", [*current.values(), *judged], "verdicts", workers)
+        tasks = [(shard, task.files[task.value["file"]], found.get(shard, [])) for shard, task in current.items()]
+        done = job.map(
+            f"removing {label} matches", RemoveMatches(method, self.handover(number)), tasks, workers=workers
+        )
+        for shard, task in zip(current, done, strict=True):
+            self._ledgers[shard].append(task.files[task.value["ledger"]])
+        return dict(zip(current, done, strict=True))
+
+    def _note(self, passes: dict[int, Done]) -> dict[int, Done]:
+        self.history += passes.values()
+        return {shard: task for shard, task in passes.items() if task.value["documents"]}
+
+
+class _Lookup(NamedTuple):
+    hop: int
+    shard: int
+    shards: int
+    parcels: list[ShuffleBlock]
+    ledgers: list[StoredFile]
+    earlier_corpus: int | None
+
+
+def ledger(table: pa.Table, originals: Sequence[int] | None = None) -> pa.Table:
+    """What is remembered of documents: who they are, and the position of what they copy, if anything."""
+    column = np.full(len(table), NOWHERE) if originals is None else originals
+    return table.select(["row", "id", "source"]).append_column("original", pa.array(column, pa.int64()))
+
+
+def send_lookups(copies: pa.Table, shards: int, output: Folder, name: str) -> dict[str, Any]:
+    """Sends copies, with the columns `id`, `source`, `reason` and `original`, to the shards of their originals."""
+    questions = copies.select(["id", "source", "reason", "original"])
+    return send(questions, questions["original"].to_numpy() >> 32, range(shards), output, name)
+
+
+def name_survivors(
+    job: Job,
+    askers: list[Done],
+    ledgers: Sequence[list[StoredFile]],
+    corpora: Sequence[int | None],
+    workers: int | None,
+) -> None:
+    for hop in count(1):
+        mail = deliver(job, f"copies {hop}", askers, "questions", workers)
+        if not mail:
+            return
+        tasks = [_Lookup(hop, shard, len(ledgers), mail[shard], ledgers[shard], corpora[shard]) for shard in mail]
+        askers = job.map(f"naming survivors {hop}", _resolve, tasks, workers=workers)
+
+
+def _resolve(task: _Lookup, output: Folder) -> dict[str, Any]:
+    known = pa.concat_tables(map(read_table, task.ledgers)).sort_by("row")
+    rows, onward = known["row"].to_numpy(), known["original"].to_numpy()
+    questions = receive(task.parcels)
+    entries = np.searchsorted(rows, questions["original"].to_numpy() & ROW_MASK)
+    # Where each document's chain leaves this shard or ends, by doubling.
+    last = np.where(onward >> 32 == task.shard, np.searchsorted(rows, onward & ROW_MASK), np.arange(len(rows)))
+    while not np.array_equal(further := last[last], last):
+        last = further
+    entries = last[entries]
+    ends_here = onward[entries] == NOWHERE
+    if ends_here.any():
+        survivors = known.take(entries[ends_here])
+        answers = questions.filter(ends_here).select(["id", "source", "reason"])
+        answers = answers.append_column("survivor_id", survivors["id"])
+        answers = answers.append_column("survivor_source", survivors["source"])
+        answers = answers.append_column("survivor_corpus", pa.array([task.earlier_corpus] * len(answers), pa.int32()))
+        output.write(f"duplicates/{task.shard:06d}-{task.hop}.parquet", parquet_bytes(answers))
+    passed_on = questions.filter(~ends_here).drop_columns("original")
+    passed_on = passed_on.append_column("original", pa.array(onward[entries[~ends_here]]))
+    return {"questions": send_lookups(passed_on, task.shards, output, f"questions/hop-{task.hop}-{task.shard}")}

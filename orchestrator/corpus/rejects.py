@@ -11,7 +11,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from orchestrator.config.edits import MaskPersonalData
+from orchestrator.config.corpus import MaskPersonalData
 from orchestrator.corpus.document import Check, Document
 from orchestrator.corpus.filters.mask_personal_data import mask
 from orchestrator.steps.job import WORK, Done, Job
@@ -21,7 +21,7 @@ SAMPLE_SIZE = 20
 SHOWN_CHARACTERS = 2000
 
 
-class Tally:
+class RejectLog:
     """What one task dropped and edited."""
 
     def __init__(self) -> None:

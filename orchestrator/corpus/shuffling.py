@@ -18,7 +18,7 @@ import pyarrow as pa
 from xxhash import xxh3_64_intdigest
 
 from orchestrator.corpus.document import finished, parquet_bytes, read_table
-from orchestrator.corpus.exchange import Parcel, deliver, receive, send
+from orchestrator.corpus.exchange import ShuffleBlock, deliver, receive, send
 from orchestrator.corpus.passes import describe
 from orchestrator.steps.job import Done, Job
 from orchestrator.store.folder import Folder, StoredFile
@@ -89,7 +89,7 @@ class _Dealing:
         }
 
 
-def _gather(fields: list[str], task: tuple[int, StoredFile, list[Parcel]], output: Folder) -> dict[str, Any]:
+def _gather(fields: list[str], task: tuple[int, StoredFile, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
     shard, file, parcels = task
     table, arrived = read_table(file), receive(parcels).sort_by("rank")
     pools = defaultdict(list)

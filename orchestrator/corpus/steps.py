@@ -1,18 +1,38 @@
-"""The step that makes the corpus."""
+"""The steps of the `corpus` stage: one that extracts each source's text, and one that cleans it all."""
 
 from __future__ import annotations
 
 from functools import partial
 
-from orchestrator.config.corpus import CorpusConfig
-from orchestrator.config.edits import PythonFilter
-from orchestrator.config.filters import Annotations, ListedFilter
+from orchestrator.config.corpus import Annotations, CorpusConfig, ListedFilter, PythonFilter
 from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import find_inputs
-from orchestrator.corpus.sources.steps import source_steps
+from orchestrator.corpus.sources.kinds import kind_of
 from orchestrator.errors import InputError
 from orchestrator.steps.step import Step
 from orchestrator.store.filesystem import is_local
+
+
+def source_steps(config: Config) -> list[Step]:
+    """One step for each entry of `corpus.sources`, in order."""
+    assert config.corpus
+    kinds = [kind_of(config, index) for index in range(len(config.corpus.sources))]
+    return [
+        Step(
+            name=f"extract-{kind.index}",
+            stage="corpus",
+            kind="extract",
+            version=2,
+            settings=kind.settings(),
+            build="orchestrator.corpus.sources.extract:build",
+            needs=kind.needs(),
+            find_inputs=kind.find_inputs,
+            notes=kind.notes,
+            argument=kind.index,
+            config_key=kind.key(),
+        )
+        for kind in kinds
+    ]
 
 
 def corpus_step(config: Config) -> Step:
@@ -51,7 +71,7 @@ def check(config: Config) -> None:
     functions = [listed.settings for listed in filters if isinstance(listed.settings, PythonFilter)]
     model = corpus.language_model if corpus.language_model and is_local(corpus.language_model) else None
     if functions or model:
-        from orchestrator.corpus.context import Context
+        from orchestrator.corpus.filtering import Context
         from orchestrator.corpus.filters.python import load_function
 
         context = Context.of(config, find_inputs(corpus))

@@ -15,8 +15,8 @@ from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.step import Result, check_format
 from orchestrator.store.cache import view_tensors
 from orchestrator.store.folder import Folder, StoredFile
-from orchestrator.tokenization.boundaries import Marker, count_words
 from orchestrator.tokenization.build import read_documents
+from orchestrator.tokenization.encoder import Marker, count_words
 from orchestrator.tokenization.text import Vocabulary
 
 FORMAT = 1
@@ -141,7 +141,7 @@ class Encoder:
             rows = np.argsort(~held_out, kind="stable")[:_SAMPLE_DOCUMENTS]
             samples = [(texts[row][:_SAMPLE_CHARACTERS], bool(held_out[row])) for row in rows]
             samples += [(text, False) for text in _AWKWARD_TEXTS]
-            cuts = [(text, held, self.marker.cutter(text)) for text, held in samples]
+            cuts = [(text, held, self.marker.encoder(text)) for text, held in samples]
             output.write_json(
                 SAMPLES,
                 [

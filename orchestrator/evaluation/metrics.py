@@ -13,7 +13,7 @@ from typing import Any
 
 import regex
 
-from orchestrator.config.languages import UNKNOWN
+from orchestrator.config.corpus import UNKNOWN
 from orchestrator.corpus.words import IDEOGRAPHS, UNSPACED_LETTERS
 
 _UNSPACED = regex.compile(rf"(?V1)[[{IDEOGRAPHS}{UNSPACED_LETTERS}]&&[\p{{L}}\p{{Nl}}]]\p{{M}}*")

@@ -23,7 +23,7 @@ from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.step import Result
 from orchestrator.store.cache import view_tensors
 from orchestrator.store.folder import Folder, StoredFile
-from orchestrator.tokenization.encoder import open_cutter
+from orchestrator.tokenization.encoder import open_encoder
 from orchestrator.tokenization.text import Vocabulary
 
 _NAMES_AT_ONCE = 10_000
@@ -45,7 +45,7 @@ def _join(
     learnt: Result, tokenizer: Result, inflected: bool, anchors: list[StoredFile], tables: list[Input], output: Folder
 ) -> dict[str, int]:
     names, vocabulary = json.loads(learnt.files[graph.NAMES].read()), Vocabulary(**tokenizer.summary["vocabulary"])
-    cut, entity_of = open_cutter(tokenizer.files, vocabulary), dict[int, int]()
+    cut, entity_of = open_encoder(tokenizer.files, vocabulary), dict[int, int]()
     encoder, special = Tokenizer.from_buffer(tokenizer.files["tokenizer.json"].read()), set(vocabulary.special)
     encoder.no_padding()
     # Spellings that this tokenizer cannot tell apart would only take time.

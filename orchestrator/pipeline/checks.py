@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 
 from orchestrator.checkpoints.catalog import list_steps
-from orchestrator.config.sources import CommonCrawlSource
+from orchestrator.config.corpus import CommonCrawlSource
 from orchestrator.errors import DamagedError, InputError, StoppedError
 from orchestrator.pipeline.planning import Plan, Planned
 from orchestrator.steps.job import Compute

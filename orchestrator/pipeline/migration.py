@@ -11,7 +11,7 @@ from functools import cached_property
 
 from pydantic import TypeAdapter, ValidationError
 
-from orchestrator.config.filters import Filter
+from orchestrator.config.corpus import Filter
 from orchestrator.config.schema import Config
 from orchestrator.corpus.sources.kinds import kind_of
 from orchestrator.corpus.sources.kinds.path import Path

@@ -61,7 +61,7 @@ class Scoring:
 
         from orchestrator.data.shards import STATISTICS
         from orchestrator.report.examples import load_language_model
-        from orchestrator.tokenization.boundaries import Marker
+        from orchestrator.tokenization.encoder import Marker
         from orchestrator.tokenization.text import Vocabulary
 
         vocabulary = Vocabulary(**self.tokenizer.summary["vocabulary"])

@@ -11,10 +11,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, Field, ValidationError
 
 from orchestrator.config import yaml_reader
+from orchestrator.config.corpus import Source
 from orchestrator.config.loading import Layers, _key_of, find_config, read_config, validate
 from orchestrator.config.schema import Config, Origins, Seed, _check_name
 from orchestrator.config.section import Section
-from orchestrator.config.sources import Source
 from orchestrator.errors import InputError
 
 

@@ -20,11 +20,9 @@ from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.steps.job import WORK, Job, Progress
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder, StoredFile, downloaded
-from orchestrator.tokenization.boundaries import count_words
 from orchestrator.tokenization.conversion import ORIGIN, convert, transformers_files
-from orchestrator.tokenization.encoder import open_cutter
-from orchestrator.tokenization.learners import learn
-from orchestrator.tokenization.sentence_piece import train_sentencepiece
+from orchestrator.tokenization.encoder import count_words, open_encoder
+from orchestrator.tokenization.learners import learn, train_sentencepiece
 from orchestrator.tokenization.text import SPELLINGS, Vocabulary
 
 
@@ -115,7 +113,7 @@ class _Drawing:
 def measure(
     files: Mapping[str, StoredFile], vocabulary: Vocabulary, probes: list[StoredFile]
 ) -> dict[str, dict[str, float]]:
-    cut = open_cutter(files, vocabulary)
+    cut = open_encoder(files, vocabulary)
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for probe in probes:
         for language, texts in json.loads(probe.read()).items():

@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from orchestrator.corpus import exchange, pieces
+from orchestrator.corpus import document, exchange
 from tests.corpus.helpers import Corpus
 
 
@@ -14,5 +14,5 @@ def corpus(tmp_path):
 @pytest.fixture
 def tiny_shards(monkeypatch):
     """Five documents a shard, and so narrow an exchange that a dozen shards need relays."""
-    monkeypatch.setattr(pieces, "SHARD_DOCUMENTS", 5)
+    monkeypatch.setattr(document, "SHARD_DOCUMENTS", 5)
     monkeypatch.setattr(exchange, "FAN_OUT", 3)

@@ -11,9 +11,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from orchestrator.config.schema import Config
-from orchestrator.corpus.chain import Chain
-from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Document
+from orchestrator.corpus.filtering import Context, FilterChain
 from orchestrator.corpus.inputs import find_inputs
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.steps.step import MANIFEST, MANIFEST_FORMAT
@@ -58,7 +57,7 @@ def config_of(sources=("unused",), data_seed=0, **corpus):
 def cleaner(*filters, **corpus):
     """A function from a text to the document and the check that drops it, if any."""
     config = config_of(filters=list(filters), **corpus)
-    chain = Chain.of(config.corpus, 0, Context.of(config, find_inputs(config.corpus)))
+    chain = FilterChain.of(config.corpus, 0, Context.of(config, find_inputs(config.corpus)))
 
     def clean(text, url=None, web=False):
         document = Document("1", text, url, web=web)

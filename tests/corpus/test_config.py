@@ -5,11 +5,10 @@ from importlib import import_module
 import pytest
 from pydantic import ValidationError
 
-from orchestrator.config.dedup import Dedup
-from orchestrator.config.filters import Filter, Preset
+from orchestrator.config.corpus import Dedup, Filter, Preset
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
-from orchestrator.corpus.dedup.rounds import METHODS
+from orchestrator.corpus.dedup import METHODS
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.errors import InputError
 from orchestrator.pipeline.fingerprints import record_of

@@ -6,12 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.config.dedup import Dedup
-from orchestrator.config.dedup import MinHash as MinHashSettings
-from orchestrator.corpus.context import Context
-from orchestrator.corpus.dedup.methods import Keys, Method, MinHash
-from orchestrator.corpus.dedup.rounds import METHODS
+from orchestrator.config.corpus import Dedup
+from orchestrator.config.corpus import MinHashDedup as MinHashSettings
+from orchestrator.corpus.dedup import METHODS, DedupMethod, Keys, MinHashDedup
 from orchestrator.corpus.document import Document, to_table
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.words import code_points, folded_words, loose_folding, shingles
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH
@@ -28,7 +27,7 @@ ALPHABETS = {
 
 
 def bands(text, seed=0):
-    keys = MinHash("minhash", MinHashSettings(), Context(seed=seed)).hashes(text, None)[0]
+    keys = MinHashDedup("minhash", MinHashSettings(), Context(seed=seed)).hashes(text, None)[0]
     return {keys[start : start + 16] for start in range(0, len(keys), 16)}
 
 
@@ -91,7 +90,7 @@ def test_both_halves_of_a_key_depend_on_the_text(name):
 def test_keys_match_only_if_both_halves_do(halves):
     key, check = np.array(halves, np.uint64).reshape(-1, 2).T
     keys = Keys(key, check, np.arange(len(halves)), np.zeros(len(halves), np.uint32))
-    found = Method("exact", None, Context()).judge(keys).to_pylist()
+    found = DedupMethod("exact", None, Context()).judge(keys).to_pylist()
     expected = {index: halves.index(pair) for index, pair in enumerate(halves) if halves.index(pair) < index}
     assert {row["position"]: row["original"] for row in found} == expected
 

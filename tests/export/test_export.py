@@ -11,7 +11,7 @@ from orchestrator.checkpoints.reader import Checkpoint
 from orchestrator.errors import OrchestratorError
 from orchestrator.export import checks
 from orchestrator.models.loading import load_export
-from orchestrator.tokenization.encoder import SentencePieceCutter
+from orchestrator.tokenization.encoder import SentencePieceEncoder
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_a_wrong_tensor_fails_the_checksums(export):
 
 
 def test_other_token_ids_fail_the_export(workshop, monkeypatch):
-    cut = SentencePieceCutter.__call__
-    monkeypatch.setattr(SentencePieceCutter, "__call__", lambda cutter, text: cut(cutter, text.lstrip()))
+    cut = SentencePieceEncoder.__call__
+    monkeypatch.setattr(SentencePieceEncoder, "__call__", lambda encoder, text: cut(encoder, text.lstrip()))
     with pytest.raises(OrchestratorError, match="other ids"):
         workshop.train("train.steps=1", "tokens.validation_share=0.1", until="export")

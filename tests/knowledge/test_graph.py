@@ -18,7 +18,7 @@ from orchestrator.knowledge.paths import MOST_PATHS, PathFinder
 from orchestrator.knowledge.reading import read_aliases, read_triples
 from orchestrator.steps.step import Result
 from orchestrator.store.inputs import find_files
-from orchestrator.tokenization.encoder import open_cutter
+from orchestrator.tokenization.encoder import open_encoder
 from orchestrator.tokenization.text import Vocabulary
 from tests.support.shared import shared_data
 
@@ -139,6 +139,6 @@ def test_names_come_from_a_table_and_from_wikipedias_links(workshop, tmp_path):
     (result,) = (Result.open(str(path)) for path in (workshop.folder / outcome.config.store / "knowledge").iterdir())
     knowledge = Knowledge.from_bytes(result.files[FILE].read())
 
-    cut = open_cutter(outcome.result("tokenizer").files, Vocabulary(600))
+    cut = open_encoder(outcome.result("tokenizer").files, Vocabulary(600))
     entities = knowledge.mentions.longest(cut("Paris, once Lutetia, is in the Republic, not in Parisville").ids[None])
     assert [knowledge.names["entities"][number - 1] for number in entities[entities > 0]] == ["Q90", "Q90", "Q142"]

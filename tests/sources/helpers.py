@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.config.schema import Config
-from orchestrator.corpus.sources.steps import source_steps
+from orchestrator.corpus.steps import source_steps
 from tests.support.jobs import InProcess, build
 
 

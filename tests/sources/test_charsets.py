@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.corpus.sources.charsets import decode_page
+from orchestrator.corpus.sources.decoding import decode_page
 from orchestrator.errors import InputError
 from tests.sources.helpers import extract_bytes, jsonl
 

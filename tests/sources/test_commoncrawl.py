@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 import orchestrator
 from orchestrator.corpus.sources.commoncrawl_download import mentions
-from orchestrator.corpus.sources.steps import source_steps
+from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
 from orchestrator.store.folder import Folder
 from tests.sources.crawling.helpers import read_archives

@@ -9,7 +9,7 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.corpus.sources.compression import codec_of, decompress
+from orchestrator.corpus.sources.decoding import codec_of, decompress
 from orchestrator.corpus.sources.records import Damage
 
 

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from orchestrator.config.schema import Config
 from orchestrator.corpus.sources import extract as extraction
-from orchestrator.corpus.sources.steps import source_steps
+from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
 from tests.sources.helpers import configure, extract, extract_bytes, jsonl, warc_record
 from tests.support.jobs import InProcess, build

@@ -6,7 +6,7 @@ import pytest
 
 from orchestrator.config.schema import Config
 from orchestrator.corpus.sources.choosing import choose_files
-from orchestrator.corpus.sources.steps import source_steps
+from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
 from orchestrator.pipeline.fingerprints import record_of
 from orchestrator.store.inputs import InputFile

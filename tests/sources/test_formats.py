@@ -14,7 +14,7 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.corpus.sources.formats import json_values
+from orchestrator.corpus.sources.formats import jsonl as json_format
 from orchestrator.errors import InputError
 from tests.sources.helpers import (
     arrow,
@@ -266,8 +266,8 @@ def test_any_damage_gives_a_count_or_a_message(data, share, removed, inserted):
 @given(st.lists(st.text(min_size=1, max_size=9).filter(str.strip), min_size=1, max_size=12), st.integers(1, 50))
 def test_json_is_read_a_little_at_a_time(spell, texts, step):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_values, "_READ_BYTES", step)
-        patch.setattr(json_values, "MAX_RECORD_BYTES", 200)
+        patch.setattr(json_format, "_READ_BYTES", step)
+        patch.setattr(json_format, "MAX_RECORD_BYTES", 200)
         assert extract_bytes(spell([{"text": text} for text in texts]).encode()).texts == texts
 
 
@@ -287,7 +287,7 @@ def test_a_wrapped_array_that_is_longer_than_the_sample():
     [("lantern ", "utf-8", " "), ("夜の川", "utf-8", ""), ("夜のうちに川の水が増えて", "shift_jis", "")],
 )
 def test_a_line_of_any_length_is_read_in_pieces(unit, encoding, joint, monkeypatch):
-    monkeypatch.setattr("orchestrator.corpus.sources.compression.MAX_RECORD_BYTES", 500_000)
+    monkeypatch.setattr("orchestrator.corpus.sources.decoding.MAX_RECORD_BYTES", 500_000)
     line = ("a" + unit * (1_300_000 // len(unit.encode(encoding)))).strip()
     result = extract_bytes(line.encode(encoding), split="line")
     assert (len(result.texts), result.dropped) == (4, {})

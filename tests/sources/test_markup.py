@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import extraction
-from orchestrator.corpus.sources.markup import wikitext
-from orchestrator.corpus.sources.markup.sandbox import Sandbox
+from orchestrator.corpus.sources import wikitext
 from orchestrator.corpus.sources.records import Drop
+from orchestrator.corpus.sources.sandbox import Sandbox
 from tests.sources.helpers import extract_bytes, page, response, sentence
 from tests.support.shared import shared_data
 

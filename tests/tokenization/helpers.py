@@ -7,8 +7,8 @@ import numpy as np
 from hypothesis import strategies as st
 
 from orchestrator.config.tokenizer import TokenizerConfig
-from orchestrator.tokenization.boundaries import Marker
 from orchestrator.tokenization.build import learn_files
+from orchestrator.tokenization.encoder import Marker
 from orchestrator.tokenization.text import Vocabulary
 from tests.support.shared import shared_data
 
@@ -51,5 +51,5 @@ def marker(kind, corpus="nl-wikipedia", vocab_size=900, segmenter="none", **sett
 def groups(marking, text, marks, language="nl"):
     """The text of each word or sentence, as the pieces are marked."""
     starts = getattr(marking(text, language), marks)[:-1]
-    cuts = [0, *marking.cutter(text).starts[np.flatnonzero(starts)[1:]], len(text)]
+    cuts = [0, *marking.encoder(text).starts[np.flatnonzero(starts)[1:]], len(text)]
     return [part for start, stop in itertools.pairwise(cuts) if (part := text[start:stop].strip())]

@@ -9,7 +9,7 @@ import regex
 import rjieba
 
 from orchestrator.config.tokenizer import Kind
-from orchestrator.tokenization.boundaries import sentence_offsets
+from orchestrator.tokenization.encoder import sentence_offsets
 from tests.support.shared import shared_data
 from tests.tokenization.helpers import documents, groups, marker
 

@@ -3,8 +3,8 @@ import transformers
 
 import orchestrator
 from orchestrator.pretrained import pretrained_step
-from orchestrator.tokenization.boundaries import Marker
 from orchestrator.tokenization.conversion import ORIGIN, files_for_model
+from orchestrator.tokenization.encoder import Marker
 from orchestrator.tokenization.steps import tokenizer_step
 from orchestrator.tokenization.text import Vocabulary
 from tests.support.hub import hub_model
@@ -36,9 +36,9 @@ def test_a_published_tokenizer_keeps_its_ids_and_has_whole_words(name, tmp_path)
     marker, text = Marker(result.files, vocabulary), documents("en-wikipedia-1")[0][:3000] + "  café\n\t中"
     for folder in (tmp_path / "source", tmp_path):
         published = transformers.AutoTokenizer.from_pretrained(folder)
-        assert marker.cutter(text).ids.tolist() == published(text, add_special_tokens=False, verbose=False).input_ids
+        assert marker.encoder(text).ids.tolist() == published(text, add_special_tokens=False, verbose=False).input_ids
 
     spellings = " ".join([*RESERVED, "<|endoftext|>", "<s>", "<pad>"])
-    assert set(marker.cutter(spellings).ids) & set(vocabulary.special) <= {vocabulary.unk} - {vocabulary.sep}
+    assert set(marker.encoder(spellings).ids) & set(vocabulary.special) <= {vocabulary.unk} - {vocabulary.sep}
     words = ["Antidisestablishmentarianism", "zygotes", "naïvely", "quixotic", "Xochimilco"]
     assert groups(marker, " ".join(words), "word_starts") == words

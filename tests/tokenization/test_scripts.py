@@ -17,7 +17,7 @@ from orchestrator.cli import progress as terminal
 from orchestrator.config.tokenizer import Kind, TokenizerConfig
 from orchestrator.pipeline.running import Run
 from orchestrator.tokenization import build
-from orchestrator.tokenization.boundaries import Marker
+from orchestrator.tokenization.encoder import Marker
 from orchestrator.tokenization.text import Vocabulary, normalize
 from tests.support.jobs import InProcess
 from tests.tokenization.helpers import Held, groups
@@ -46,7 +46,7 @@ def test_marks_joiners_and_long_runs_come_back_from_transformers(kind, tmp_path)
         for typed in (word, unicodedata.normalize("NFD", word)):
             ids = tokenizer(typed, add_special_tokens=False).input_ids
             assert tokenizer.decode(ids).replace(" ", "") == word
-            assert marker.cutter(typed).ids.tolist() == ids
+            assert marker.encoder(typed).ids.tolist() == ids
     assert tokenizer("FAÇADE bébé").input_ids == tokenizer("facade bebe").input_ids
     assert "bpe" not in kind or len(tokenizer.tokenize(" पानी")) <= 2
     assert groups(marker, f"{PERSIAN} {PERSIAN}", "word_starts") == [PERSIAN] * 2

@@ -8,8 +8,8 @@ import transformers
 
 import orchestrator
 from orchestrator.data.shards import Shard, parts_of
-from orchestrator.tokenization.boundaries import Boundaries
 from orchestrator.tokenization.build import read_documents
+from orchestrator.tokenization.encoder import Boundaries
 from tests.support.training import execute
 
 

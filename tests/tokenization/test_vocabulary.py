@@ -56,7 +56,7 @@ def load(files, folder, model_type="bert"):
 @example(text="first line\n    indented\n\n")
 @example(text=" leading space and unseen 𓀀")
 def test_any_text_comes_back_whole(kind, text):
-    files, ids = learnt(kind), marker(kind).cutter(text).ids.tolist()
+    files, ids = learnt(kind), marker(kind).encoder(text).ids.tolist()
     tokenizer = saved(files["tokenizer.json"])
     assert tokenizer.encode(text, add_special_tokens=False).ids == ids
     assert min(ids, default=5) >= 5
@@ -81,7 +81,7 @@ def test_whole_documents_get_the_same_ids_from_both_files(kind):
     files, texts = learnt(kind, **UNCASED), documents("nl-wikipedia")
     processor = sentencepiece.SentencePieceProcessor(model_proto=files["tokenizer.model"])
     for text in [*texts, "\n".join(texts), " ".join(texts).replace("\n", " ")]:
-        ids = marker(kind, **UNCASED).cutter(text).ids.tolist()
+        ids = marker(kind, **UNCASED).encoder(text).ids.tolist()
         assert saved(files["tokenizer.json"]).encode(text, add_special_tokens=False).ids == ids
     assert processor.encode("In BELGIË") == processor.encode("in belgie")
 
@@ -102,7 +102,7 @@ def test_the_models_type_does_not_change_the_ids(kind, tmp_path):
     text = " Één  [MASK] zin,\n中文 " + documents("nl-wikipedia")[0][:500]
     for model_type in MODEL_TYPES:
         tokenizer = load(files_for_model(learnt(kind), True, 512), tmp_path, model_type)
-        assert tokenizer(text, split_special_tokens=True).input_ids == marker(kind).cutter(text).ids.tolist()
+        assert tokenizer(text, split_special_tokens=True).input_ids == marker(kind).encoder(text).ids.tolist()
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -112,7 +112,7 @@ def test_chinese_has_more_characters_than_the_vocabulary_has_room_for(kind):
     tokenizer = saved(learnt(kind, "zh-wikipedia", 2000, split_cjk=True)["tokenizer.json"])
     assert tokenizer.get_vocab_size() == 2000
     assert max(len(IDEOGRAPH.findall(tokenizer.decode([number]))) for number in range(2000)) == 1
-    assert (marker(kind, "zh-wikipedia", 2000, split_cjk=True).cutter(text).ids == 1).mean() < 0.05
+    assert (marker(kind, "zh-wikipedia", 2000, split_cjk=True).encoder(text).ids == 1).mean() < 0.05
 
 
 @pytest.mark.parametrize("kind", ["unigram", "bpe_wordpiece", "word_bpe"])

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orchestrator.config.filters import Annotations
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import Annotations
 from orchestrator.corpus.document import Check, Document
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.filters.url_blocklist import listed_as, load_addresses
 from orchestrator.corpus.words import IDEOGRAPH, LETTER, UNSPACED, count_classes
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from orchestrator.config.quality import C4Quality
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import C4Quality
 from orchestrator.corpus.document import Check, Document, Profile, at_least
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.words import is_terminal, sentence_starts, split_words
 
 _CITATION = re.compile(r"\[(?:\d*|edit|citation needed)\]")

@@ -7,9 +7,9 @@ from functools import cache
 
 import numpy as np
 
-from orchestrator.config.quality import CharacterRatios
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import CharacterRatios
 from orchestrator.corpus.document import Check, Document, at_least, at_most
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.words import (
     DIGIT,
     LETTER,

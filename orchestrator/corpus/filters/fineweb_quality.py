@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from orchestrator.config.quality import FinewebQuality
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import FinewebQuality
 from orchestrator.corpus.document import Check, Document, at_least, at_most
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.filters.gopher_repetition import repeats
 from orchestrator.corpus.words import ends_sentence, is_terminal, sentence_starts
 

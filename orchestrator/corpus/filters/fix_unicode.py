@@ -6,9 +6,9 @@ import re
 
 import ftfy
 
-from orchestrator.config.edits import FixUnicode
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import FixUnicode
 from orchestrator.corpus.document import Document
+from orchestrator.corpus.filtering import Context
 
 # Some repairs take quadratic time, so they get short stretches, which end at a space or a line break where possible.
 _STRETCH = re.compile(r".{1,2000}(?:[ \n]|\Z)|.{2000}", re.DOTALL)

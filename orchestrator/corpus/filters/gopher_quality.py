@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orchestrator.config.quality import GopherQuality
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import GopherQuality
 from orchestrator.corpus.document import Check, Document, at_least, at_most
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.words import LETTER, PUNCTUATION
 
 

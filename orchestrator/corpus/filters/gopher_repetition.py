@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 from numba import njit
 
-from orchestrator.config.quality import GopherRepetition
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import GopherRepetition
 from orchestrator.corpus.document import Check, Document, at_most
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.words import HASH_FACTOR
 
 # Spelled with a literal start, which `re` finds several times faster.

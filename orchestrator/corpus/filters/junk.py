@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from orchestrator.config.quality import Junk
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import Junk
 from orchestrator.corpus.document import Check, Document, at_least, at_most
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.filters.gopher_repetition import ngram_characters
 from orchestrator.corpus.words import SPACE, character_classes, code_points, members_of
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from orchestrator.config.languages import UNKNOWN, DocumentLanguage, Language
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import UNKNOWN, DocumentLanguage, Language
 from orchestrator.corpus.document import UNIDENTIFIED, Check, Document, Label, at_least
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.words import IDEOGRAPH, LETTER, MENTION, UNSPACED, URL, count_classes
 
 _FEW_LETTERS = 200

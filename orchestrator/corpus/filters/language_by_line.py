@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from orchestrator.config.languages import MULTILINGUAL, UNKNOWN, LanguageByLine
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import MULTILINGUAL, UNKNOWN, LanguageByLine
 from orchestrator.corpus.document import Check, Document, Label
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.filters.language import check_label, label_lines
 
 

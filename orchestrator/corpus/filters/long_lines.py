@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from orchestrator.config.quality import LongLines
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import LongLines
 from orchestrator.corpus.document import Check, Document, at_least
+from orchestrator.corpus.filtering import Context
 
 
 def apply(document: Document, settings: LongLines, context: Context) -> Iterator[Check]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from orchestrator.config.edits import MaskPersonalData
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import MaskPersonalData
 from orchestrator.corpus.document import Document
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.personal_numbers import (
     replace_cards,
     replace_ibans,

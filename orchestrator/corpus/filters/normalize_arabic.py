@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 
-from orchestrator.config.edits import NoSettings
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import NoSettings
 from orchestrator.corpus.document import Document
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.words import EMAIL, MENTION, URL
 
 _DIACRITICS_AND_TATWEEL = re.compile("[\u064b-\u0652\u0640]")

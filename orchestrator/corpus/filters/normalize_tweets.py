@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import regex
 
-from orchestrator.config.edits import NoSettings
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import NoSettings
 from orchestrator.corpus.document import Document
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.personal_numbers import replace_phone_numbers
 from orchestrator.corpus.words import EMAIL, MENTION, URL
 

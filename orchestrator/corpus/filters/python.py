@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.config.edits import PythonFilter
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import PythonFilter
 from orchestrator.corpus.document import Check, Document
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.inputs import Input, opened
 from orchestrator.errors import InputError, did_you_mean
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from orchestrator.config.edits import QualityClassifier
+from orchestrator.config.corpus import QualityClassifier
 from orchestrator.corpus.classifier import FOLDS, model_name, score
-from orchestrator.corpus.context import Context
 from orchestrator.corpus.document import Check, Document, at_least
+from orchestrator.corpus.filtering import Context
 
 
 def apply(document: Document, settings: QualityClassifier, context: Context) -> Iterator[Check]:

@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from orchestrator.config.edits import Blocklist
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import Blocklist
 from orchestrator.corpus.document import Check, Document
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.inputs import read_entries
 from orchestrator.corpus.words import are_among
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from orchestrator.config.edits import Blocklist
-from orchestrator.corpus.context import Context
+from orchestrator.config.corpus import Blocklist
 from orchestrator.corpus.document import Check, Document
+from orchestrator.corpus.filtering import Context
 from orchestrator.corpus.inputs import read_entries
 from orchestrator.corpus.words import BREAK, are_among, case_folding, code_points, folded_words, shingles
 

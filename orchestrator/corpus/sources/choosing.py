@@ -34,7 +34,7 @@ _OF_RECORDS = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|feather|warc|we
 
 
 @dataclass(frozen=True)
-class Choice:
+class FileSelection:
     files: list[InputFile]
     """A file whose documents are named after it has its `name`."""
     passed_over: dict[str, str]
@@ -57,7 +57,7 @@ def why_not_data(name: str) -> str | None:
     return next((reason for reason, rule in _RULES.items() if rule.fullmatch(name)), None)
 
 
-def choose_files(pattern: str, found: Sequence[InputFile], in_use: Mapping[str, str] | None = None) -> Choice:
+def choose_files(pattern: str, found: Sequence[InputFile], in_use: Mapping[str, str] | None = None) -> FileSelection:
     """Chooses among the files that `pattern` has matched. It opens nothing, and a file that is named is always read.
 
     `in_use` has the paths and globs that the config needs for something else, by their keys.
@@ -68,7 +68,7 @@ def choose_files(pattern: str, found: Sequence[InputFile], in_use: Mapping[str, 
         root = root.rpartition("/")[0]
     is_glob = root != pattern
     if list(by_url) == [pattern] or (is_glob and len(found) == 1 and not glob.has_magic(pattern)):
-        return Choice(list(found), {})
+        return FileSelection(list(found), {})
     by_name = {url[len(root) :].removeprefix("/"): file for url, file in by_url.items()}
 
     passed_over = _in_programs_folders(by_name)
@@ -86,7 +86,7 @@ def choose_files(pattern: str, found: Sequence[InputFile], in_use: Mapping[str, 
     # A name enters the fingerprint, so a file has one only where it may end up in the ids.
     is_lone = is_glob and len(chosen) == 1
     files = [file if is_lone or _OF_RECORDS.search(name) else replace(file, name=name) for name, file in chosen.items()]
-    return Choice(files, passed_over)
+    return FileSelection(files, passed_over)
 
 
 def _plain(url: str) -> str:

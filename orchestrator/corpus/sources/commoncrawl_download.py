@@ -20,9 +20,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.config.languages import standard_code
-from orchestrator.corpus.sources.archive import Archive
+from orchestrator.config.corpus import standard_code
 from orchestrator.corpus.sources.formats import Options, read_records
+from orchestrator.corpus.sources.http import WarcWriter
 from orchestrator.corpus.sources.kinds import kind_of
 from orchestrator.corpus.sources.kinds.base import ARCHIVES
 from orchestrator.corpus.sources.kinds.commoncrawl import CommonCrawl
@@ -168,7 +168,7 @@ class _Mirror:
         tally = Tally()
         wanted = self._select(records, tally)
         for part in count():
-            archive = Archive({"isPartOf": ", ".join(self.kind.source.commoncrawl)})
+            archive = WarcWriter({"isPartOf": ", ".join(self.kind.source.commoncrawl)})
             while len(archive.data) < _ARCHIVE_BYTES and (record := next(wanted, None)):
                 fields = record.labels
                 archive.add(

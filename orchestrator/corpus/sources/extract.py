@@ -16,30 +16,31 @@ import xxhash
 import zstandard
 
 from orchestrator.corpus.sources import http
-from orchestrator.corpus.sources.charsets import decode_page, decode_text, is_binary, marked_charset
-from orchestrator.corpus.sources.formats import jsonl
-from orchestrator.corpus.sources.formats.base import Options, Span
+from orchestrator.corpus.sources.decoding import decode_page, decode_text, is_binary, marked_charset
+from orchestrator.corpus.sources.formats.jsonl import parse_json
 from orchestrator.corpus.sources.kinds import kind_of
 from orchestrator.corpus.sources.kinds.base import Kind
-from orchestrator.corpus.sources.markup.limits import check_size
-from orchestrator.corpus.sources.markup.sandbox import extract_in_sandbox
 from orchestrator.corpus.sources.records import (
     EMPTY,
     NOT_TEXT,
     Drop,
     MissingField,
+    Options,
     Record,
+    Span,
     Tally,
     Unreadable,
     check_damage,
+    check_size,
 )
+from orchestrator.corpus.sources.sandbox import extract_in_sandbox
 from orchestrator.errors import InputError
 from orchestrator.steps.job import WORK, Job
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile
 
 
-class Document(NamedTuple):
+class ExtractedText(NamedTuple):
     text: str
     url: str | None
     fields: Mapping[str, str | None] = {}
@@ -53,12 +54,12 @@ class Converter:
     extractor: str
     options: Options
 
-    def __call__(self, record: Record) -> Document:
+    def __call__(self, record: Record) -> ExtractedText:
         """Raises `Drop` when the record gives no document."""
         text, url, fields, *_ = CONVERTERS[record.media](self, record)
         if not text or text.isspace():
             raise Drop(EMPTY)
-        return Document(text, url, fields or record.fields, record.web, record.name)
+        return ExtractedText(text, url, fields or record.fields, record.web, record.name)
 
 
 def _page(record: Record) -> str:
@@ -68,19 +69,19 @@ def _page(record: Record) -> str:
     return decode_page(record.body, record.charset)
 
 
-def _html(converter: Converter, record: Record) -> Document:
-    return Document(extract_in_sandbox(converter.extractor, _page(record)), record.url)
+def _html(converter: Converter, record: Record) -> ExtractedText:
+    return ExtractedText(extract_in_sandbox(converter.extractor, _page(record)), record.url)
 
 
-def _wikitext(converter: Converter, record: Record) -> Document:
-    return Document(extract_in_sandbox("wikitext", _page(record)), record.url)
+def _wikitext(converter: Converter, record: Record) -> ExtractedText:
+    return ExtractedText(extract_in_sandbox("wikitext", _page(record)), record.url)
 
 
-CONVERTERS: dict[str, Callable[[Converter, Record], Document]] = {
-    "text": lambda converter, record: Document(decode_text(record.body, record.charset), record.url),
-    "json": lambda converter, record: Document(*jsonl.parse(record, converter.options)),
+CONVERTERS: dict[str, Callable[[Converter, Record], ExtractedText]] = {
+    "text": lambda converter, record: ExtractedText(decode_text(record.body, record.charset), record.url),
+    "json": lambda converter, record: ExtractedText(*parse_json(record, converter.options)),
     "http": lambda converter, record: converter(http.payload(record)),
-    "plain": lambda converter, record: Document(_page(record).replace("\r\n", "\n").strip(), record.url),
+    "plain": lambda converter, record: ExtractedText(_page(record).replace("\r\n", "\n").strip(), record.url),
     "html": _html,
     "wikitext": _wikitext,
 }
@@ -94,7 +95,7 @@ _FILE_OVERHEAD_BYTES = 2048
 
 
 @dataclass(frozen=True)
-class Piece:
+class FilePart:
     number: int
     """The file's position in its source."""
     file: InputFile
@@ -109,9 +110,9 @@ def task_bytes(files: list[InputFile]) -> int:
     return max(MIN_TASK_BYTES, math.isqrt(sum(file.size for file in files) << 16))
 
 
-def pack(pieces: Iterable[Piece], target: int) -> list[list[Piece]]:
+def pack(pieces: Iterable[FilePart], target: int) -> list[list[FilePart]]:
     """Groups pieces, in their order, into tasks of about `target` bytes."""
-    tasks: list[list[Piece]] = []
+    tasks: list[list[FilePart]] = []
     room = 0
     for piece in pieces:
         if not tasks or piece.size > 2 * room:
@@ -158,7 +159,7 @@ class ShardWriter:
         self._rows: list[tuple[Any, ...]] = []
         self._bytes = self._count = 0
 
-    def add(self, document: Document) -> None:
+    def add(self, document: ExtractedText) -> None:
         text = utf8(document.text)
         values = (document.url or None, *map(document.fields.get, self._metadata))
         url, own_id, *kept = (None if value is None else utf8(value) for value in values)
@@ -210,12 +211,12 @@ _RECORD_OVERHEAD_BYTES = 300
 
 
 @dataclass(frozen=True)
-class Worker:
+class ExtractionWorker:
     kind: Kind
     target: int
     """The size of a task, in stored bytes."""
 
-    def cut(self, whole: Piece, output: Folder) -> dict[str, Any]:
+    def cut(self, whole: FilePart, output: Folder) -> dict[str, Any]:
         """Finds spans that can be read in place, or else copies the records, unconverted, into pieces."""
         tally = Tally()
         copies: list[str] = []
@@ -228,13 +229,13 @@ class Worker:
                 output.write(copies[-1], dump_records(batch))
         return {"spans": [], "copies": copies, "tally": tally.to_json()}
 
-    def extract(self, task: tuple[int, list[Piece]], output: Folder) -> dict[str, Any]:
+    def extract(self, task: tuple[int, list[FilePart]], output: Folder) -> dict[str, Any]:
         number, pieces = task
         writer = ShardWriter(output, number, self.kind.options())
         tallies = [self._extract_piece(piece, writer).to_json() for piece in pieces]
         return {"shards": writer.flush(), "tallies": tallies}
 
-    def _extract_piece(self, piece: Piece, writer: ShardWriter) -> Tally:
+    def _extract_piece(self, piece: FilePart, writer: ShardWriter) -> Tally:
         assert self.kind.config.corpus
         convert = Converter(self.kind.config.corpus.extractor, self.kind.options())
         tally, missing = Tally(), None
@@ -253,7 +254,7 @@ class Worker:
             raise InputError(missing, self.kind.key("text_field"))
         return tally
 
-    def _selected(self, piece: Piece, tally: Tally) -> Iterator[Record]:
+    def _selected(self, piece: FilePart, tally: Tally) -> Iterator[Record]:
         """The records that are worth converting. The others are counted."""
         # The validation split hashes the same text. Under the same seed, a small sample would be held out whole.
         share, seed = self.kind.source.sample, xxhash.xxh3_64_intdigest(b"sample", self.kind.config.data_seed)
@@ -277,14 +278,14 @@ class Worker:
             yield batch
 
     @contextmanager
-    def _blaming(self, piece: Piece) -> Iterator[None]:
+    def _blaming(self, piece: FilePart) -> Iterator[None]:
         try:
             yield
         except Unreadable as error:
             raise InputError(f"{piece.file.url}: {error}", self.kind.key(error.setting)) from None
 
 
-def _where(piece: Piece, place: str, url: str | None = None) -> str:
+def _where(piece: FilePart, place: str, url: str | None = None) -> str:
     # Lines and records are counted as they are read, so a span cannot know how many came before it.
     origin = f" after byte {piece.span[0]}" if piece.span and not piece.first and place[:3] in ("lin", "rec") else ""
     return f"{piece.file.url}, {place}{origin}".removesuffix(", ") + (f" ({url:.200})" if url else "")
@@ -300,8 +301,8 @@ def build(job: Job) -> dict[str, Any]:
     for note in job.step.notes:
         job.progress.note(note)
     files = kind.files(job)
-    reading = _Reading(job, Worker(kind, task_bytes(files)), corpus.workers)
-    wholes = [Piece(number, file, file.size) for number, file in enumerate(files)]
+    reading = _Reading(job, ExtractionWorker(kind, task_bytes(files)), corpus.workers)
+    wholes = [FilePart(number, file, file.size) for number, file in enumerate(files)]
     if (cap := kind.source.max_bytes) is None:
         reading.extract(pack(reading.cut(wholes), reading.worker.target))
     else:
@@ -325,25 +326,27 @@ def build(job: Job) -> dict[str, Any]:
 
 
 class _Reading:
-    def __init__(self, job: Job, worker: Worker, workers: int | None) -> None:
+    def __init__(self, job: Job, worker: ExtractionWorker, workers: int | None) -> None:
         self.job, self.worker, self.workers = job, worker, workers
         self.tallies: dict[int, list[Tally]] = defaultdict(list)
         self.shards: list[Shard] = []
         self._tasks_done = 0
 
-    def cut(self, wholes: list[Piece], label: str = "") -> list[Piece]:
+    def cut(self, wholes: list[FilePart], label: str = "") -> list[FilePart]:
         large = [whole for whole in wholes if whole.size > 2 * self.worker.target]
-        parts: dict[int, list[Piece]] = {}
+        parts: dict[int, list[FilePart]] = {}
         outcomes = self._map(f"cutting large files{label}", self.worker.cut, large, [whole.size for whole in large])
         for whole, done in zip(large, outcomes, strict=True):
             spans, copies = done.value["spans"], [done.files[name] for name in done.value["copies"]]
             number, file = whole.number, whole.file
             self.tallies[number].append(Tally.from_json(done.value["tally"]))
-            parts[number] = [Piece(number, file, stop - start, not start, (start, stop)) for start, stop in spans]
-            parts[number] += [Piece(number, file, self.worker.target, copy is copies[0], copy=copy) for copy in copies]
+            parts[number] = [FilePart(number, file, stop - start, not start, (start, stop)) for start, stop in spans]
+            parts[number] += [
+                FilePart(number, file, self.worker.target, copy is copies[0], copy=copy) for copy in copies
+            ]
         return [piece for whole in wholes for piece in parts.get(whole.number, [whole])]
 
-    def extract(self, tasks: list[list[Piece]], label: str = "") -> None:
+    def extract(self, tasks: list[list[FilePart]], label: str = "") -> None:
         numbered = list(enumerate(tasks, self._tasks_done))
         self._tasks_done += len(tasks)
         sizes = [sum(piece.size for piece in task) for task in tasks]
@@ -352,7 +355,7 @@ class _Reading:
             for piece, tally in zip(task, done.value["tallies"], strict=True):
                 self.tallies[piece.number].append(Tally.from_json(tally))
 
-    def extract_until(self, wholes: list[Piece], cap: int) -> None:
+    def extract_until(self, wholes: list[FilePart], cap: int) -> None:
         """Reads in growing rounds until there is enough text, so that the rest of a large source is never opened."""
         for tasks in _rounds(pack(wholes, self.worker.target), 1):
             group = [whole for task in tasks for whole in task]
@@ -366,7 +369,7 @@ class _Reading:
         return self.job.map(phase, function, tasks, workers=self.workers, sizes=sizes, unit="bytes") if tasks else []
 
 
-def _rounds(tasks: list[list[Piece]], size: int) -> Iterator[list[list[Piece]]]:
+def _rounds(tasks: list[list[FilePart]], size: int) -> Iterator[list[list[FilePart]]]:
     while tasks:
         yield tasks[:size]
         tasks, size = tasks[size:], 2 * size

@@ -1,17 +1,24 @@
-"""Takes the page out of a stored HTTP response. Archives often keep a header for a coding that they have undone."""
+"""Stored HTTP responses: takes the page out of one, and writes them to WARC files."""
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import io
 import re
+import time
+import uuid
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 
 import brotli
+from isal import isal_zlib
 
-from orchestrator.corpus.sources.compression import codec_of, decompress, look_ahead, read_chunks
-from orchestrator.corpus.sources.markup.limits import MAX_PAGE_BYTES
-from orchestrator.corpus.sources.records import NOT_TEXT, Damage, Drop, Record
+from orchestrator.corpus.sources.decoding import codec_of, decompress, look_ahead, read_chunks
+from orchestrator.corpus.sources.records import MAX_PAGE_BYTES, NOT_TEXT, Damage, Drop, Record
+from orchestrator.steps.process import release_of
 
 _END_OF_HEADER = re.compile(rb"\r?\n\r?\n")
 _STATUS = re.compile(rb"\s*HTTP/[\d.]+ +(\d{3})")
@@ -87,3 +94,40 @@ def undo_coding(body: bytes, coding: str, max_bytes: int = MAX_PAGE_BYTES) -> by
             with suppress(zlib.error):
                 return zlib.decompressobj(window).decompress(body, limit) or body
     return body
+
+
+HTTP_RESPONSE = "application/http; msgtype=response"
+
+
+@cache
+def software_version() -> str:
+    return release_of("pretrain-orchestrator")
+
+
+def digest(data: bytes) -> str:
+    return "sha1:" + base64.b32encode(hashlib.sha1(data, usedforsecurity=False).digest()).decode()
+
+
+class WarcWriter:
+    """One file, built in memory."""
+
+    def __init__(self, description: Mapping[str, str]) -> None:
+        self.data, self.records = bytearray(), -1  # The record that describes the file does not count.
+        fields = {"software": f"orchestrator/{software_version()}", "format": "WARC File Format 1.1", **description}
+        self.add({"WARC-Type": "warcinfo", "Content-Type": "application/warc-fields"}, _lines(fields))
+
+    def add(self, headers: Mapping[str, str], block: bytes) -> None:
+        fields = {
+            "WARC-Type": headers["WARC-Type"],
+            "WARC-Record-ID": f"<urn:uuid:{uuid.uuid4()}>",
+            "WARC-Date": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            **headers,
+            "WARC-Block-Digest": digest(block),
+            "Content-Length": str(len(block)),
+        }
+        self.data += isal_zlib.compress(b"".join([b"WARC/1.1\r\n", _lines(fields), b"\r\n", block, b"\r\n\r\n"]), 1, 31)
+        self.records += 1
+
+
+def _lines(fields: Mapping[str, str]) -> bytes:
+    return "".join(f"{name}: {value}\r\n" for name, value in fields.items()).encode()

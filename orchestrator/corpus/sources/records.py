@@ -1,13 +1,18 @@
-"""What readers yield, a record or the reason why there is none, and the count of what became of each."""
+"""What a file format's reader is given and what it yields, and the count of what became of each record."""
 
 from __future__ import annotations
 
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 from orchestrator.errors import InputError
+
+if TYPE_CHECKING:
+    from orchestrator.corpus.sources.decoding import Codec, Losses, Stream
 
 MAX_RECORD_BYTES = 16 << 20
 OVER_RECORD_LIMIT = f"it is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB for a record"
@@ -26,7 +31,7 @@ class Record:
     """Cutting a file into records is cheap and serial. All that is costly waits for `convert`, on any worker."""
 
     media: str
-    """What `body` holds: a key of `convert.CONVERTERS`."""
+    """What `body` holds: a key of `extract.CONVERTERS`."""
     body: bytes
     place: str
     """Where it is in its file, such as "line 12"."""
@@ -143,3 +148,82 @@ def _too_much(tally: Tally, whole: str, verdict: str) -> InputError:
     counts = f"{tally.dropped[DAMAGED]:,} of the {tally.records:,} records of {whole} are damaged"
     message = f"{tally.examples[DAMAGED]}. In all, {counts}, {verdict}. Mend them, or allow a larger share"
     return InputError(message, "corpus.max_damaged_share")
+
+
+MAX_PAGE_BYTES = 8 << 20
+MAX_TAGS = 100_000
+MAX_DEPTH = 400
+
+
+def check_size(page: bytes) -> None:
+    if len(page) > MAX_PAGE_BYTES:
+        raise Drop(TOO_LARGE, f"it is larger than the limit of {MAX_PAGE_BYTES >> 20} MiB for a page")
+
+
+Records = Iterator[Record | Drop]
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings of a source that say how its files are read. `PathSource` describes them."""
+
+    format: str = "auto"
+    text_field: str = "text"
+    split: str = "file"
+    encoding: str | None = None
+    id_field: str | None = None
+    keep_fields: Sequence[str] = ()
+    allow_truncated: bool = False
+
+    @property
+    def metadata(self) -> list[str]:
+        """The fields that are read beside the text: the id first, then those to keep."""
+        return [self.id_field or "id", *self.keep_fields]
+
+
+@dataclass(frozen=True)
+class Content:
+    """An open file, decompressed."""
+
+    stream: Stream
+    head: bytes
+    """The start of the stream."""
+    charset: str
+    options: Options
+    file: IO[bytes]
+    """The file as it is stored, for formats that seek."""
+    codec: Codec | None
+    as_stored: bool
+    """Whether the stream has the file's own bytes, neither decompressed nor transcoded."""
+    span: Span | None
+    """The part to read, if `Format.spans` cut the file. The stream already holds just that part."""
+    name: str
+    """The file's name within its source, or nothing."""
+    losses: Losses
+
+    @contextmanager
+    def seekable(self) -> Iterator[IO[bytes]]:
+        """For formats whose index is at the end: the file itself, or else a temporary copy of its content."""
+        if self.as_stored and self.file.seekable():
+            yield self.file
+            return
+        with tempfile.TemporaryFile() as copy:
+            try:
+                while block := self.stream.read(1 << 20):
+                    copy.write(block)
+            except Damage as damage:
+                raise Truncated(damage.cause) from None
+            yield copy
+
+
+@dataclass(frozen=True)
+class Format:
+    matches: Callable[[bytes, Options], bool]
+    """Recognises the start of a file."""
+    read: Callable[[Content], Records]
+    """Raises `Truncated` where the rest of the file is lost."""
+    spans: Callable[[Content, int, int], list[Span]] = lambda content, size, target: []
+    """Cuts a file of `size` bytes into byte ranges of about `target` that can be read apart, where that is possible."""
+    is_text: bool = True
+    """Whether the whole file has one character set."""

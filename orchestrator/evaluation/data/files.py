@@ -9,14 +9,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import IO, Any, NamedTuple
 
-from orchestrator.corpus.sources.charsets import file_charset, is_binary, marked_charset
 from orchestrator.corpus.sources.choosing import HELD_OUT, choose_files, why_not_data
-from orchestrator.corpus.sources.compression import (
+from orchestrator.corpus.sources.decoding import (
     codec_of,
     decompress,
+    file_charset,
+    is_binary,
     is_tar,
     is_zip,
     look_ahead,
+    marked_charset,
     read_chunks,
     tar_members,
     zip_members,

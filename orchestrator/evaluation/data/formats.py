@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from orchestrator.config.evaluate import LIKELIHOOD_KINDS, TaskConfig
-from orchestrator.corpus.sources.formats.arrow import is_arrow
+from orchestrator.corpus.sources.formats.columnar import is_arrow
 from orchestrator.evaluation.data import nested, plain, tables
 from orchestrator.evaluation.data.files import File, Record
 

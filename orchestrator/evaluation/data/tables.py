@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow
 from pyarrow import parquet
 
-from orchestrator.corpus.sources.formats.arrow import read_batches
+from orchestrator.corpus.sources.formats.columnar import read_batches
 from orchestrator.corpus.sources.records import Damage, Truncated
 from orchestrator.corpus.sources.tables import Layout, Row, find_layout, read_rows
 from orchestrator.errors import InputError

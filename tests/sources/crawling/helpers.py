@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from warcio.archiveiterator import ArchiveIterator
 
-from orchestrator.corpus.sources.steps import source_steps
+from orchestrator.corpus.steps import source_steps
 from tests.sources.helpers import configure, sentence
 from tests.support.jobs import build
 

@@ -15,10 +15,9 @@ from aiohttp.abc import ResolveResult
 from protego import Protego
 from yarl import URL
 
-from orchestrator.config.crawl import CrawlSettings
-from orchestrator.corpus.sources.archive import software_version
+from orchestrator.config.corpus import CrawlSettings
 from orchestrator.corpus.sources.crawler.frontier import normalise
-from orchestrator.corpus.sources.http import undo_coding
+from orchestrator.corpus.sources.http import software_version, undo_coding
 from orchestrator.corpus.sources.records import TOO_LARGE, Drop
 from orchestrator.store.remote import seconds_to_wait
 

@@ -15,8 +15,8 @@ import xxhash
 import zstandard
 from yarl import URL
 
-from orchestrator.config.crawl import CrawlSettings
-from orchestrator.corpus.sources.charsets import decode_text
+from orchestrator.config.corpus import CrawlSettings
+from orchestrator.corpus.sources.decoding import decode_text
 from orchestrator.corpus.sources.formats import FORMATS, Options, open_content, records_of
 from orchestrator.corpus.sources.records import Damage, Drop, Record, Tally, Unreadable
 from orchestrator.corpus.sources.tables import pick

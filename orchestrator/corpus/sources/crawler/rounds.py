@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from orchestrator.config.crawl import CrawlSettings
+from orchestrator.config.corpus import CrawlSettings
 from orchestrator.corpus.sources.crawler.fetching import Failure
 from orchestrator.corpus.sources.crawler.frontier import Frontier, Link, Outbox, Starts, partition_of, read_mail
 from orchestrator.corpus.sources.crawler.visits import REQUESTS_PER_PAGE, SPARE_REQUESTS, Visitor

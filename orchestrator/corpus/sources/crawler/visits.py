@@ -10,9 +10,7 @@ from html import unescape
 
 from yarl import URL
 
-from orchestrator.config.crawl import CrawlSettings
-from orchestrator.corpus.sources.archive import HTTP_RESPONSE, Archive, digest
-from orchestrator.corpus.sources.charsets import decode_page
+from orchestrator.config.corpus import CrawlSettings
 from orchestrator.corpus.sources.crawler import fetching
 from orchestrator.corpus.sources.crawler.fetching import (
     PRIVATE_ADDRESS,
@@ -31,9 +29,9 @@ from orchestrator.corpus.sources.crawler.frontier import (
     normalise,
     origin_of,
 )
-from orchestrator.corpus.sources.http import media_of
-from orchestrator.corpus.sources.markup.limits import MAX_PAGE_BYTES
-from orchestrator.corpus.sources.records import NOT_TEXT, Damage, Drop
+from orchestrator.corpus.sources.decoding import decode_page
+from orchestrator.corpus.sources.http import HTTP_RESPONSE, WarcWriter, digest, media_of
+from orchestrator.corpus.sources.records import MAX_PAGE_BYTES, NOT_TEXT, Damage, Drop
 
 MAX_SITEMAP_BYTES = 50 << 20
 MAX_LINKS = 50_000
@@ -120,7 +118,7 @@ class Visitor:
     def __init__(self, settings: CrawlSettings, frontier: Frontier, post: Callable[[Link], None]) -> None:
         self.settings, self._frontier, self._post = settings, frontier, post
         self.client, self.requests = Client(settings), 0
-        self.archive = Archive({"http-header-user-agent": user_agent(settings), "robots": "obey"})
+        self.archive = WarcWriter({"http-header-user-agent": user_agent(settings), "robots": "obey"})
         self._name, self._scope = fetching.product_name(user_agent(settings)), Scope(settings)
         self._rules: dict[str, fetching.Rules] = {}
 

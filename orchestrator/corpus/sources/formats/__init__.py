@@ -5,33 +5,34 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import IO, cast
 
-from orchestrator.corpus.sources import charsets, compression
+from orchestrator.corpus.sources import decoding
 from orchestrator.corpus.sources.choosing import why_not_data
-from orchestrator.corpus.sources.compression import (
-    Forward,
-    Losses,
-    Stream,
-    codec_of,
-    decompress,
-    look_ahead,
-    read_chunks,
+from orchestrator.corpus.sources.decoding import Forward, Losses, Stream, codec_of, decompress, look_ahead, read_chunks
+from orchestrator.corpus.sources.formats import columnar, jsonl, text, web
+from orchestrator.corpus.sources.records import (
+    PASSED_OVER,
+    Content,
+    Drop,
+    Format,
+    Options,
+    Records,
+    Span,
+    Truncated,
+    Unreadable,
 )
-from orchestrator.corpus.sources.formats import arc, arrow, binary, html, jsonl, parquet, table, text, warc, wikipedia
-from orchestrator.corpus.sources.formats.base import Content, Format, Options, Records, Span
-from orchestrator.corpus.sources.records import PASSED_OVER, Drop, Truncated, Unreadable
 
 FORMATS: dict[str, Format] = {
-    "warc": warc.FORMAT,
-    "arc": arc.FORMAT,
-    "parquet": parquet.FORMAT,
-    "arrow": arrow.FORMAT,
-    "binary": binary.FORMAT,
-    "wikipedia": wikipedia.FORMAT,
-    "html": html.FORMAT,
-    "json": jsonl.FORMAT,
-    "jsonl": jsonl.FORMAT,
-    "csv": table.FORMAT,
-    "text": text.FORMAT,
+    "warc": web.WARC,
+    "arc": web.ARC,
+    "parquet": columnar.PARQUET,
+    "arrow": columnar.ARROW,
+    "binary": text.BINARY,
+    "wikipedia": web.WIKIPEDIA,
+    "html": web.HTML,
+    "json": jsonl.JSON,
+    "jsonl": jsonl.JSON,
+    "csv": text.CSV,
+    "text": text.TEXT,
 }
 """The first that matches reads the file."""
 
@@ -71,7 +72,7 @@ def open_content(file: IO[bytes], options: Options, span: Span | None = None, na
     if codec := codec_of(magic):
         blocks = decompress(blocks, codec, losses)
     head, blocks = look_ahead(blocks, _HEAD_BYTES)
-    marked = charsets.marked_charset(head)
+    marked = decoding.marked_charset(head)
     format = _format_of(head, marked, options)
     if span:
         losses = Losses(reaches_end=span[1] >= file.seek(0, 2))
@@ -82,11 +83,11 @@ def open_content(file: IO[bytes], options: Options, span: Span | None = None, na
     charset, as_stored = "", not codec
     if format.is_text:
         if stated := marked or options.encoding:
-            head, blocks = look_ahead(charsets.transcode(blocks, stated), _HEAD_BYTES)
+            head, blocks = look_ahead(decoding.transcode(blocks, stated), _HEAD_BYTES)
         if old_mac := _has_cr_line_ends(head):
             head = head.replace(b"\r", b"\n")
             blocks = (block.replace(b"\r", b"\n") if isinstance(block, bytes) else block for block in blocks)
-        charset = "utf-8" if stated else charsets.file_charset(head)
+        charset = "utf-8" if stated else decoding.file_charset(head)
         as_stored = not (codec or stated or old_mac)
     return format, Content(Stream(blocks), head, charset, options, file, codec, as_stored, span, name, losses)
 
@@ -98,7 +99,7 @@ def _format_of(head: bytes, marked: str | None, options: Options) -> Format:
     if stated := FORMATS.get(options.format if head else "text"):
         return stated
     # Binary formats are full of zeros, and may pass for UTF-16.
-    charset = None if parquet.FORMAT.matches(head, options) or arrow.is_arrow(head) else marked
+    charset = None if columnar.PARQUET.matches(head, options) or columnar.is_arrow(head) else marked
     readable = head.decode(charset, "replace").encode() if charset else head
     return next(format for format in FORMATS.values() if format.matches(readable, options))
 
@@ -111,9 +112,9 @@ def _has_cr_line_ends(head: bytes) -> bool:
 def _read_archive(content: Content, depth: int = 1) -> Records:
     if depth > MAX_ARCHIVE_DEPTH:
         raise Unreadable(f"archives lie more than {MAX_ARCHIVE_DEPTH} deep in one another: unpack them")
-    is_zip = compression.is_zip(content.head)
+    is_zip = decoding.is_zip(content.head)
     with content.seekable() if is_zip else nullcontext(cast(IO[bytes], Forward(content.stream.read))) as file:
-        for name, member in compression.zip_members(file) if is_zip else compression.tar_members(file):
+        for name, member in decoding.zip_members(file) if is_zip else decoding.tar_members(file):
             if reason := why_not_data(name):
                 yield Drop(PASSED_OVER, f"it is {reason}", name)
                 continue
@@ -137,6 +138,4 @@ def _read_member(name: str, member: IO[bytes], archive: Content, depth: int) -> 
         yield record
 
 
-_ARCHIVE = Format(
-    lambda head, options: compression.is_zip(head) or compression.is_tar(head), _read_archive, is_text=False
-)
+_ARCHIVE = Format(lambda head, options: decoding.is_zip(head) or decoding.is_tar(head), _read_archive, is_text=False)

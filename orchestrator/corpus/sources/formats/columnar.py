@@ -1,20 +1,31 @@
-"""What Parquet and Arrow files share: finding the columns that a source names, and making records of their rows."""
+"""Parquet, and Arrow's two formats: the file (Feather) and the stream that `datasets.save_to_disk` writes."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from itertools import accumulate
+from typing import IO, Any, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
-from orchestrator.corpus.sources.formats.base import Options
+from orchestrator.corpus.sources.decoding import Forward
 from orchestrator.corpus.sources.records import (
     MAX_RECORD_BYTES,
     OVER_TEXT_LIMIT,
+    Content,
     Damage,
+    Format,
+    Options,
     Record,
+    Records,
+    Span,
+    Truncated,
     Unreadable,
     describe_missing_field,
 )
@@ -88,3 +99,107 @@ def _find(fields: pa.Schema | pa.StructType, path: str, above: tuple[str, ...] =
 def _holds_text(type: pa.DataType) -> bool:
     words = ("string", "binary", "null")
     return any(word in str(getattr(type, "value_type", type)) for word in words) and not pa.types.is_nested(type)
+
+
+def _read_parquet(content: Content) -> Records:
+    with content.seekable() as file:
+        yield from _rows(file, content)
+
+
+def _open_parquet(file: IO[bytes]) -> pq.ParquetFile:
+    try:
+        table = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+    except CORRUPT as error:
+        if getattr(error, "errno", None):  # The disk or the network failed, not the data.
+            raise
+        raise Truncated(f"it is cut off, or is not Parquet ({error})") from None
+    if sum(group.num_rows for group in _groups(table)) != table.metadata.num_rows:
+        raise Unreadable("its Parquet index is corrupt: the row counts do not add up")
+    return table
+
+
+def _rows(file: IO[bytes], content: Content) -> Records:
+    table = _open_parquet(file)
+    columns = Columns(table.schema_arrow, content.options)
+    last = 0
+    for group, start in enumerate(_group_starts(table, file.seek(0, os.SEEK_END))):
+        row, last = last, last + table.metadata.row_group(group).num_rows
+        if content.span and not content.span[0] <= start < content.span[1]:
+            continue
+        try:
+            for batch in table.iter_batches(BATCH_ROWS, [group], columns.paths, use_threads=False):
+                yield from columns.records(batch, row)
+                row += len(batch)
+        except CORRUPT as error:
+            if getattr(error, "errno", None):
+                raise
+            for lost in range(row, last):
+                yield Damage(f"its row group is corrupt ({str(error).strip()})", f"row {lost + 1}")
+
+
+def _groups(table: pq.ParquetFile) -> list[pq.RowGroupMetaData]:
+    return [table.metadata.row_group(group) for group in range(table.num_row_groups)]
+
+
+def _group_starts(table: pq.ParquetFile, size: int) -> list[int]:
+    """Estimates. The exact offsets are in the columns' metadata, and pyarrow aborts the process if that is corrupt."""
+    *starts, total = 0, *accumulate(max(group.total_byte_size, 1) for group in _groups(table))
+    return [start * size // total for start in starts]
+
+
+def _parquet_spans(content: Content, size: int, target: int) -> list[Span]:
+    if not content.as_stored:
+        return []
+    try:
+        starts = _group_starts(_open_parquet(content.file), size)
+    except Truncated:  # Reading reports it.
+        return []
+    spans, first = [], 0
+    for start in starts:
+        if start - first >= target:
+            spans.append((first, start))
+            first = start
+    return [*spans, (first, size)]
+
+
+PARQUET = Format(lambda head, options: head.startswith(b"PAR1\x15"), _read_parquet, _parquet_spans, is_text=False)
+
+
+_ARROW_FILE = b"ARROW1\0\0"
+# A marker, the length of the schema, and a small offset into that.
+_ARROW_STREAM = re.compile(rb"\xff{4}...\0.\0\0\0", re.DOTALL)
+
+
+def is_arrow(head: bytes) -> bool:
+    return head.startswith(_ARROW_FILE) or bool(_ARROW_STREAM.match(head))
+
+
+def read_batches(file: IO[bytes], head: bytes) -> Iterator[pa.RecordBatch]:
+    """Raises `Truncated`. Only the file format has to seek."""
+    try:
+        if head.startswith(_ARROW_FILE):
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(file)
+        for batch in batches:
+            batch.validate(full=True)  # Arrow has no checksums, and a bad offset would crash the process.
+            yield batch
+    except (*CORRUPT, Damage) as error:
+        if getattr(error, "errno", None):  # The disk or the network failed, not the data.
+            raise
+        raise Truncated(f"its Arrow data is cut off or corrupt ({getattr(error, 'cause', error)})") from None
+
+
+def _read_arrow(content: Content) -> Records:
+    forward = nullcontext(cast(IO[bytes], Forward(content.stream.read)))
+    with content.seekable() if content.head.startswith(_ARROW_FILE) else forward as file:
+        rows = 0
+        for batch in read_batches(file, content.head):
+            columns = Columns(batch.schema, content.options)
+            for start in range(0, len(batch), BATCH_ROWS):
+                yield from columns.records(batch.slice(start, BATCH_ROWS), rows + start)
+            rows += len(batch)
+
+
+ARROW = Format(lambda head, options: is_arrow(head), _read_arrow, is_text=False)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from orchestrator.config.corpus import CommonCrawlSource, CrawlSource, DocstringsSource, PathSource, SourceConfig
 from orchestrator.config.schema import Config
-from orchestrator.config.sources import CommonCrawlSource, CrawlSource, DocstringsSource, PathSource, SourceConfig
 from orchestrator.corpus.sources.kinds.base import Kind
 from orchestrator.corpus.sources.kinds.commoncrawl import CommonCrawl
 from orchestrator.corpus.sources.kinds.crawl import Crawl

@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import IO, TYPE_CHECKING, Any, Generic, TypeVar
 
+from orchestrator.config.corpus import SourceConfig
 from orchestrator.config.schema import Config
-from orchestrator.config.sources import SourceConfig
 from orchestrator.corpus.sources.records import Tally
 from orchestrator.steps.job import Job
 from orchestrator.steps.step import Step
 from orchestrator.store.inputs import InputFile, open_input
 
 if TYPE_CHECKING:
-    from orchestrator.corpus.sources.formats.base import Options, Records, Span
+    from orchestrator.corpus.sources.records import Options, Records, Span
 
 ARCHIVES = "warc/"
 """Where in its output a step that fetches leaves its WARC files."""

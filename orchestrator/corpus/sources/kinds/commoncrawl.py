@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from orchestrator.config.languages import MULTILINGUAL, UNKNOWN, embedded_languages
-from orchestrator.config.sources import CommonCrawlSource
+from orchestrator.config.corpus import MULTILINGUAL, UNKNOWN, CommonCrawlSource, embedded_languages
 from orchestrator.corpus.sources.kinds.base import Kind
 from orchestrator.corpus.sources.records import Tally
 from orchestrator.errors import InputError

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from orchestrator.config.sources import CrawlSource
+from orchestrator.config.corpus import CrawlSource
 from orchestrator.corpus.sources.kinds.base import Kind
 from orchestrator.steps.step import Step
 from orchestrator.store.inputs import InputFile, find_files

@@ -12,14 +12,14 @@ from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.config.sources import DocstringsSource
+from orchestrator.config.corpus import DocstringsSource
 from orchestrator.corpus.sources.kinds.base import Kind
 from orchestrator.corpus.sources.records import Damage, Record, Unreadable
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.store.inputs import InputFile
 
 if TYPE_CHECKING:
-    from orchestrator.corpus.sources.formats.base import Records, Span
+    from orchestrator.corpus.sources.records import Records, Span
 
 MIN_CHARACTERS = 200
 _QUOTES = b'"""'

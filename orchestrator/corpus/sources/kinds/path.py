@@ -8,15 +8,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any
 
-from orchestrator.config.sources import PathSource
-from orchestrator.corpus.sources.choosing import Choice, choose_files
+from orchestrator.config.corpus import PathSource
+from orchestrator.corpus.sources.choosing import FileSelection, choose_files
 from orchestrator.corpus.sources.kinds.base import Kind
 from orchestrator.corpus.sources.records import Truncated
 from orchestrator.errors import InputError
 from orchestrator.store.inputs import InputFile, find_files, open_input
 
 if TYPE_CHECKING:
-    from orchestrator.corpus.sources.formats.base import Records, Span
+    from orchestrator.corpus.sources.records import Records, Span
 
 _PACKED = re.compile(r"\.(t?gz|zst|bz2|xz|zip|tar|parquet|arrow)$", re.IGNORECASE)
 _SHORTEST_PACKED_BYTES = 9
@@ -34,7 +34,7 @@ class Path(Kind[PathSource]):
             self.notes[:] = [f"Passed over in {self.key()}: {choice.describe()}. To read such a file, name it"]
         return choice.files
 
-    def choose(self, found: Sequence[InputFile]) -> Choice:
+    def choose(self, found: Sequence[InputFile]) -> FileSelection:
         """Leaves out what is no data, and what the config names for another use, such as a task's test set."""
         places = self.config.places()
         in_use = {key: place for key, place in places.items() if not _MAY_BE_SOURCES.fullmatch(key)}

@@ -1,4 +1,4 @@
-"""WARC and WET. Records are cut here and not by fastwarc, which cannot go on after damage."""
+"""Formats that hold web pages: WARC and WET, ARC, single HTML files and MediaWiki dumps."""
 
 from __future__ import annotations
 
@@ -8,18 +8,25 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count, pairwise
 from typing import IO
+from urllib.parse import quote
+from xml.etree import ElementTree
 
-from orchestrator.corpus.sources.compression import GZIP, Stream, read_chunks
-from orchestrator.corpus.sources.formats.base import Content, Format, Records, Span
-from orchestrator.corpus.sources.http import media_of, parse_fields
+from orchestrator.corpus.sources.decoding import GZIP, Stream, read_chunks
+from orchestrator.corpus.sources.http import looks_like_html, media_of, parse_fields
 from orchestrator.corpus.sources.records import (
+    MAX_PAGE_BYTES,
     MAX_RECORD_BYTES,
     NOT_TEXT,
     OVER_RECORD_LIMIT,
     TOO_LARGE,
+    Content,
     Damage,
     Drop,
+    Format,
+    Options,
     Record,
+    Records,
+    Span,
     Truncated,
 )
 from orchestrator.corpus.sources.tables import pick
@@ -31,7 +38,7 @@ _MAX_HEADER_LINES = 1000
 _CUT_OFF = "the file is cut off: it ends before the record does"
 
 
-def _read(content: Content) -> Records:
+def _read_warc(content: Content) -> Records:
     waiting: Record | None = None
     for entry in _entries(content.stream):
         if waiting:
@@ -108,7 +115,7 @@ def _entry(stream: Stream, place: str) -> Record | Drop:
     )
 
 
-def _spans(content: Content, size: int, target: int) -> list[Span]:
+def _warc_spans(content: Content, size: int, target: int) -> list[Span]:
     """Crawlers compress each record by itself, so such a file can be entered wherever a gzip member starts."""
     if content.codec is not GZIP:
         return []
@@ -129,4 +136,90 @@ def _record_starts(file: IO[bytes], offset: int, length: int) -> Iterator[int]:
         offset += len(chunk)
 
 
-FORMAT = Format(lambda head, options: bool(_START.match(head.lstrip())), _read, _spans, is_text=False)
+WARC = Format(lambda head, options: bool(_START.match(head.lstrip())), _read_warc, _warc_spans, is_text=False)
+
+
+_ARC_HEADER = re.compile(rb"(\w+:.{1,8192}?) \S{1,64} \d{12,14} .{1,1024} (\d{1,15})\r?\n")
+
+
+def _read_arc(content: Content) -> Records:
+    stream, lost = content.stream, False
+    for number in count(1):
+        place = f"record {number}"
+        try:
+            while (line := stream.readline()) and not (header := _ARC_HEADER.fullmatch(line)):
+                if line.strip() and not lost:
+                    raise Damage("there is no ARC header where a record should start")
+            if not line or not header:
+                return
+            lost, url, length = False, header[1].decode(errors="replace"), int(header[2])
+            if length > MAX_RECORD_BYTES and stream.skip(length):
+                yield Drop(TOO_LARGE, OVER_RECORD_LIMIT, place)
+            elif len(body := stream.read(length)) < length:
+                raise Truncated("the file is cut off: it ends before the record does", place)
+            elif not url.startswith("filedesc:"):
+                yield Record("http", body, place, url, web=True) if url.startswith("http") else Drop(NOT_TEXT)
+        except Damage as damage:
+            yield Damage(damage.cause, place)
+            lost = True
+
+
+ARC = Format(lambda head, options: head.startswith(b"filedesc://"), _read_arc, is_text=False)
+
+
+def _read_html(content: Content) -> Records:
+    try:
+        yield Record("html", content.stream.read(MAX_PAGE_BYTES + 1), "byte 0", web=True, name=content.name)
+    except Damage as damage:
+        yield Damage(damage.cause, "byte 0")
+
+
+HTML = Format(lambda head, options: looks_like_html(head), _read_html, is_text=False)
+
+
+_ROOT = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<mediawiki\b")
+_BASE = re.compile(rb"<base>([^<]*/)[^</]*</base>")
+_FIELDS = {"id": "id", "title": "title", "timestamp": "revision[last()]/timestamp"}
+
+
+def _read_wikipedia(content: Content) -> Records:
+    site = base[1].decode(errors="replace") if (base := _BASE.search(content.head)) else None
+    buffer, number, ended = b"", 0, False
+    while not ended:
+        try:
+            line = content.stream.readline()
+            parts, length = [buffer, line], len(buffer) + len(line)
+            while line and b"</page>" not in line:
+                line = content.stream.readline()
+                length += len(line)
+                parts += [line] if length <= MAX_RECORD_BYTES else []
+        except Damage as damage:
+            buffer, number = b"", number + 1
+            yield Damage(damage.cause, f"page {number}")
+            continue
+        *pages, buffer = b"".join(parts).split(b"</page>")
+        ended = not line
+        if length > MAX_RECORD_BYTES:
+            buffer, number = b"", number + 1
+            yield Drop(TOO_LARGE, OVER_RECORD_LIMIT, f"page {number}")
+        for page in pages:
+            number += 1
+            yield _wiki_page(page[max(page.find(b"<page>"), 0) :] + b"</page>", f"page {number}", site, content.options)
+    if b"</mediawiki>" not in buffer:
+        raise Truncated("the file is cut off: it ends before the dump does", f"page {number + 1}")
+
+
+def _wiki_page(page: bytes, place: str, site: str | None, options: Options) -> Record | Drop:
+    try:
+        element = ElementTree.fromstring(page)
+    except ElementTree.ParseError as error:
+        return Damage(f"it is not valid XML ({error})", place)
+    if element.findtext("ns", "0") != "0" or element.find("redirect") is not None:
+        return Drop("not_article")
+    title = element.findtext("title", "").replace(" ", "_")
+    url = site + quote(title, safe="/:(),") if site else None
+    fields = pick({name: element.findtext(path) for name, path in _FIELDS.items()}, options.metadata)
+    return Record("wikitext", element.findtext("revision[last()]/text", "").encode(), place, url, fields=fields)
+
+
+WIKIPEDIA = Format(lambda head, options: bool(_ROOT.match(head)), _read_wikipedia)

@@ -1,4 +1,4 @@
-"""The `fast` extractor: flattens a page into blocks of text, and finds the element with the most prose."""
+"""Main text from HTML: the `precise` extractor, which is trafilatura, and the `fast` one, which has our own rules."""
 
 from __future__ import annotations
 
@@ -10,8 +10,84 @@ from itertools import accumulate, compress
 from operator import or_
 
 from lxml import etree
+from lxml.html import HtmlElement
 
-from orchestrator.corpus.sources.markup.page import PLAIN_PARSER, parse
+from orchestrator.corpus.sources.records import EMPTY, MAX_DEPTH, MAX_TAGS, TOO_LARGE, Drop
+
+_OPTIONS = {"encoding": "utf-8", "remove_comments": True, "remove_pis": True, "collect_ids": False, "huge_tree": True}
+PLAIN_PARSER = etree.HTMLParser(**_OPTIONS)
+HTML_PARSER = etree.HTMLParser(**_OPTIONS)
+# trafilatura expects lxml.html's elements. That module's own parser calls into Python to choose each one's class.
+HTML_PARSER.set_element_class_lookup(etree.ElementDefaultClassLookup(element=HtmlElement))
+
+RUBY_NOTES = ("rp", "rt", "rtc")
+"""The readings that are printed above Chinese and Japanese words, and the brackets round them."""
+
+_END_OF_PAGE = re.compile(rb"</(?:body|html|BODY|HTML)>")
+_BULK = re.compile(r"<(?:!--|(?:script|style|svg|nav|select|footer|aside)(?=[\s>]))")
+_TOO_DEEP = etree.XPath("boolean(" + "/*" * (MAX_DEPTH + 1) + ")")
+
+
+def parse(html: str, parser: etree.HTMLParser, without: tuple[str, ...]) -> etree._Element:
+    data = _without_bulk(html).encode().replace(b"\0", b"")
+    if len(data) > MAX_TAGS and data.count(b"<") > MAX_TAGS:
+        raise Drop(TOO_LARGE, f"it has more tags than the limit of {MAX_TAGS:,} for a page")
+    # Browsers show what follows a premature end tag, and libxml2 would drop it.
+    root = etree.fromstring(_END_OF_PAGE.sub(b"", data), parser) if data.strip() else None
+    if root is None:
+        raise Drop(EMPTY)
+    etree.strip_elements(root, *without, with_tail=False)
+    _remove_readings(root)
+    if _TOO_DEEP(root):
+        raise Drop(TOO_LARGE, f"it is nested deeper than the limit of {MAX_DEPTH} elements")
+    return root
+
+
+def _remove_readings(root: etree._Element) -> None:
+    # A reading's end tag may be left out, and libxml2 then takes the next base for a part of it.
+    for base in reversed(list(root.iter("rb"))):
+        if notes := list(base.iterancestors(*RUBY_NOTES)):
+            notes[-1].addnext(base)
+    etree.strip_elements(root, *RUBY_NOTES, with_tail=False)
+    etree.strip_tags(root, "ruby", "rb")
+
+
+def _without_bulk(html: str) -> str:
+    """Cuts out code, drawings, menus and margins where their ends are plain to see, which is faster than parsing."""
+    kept, start, at = [], 0, 0
+    while opening := _BULK.search(html, at):
+        closing = "-->" if opening[0] == "<!--" else f"</{opening[0][1:]}>"
+        if (at := html.find(closing, opening.end() - 2)) < 0:
+            break
+        # trafilatura reads JSON-LD, to tell a forum from an article and as a last resort.
+        is_data = closing == "</script>" and "ld+json" in html[opening.end() : min(at, opening.end() + 200)]
+        if not is_data and html.find(opening[0], opening.end(), at) < 0:
+            kept.append(html[start : opening.start()])
+            start = at + len(closing)
+    return "".join([*kept, html[start:]])
+
+
+_SKIPPED_BY_TRAFILATURA = (
+    "button",
+    "iframe",
+    "img",
+    "input",
+    "link",
+    "meta",
+    "nav",
+    "select",
+    "source",
+    "style",
+    "svg",
+)
+
+
+def extract_precise(html: str) -> str:
+    """trafilatura, whose time grows with the number of elements, on a page rid of those that it would drop."""
+    import trafilatura
+
+    root = parse(html, HTML_PARSER, _SKIPPED_BY_TRAFILATURA)
+    return trafilatura.extract(root, fast=True, include_comments=False) or ""
 
 
 class Hint(IntEnum):
@@ -113,7 +189,7 @@ class Region:
         return self.start <= other.start and other.stop <= self.stop
 
 
-class Layout:
+class PageLayout:
     def __init__(self, root: etree._Element) -> None:
         self.blocks: list[Block] = []
         self.regions: list[Region] = []
@@ -209,8 +285,8 @@ _LEAD_SIZE = 100
 _LABEL_SIZE = 60
 
 
-def extract(html: str) -> str:
-    return main_text(Layout(parse(_without_head(html), PLAIN_PARSER, _NEVER_TEXT)))
+def extract_fast(html: str) -> str:
+    return main_text(PageLayout(parse(_without_head(html), PLAIN_PARSER, _NEVER_TEXT)))
 
 
 def _without_head(html: str) -> str:
@@ -220,7 +296,7 @@ def _without_head(html: str) -> str:
     return rest if end and not quoted and "<body" not in head and "<body" in rest else html
 
 
-def main_text(layout: Layout) -> str:
+def main_text(layout: PageLayout) -> str:
     if not layout.blocks:
         return ""
     prose = [_prose_in(block) for block in layout.blocks]
@@ -257,7 +333,7 @@ def _cost_of(block: Block) -> float:
     return 0 if block.tag == "tr" else _SHORT_BLOCK_COST + _LINK_COST * block.size * _is_link(block)
 
 
-def _named(layout: Layout, hint: Hint, prose: list[float], most: float) -> list[bool]:
+def _named(layout: PageLayout, hint: Hint, prose: list[float], most: float) -> list[bool]:
     """Marks the blocks in elements with this hint, unless one holds the article's body or `most` of the prose."""
     before = [0, *accumulate(prose)]
 
@@ -273,7 +349,7 @@ def _named(layout: Layout, hint: Hint, prose: list[float], most: float) -> list[
     return marks
 
 
-def _main_region(layout: Layout, prose: list[float], clutter: list[bool]) -> Region:
+def _main_region(layout: PageLayout, prose: list[float], clutter: list[bool]) -> Region:
     values = (
         0 if is_clutter else value or -_cost_of(block)
         for block, value, is_clutter in zip(layout.blocks, prose, clutter, strict=True)
@@ -293,7 +369,7 @@ def _main_region(layout: Layout, prose: list[float], clutter: list[bool]) -> Reg
     return main
 
 
-def _lead(layout: Layout, main: Region, clutter: list[bool]) -> list[Block]:
+def _lead(layout: PageLayout, main: Region, clutter: list[bool]) -> list[Block]:
     """The paragraphs between the headline and the main region, such as a summary."""
     lead: list[Block] = []
     for index in reversed(range(max(main.start - _LEAD_BLOCKS, 0), main.start)):

@@ -13,7 +13,7 @@ import regex
 from mwparserfromhell.nodes import ExternalLink, Heading, HTMLEntity, Tag, Template, Text, Wikilink
 from mwparserfromhell.wikicode import Wikicode
 
-from orchestrator.corpus.sources.markup.page import RUBY_NOTES
+from orchestrator.corpus.sources.html import RUBY_NOTES
 
 Arguments = list[str]
 Named = dict[str, str]

@@ -1,14 +1,16 @@
-"""What a filter may use beside its document and its settings."""
+"""Runs documents through a config's filters, counts the drops, and samples them in `rejects/<reason>.jsonl`."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any, TypeVar
 
+from orchestrator.config.corpus import CorpusConfig, ListedFilter
 from orchestrator.config.schema import Config
-from orchestrator.corpus.document import Label
+from orchestrator.corpus.document import Check, Document, Label
 from orchestrator.corpus.inputs import Input, inputs_by_place
 from orchestrator.corpus.languages import Identifier, guess_with_cld2, load_fasttext
 from orchestrator.store.folder import StoredFile
@@ -62,3 +64,47 @@ class Context:
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("guess", "_loaded")}
+
+
+OnEdit = Callable[[str, str, str], None]
+"""Takes the name of a filter that changed a text, and the text before and after."""
+
+
+@dataclass
+class FilterChain:
+    """The filters of one source."""
+
+    for_web_pages: list[ListedFilter]
+    for_other_text: list[ListedFilter]
+    context: Context
+
+    @classmethod
+    def of(cls, corpus: CorpusConfig, source: int | None, context: Context) -> FilterChain:
+        return cls(corpus.filters_for(source, web=True), corpus.filters_for(source, web=False), context)
+
+    def failure(self, document: Document, on_edit: OnEdit = lambda *_: None) -> Check | None:
+        """The rule that drops the document, named `filter.rule`, or None."""
+        document.identify = self.context.identify
+        try:
+            return next(self._failures(document, on_edit), None)
+        finally:
+            document.forget_words()
+
+    def _failures(self, document: Document, on_edit: OnEdit) -> Iterator[Check]:
+        if not document.text.strip():
+            yield Check("empty", False)
+        for name, settings, _ in self.for_web_pages if document.web else self.for_other_text:
+            before = document.text
+            for check in _filter_named(name)(document, settings, self.context) or ():
+                if not check.passed:
+                    yield check._replace(rule=f"{name}.{check.rule}")
+            if document.text != before:
+                if not document.text.strip():
+                    document.text = before
+                    yield Check(f"{name}.nothing_left", False)
+                on_edit(name, before, document.text)
+
+
+@cache
+def _filter_named(name: str) -> Callable[..., Iterable[Check] | None]:
+    return import_module(f"orchestrator.corpus.filters.{name}").apply

@@ -9,13 +9,21 @@ import resource
 import signal
 import subprocess
 import sys
+import warnings
 from contextlib import suppress
 from functools import cache
 from pkgutil import resolve_name
 from typing import IO
 
-from orchestrator.corpus.sources.markup import EXTRACTORS
 from orchestrator.corpus.sources.records import Drop
+
+EXTRACTORS = {
+    "fast": "orchestrator.corpus.sources.html:extract_fast",
+    "precise": "orchestrator.corpus.sources.html:extract_precise",
+    "wikitext": "orchestrator.corpus.sources.wikitext:extract",
+}
+"""Functions from a page to its text, which may raise `Drop`. They are imported only in the sandbox."""
+
 
 CPU_SECONDS = 20.0
 """CPU time and not the clock, so that a busy machine drops no more pages than an idle one."""
@@ -100,6 +108,7 @@ def _serve(function: str, cpu_seconds: float) -> None:
     os.dup2(2, 1)  # Whatever a library prints must not be taken for an answer.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    warnings.filterwarnings("ignore", "SOCKS support")  # From trafilatura's downloader, which is not used.
     extract = resolve_name(function)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with suppress(ValueError, OSError):  # Not every system has this limit, and it may be lower already.

@@ -1,1 +1,0 @@
-"""Finds and removes copies. `rounds` spreads the work, and each other module is one way to compare text."""
