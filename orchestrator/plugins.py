@@ -15,8 +15,14 @@ _MODULES: dict[str, str] = {}
 _MODULES |= {"Optimizer": "training.optimizers"}
 
 # Sources and filters.
+_MODULES |= dict.fromkeys(("Source", "SourceContext", "Filter", "Files"), "config.corpus")
+_MODULES |= dict.fromkeys(("Record", "Drop"), "corpus.sources.records")
+_MODULES |= dict.fromkeys(("InputFile", "find_files", "open_input"), "store.inputs")
+_MODULES |= dict.fromkeys(("Check", "at_least", "at_most"), "corpus.filters")
+_MODULES |= {"FileSource": "corpus.sources", "Document": "corpus.document", "Context": "corpus.filtering"}
 
 # Tokenizers.
+_MODULES |= {"TokenizerKind": "tokenization.kinds"}
 
 # Architectures and objectives.
 

@@ -22,11 +22,51 @@ from orchestrator.errors import did_you_mean
 BUILT_IN: dict[str, dict[str, str]] = {}
 """By group and name, `module:Class` within this package."""
 
-BUILT_IN["source"] = {}
+BUILT_IN["source"] = {
+    "path": "corpus.sources.path:PathSource",
+    "docstrings": "corpus.sources.docstrings:DocstringsSource",
+    "crawl": "corpus.sources.crawler:CrawlSource",
+    "commoncrawl": "corpus.sources.commoncrawl:CommonCrawlSource",
+}
 
-BUILT_IN["filter"] = {}
+BUILT_IN["filter"] = {
+    "auto": "corpus.filters.presets:AutoPreset",
+    "fineweb": "corpus.filters.presets:FinewebPreset",
+    "gopher": "corpus.filters.presets:GopherPreset",
+    "c4": "corpus.filters.presets:C4Preset",
+    "oscar": "corpus.filters.presets:OscarPreset",
+    "oscar2019": "corpus.filters.presets:Oscar2019Preset",
+    "finbert": "corpus.filters.presets:FinbertPreset",
+    "language": "corpus.filters.language:DocumentLanguage",
+    "language_by_line": "corpus.filters.language:LanguageByLine",
+    "lines_in_language": "corpus.filters.language:LinesInLanguage",
+    "junk": "corpus.filters.quality:Junk",
+    "gopher_repetition": "corpus.filters.quality:GopherRepetition",
+    "gopher_quality": "corpus.filters.quality:GopherQuality",
+    "c4_quality": "corpus.filters.quality:C4Quality",
+    "fineweb_quality": "corpus.filters.quality:FinewebQuality",
+    "character_ratios": "corpus.filters.quality:CharacterRatios",
+    "long_lines": "corpus.filters.quality:LongLines",
+    "annotations": "corpus.filters.quality:Annotations",
+    "url_blocklist": "corpus.filters.blocklists:UrlBlocklist",
+    "word_blocklist": "corpus.filters.blocklists:WordBlocklist",
+    "quality_classifier": "corpus.filters.classifier:QualityClassifier",
+    "mask_personal_data": "corpus.filters.rewriting:MaskPersonalData",
+    "fix_unicode": "corpus.filters.rewriting:FixUnicode",
+    "normalize_tweets": "corpus.filters.rewriting:NormalizeTweets",
+    "normalize_arabic": "corpus.filters.rewriting:NormalizeArabic",
+    "python": "corpus.filters.python:PythonFilter",
+}
 
-BUILT_IN["tokenizer"] = {}
+BUILT_IN["tokenizer"] = {
+    "unigram": "tokenization.kinds:Unigram",
+    "bpe": "tokenization.kinds:Bpe",
+    "unigram_wordpiece": "tokenization.kinds:UnigramWordPiece",
+    "bpe_wordpiece": "tokenization.kinds:BpeWordPiece",
+    "wordpiece": "tokenization.kinds:WordPiece",
+    "word_bpe": "tokenization.kinds:WordBpe",
+    "byte_bpe": "tokenization.kinds:ByteBpe",
+}
 
 BUILT_IN["architecture"] = {}
 

@@ -15,9 +15,12 @@ from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
-from orchestrator.config.corpus import SOURCE_CONFIGS, SourceConfig
+from orchestrator import registry
+from orchestrator.config.corpus import Source
 from orchestrator.config.schema import Config
 from orchestrator.config.section import Choice, How, Section
+
+SOURCE_CONFIGS = {name: registry.find("source", name) for name in registry.BUILT_IN["source"]}
 
 # Editors read YAML's core schema, in which `1_000` is text.
 _SPELT_NUMBER = {"type": "string", "pattern": r"^[-+]?[0-9][0-9_.]*([eE][-+]?[0-9]+)?$"}
@@ -44,7 +47,7 @@ class _ForEditors(GenerateJsonSchema):
         return inner if is_for_every_field or "properties" in inner else {"anyOf": [inner, _SCALAR]}
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
-        if schema["cls"] is SourceConfig:  # A validator chooses among its subclasses.
+        if schema["cls"] is Source:  # A validator chooses among its subclasses.
             kinds = (TypeAdapter(kind).core_schema for kind in SOURCE_CONFIGS.values())
             return {"anyOf": [self.generate_inner(kind) for kind in kinds]}
         section, found = schema["cls"], super().model_schema(schema)
@@ -118,7 +121,7 @@ def reference() -> str:
     for section, key in sorted(
         _keys_of_sections().items(), key=lambda pair: (order.index(pair[1].split(".")[0]), pair[1])
     ):
-        shared = SourceConfig.model_fields if section in SOURCE_CONFIGS.values() else {}
+        shared = Source.model_fields if section in SOURCE_CONFIGS.values() else {}
         rows = [
             _row(name, field)
             for name, field in section.model_fields.items()

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, PrivateAttr
+from pydantic import AfterValidator, Field, PrivateAttr, SerializeAsAny
 
 from orchestrator.config.compatibility import MASKING, OBJECTIVES_OF
 from orchestrator.config.corpus import CorpusConfig
@@ -15,8 +15,8 @@ from orchestrator.config.evaluate import EvaluateConfig
 from orchestrator.config.knowledge import KnowledgeConfig
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.objective import ObjectiveConfig
-from orchestrator.config.section import How, Location, Section
-from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
+from orchestrator.config.section import How, Location, Section, by_kind
+from orchestrator.config.tokenizer import DEFAULT_KIND, TokenizerConfig, TokensConfig
 from orchestrator.config.training import CheckpointConfig, TrainConfig
 
 
@@ -83,7 +83,7 @@ class Config(Section):
     data_seed: Seed = 0
     """Seeds the stages before training: sampling, hashing and the validation split."""
     corpus: CorpusConfig | None = None
-    tokenizer: TokenizerConfig | None = None
+    tokenizer: Annotated[SerializeAsAny[TokenizerConfig], by_kind(TokenizerConfig, DEFAULT_KIND)] | None = None
     tokens: TokensConfig | None = None
     knowledge: KnowledgeConfig | None = None
     model: ModelConfig = ModelConfig.model_construct()

@@ -307,7 +307,7 @@ class Component(Section):
         try:
             chosen = registry.find(cls.group, kind)
         except ValueError as error:
-            raise _error_at("kind", kind, str(error)) from None
+            raise error_at("kind", kind, str(error)) from None
         ignored = {
             key: value for key, value in settings.items() if key not in chosen.fields_by_key() and cls._kinds_with(key)
         }
@@ -347,7 +347,7 @@ def by_kind(base: type[Component], default: str | None = None) -> BeforeValidato
         if not isinstance(data, dict):
             return data
         if (kind := data.get("kind") or default) is None:
-            raise _error_at("kind", None, f"is required; {did_you_mean('', registry.names(base.group))}")
+            raise error_at("kind", None, f"is required; {did_you_mean('', registry.names(base.group))}")
         return base.choose(kind, data)
 
     return BeforeValidator(choose)
@@ -358,7 +358,7 @@ def name_in(group: str) -> AfterValidator:
     return AfterValidator(lambda name: registry.find(group, name) and name)
 
 
-def _error_at(key: str, value: Any, message: str) -> ValidationError:
+def error_at(key: str, value: Any, message: str) -> ValidationError:
     error = InitErrorDetails(
         type=PydanticCustomError("explained", "{text}", {"text": message}), loc=(key,), input=value
     )

@@ -2,45 +2,61 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from orchestrator.config.section import AddedLater, How, Location, Pretrained, Section
+from orchestrator.config.section import Component, How, Location, Pretrained, Section
 
-Kind = Literal["unigram", "bpe", "unigram_wordpiece", "bpe_wordpiece", "wordpiece", "word_bpe", "byte_bpe"]
-
+DEFAULT_KIND = "unigram"
 _SMALLEST_VOCABULARY = 300
 
 
-class TokenizerConfig(Section):
+class TokenizerConfig(Component):
+    """The settings that every kind of tokenizer has."""
+
+    group = "tokenizer"
+    keeps_spaces: ClassVar[bool] = True
+    """Whether it can spell any text. The other kinds cut text into words first, and have unknown ones."""
+
     from_: Annotated[Location | None, How, Field(alias="from")] = None
     """The URL of a finished tokenizer stage, to use in place of training one."""
     pretrained: Annotated[Pretrained | None, How] = None
     """A Hugging Face name, a folder, an export or a run, whose tokenizer is used as it is."""
-    kind: Kind = "unigram"
-    """SentencePiece's `unigram` or `bpe`, either rewritten as WordPiece, or WordPiece, word-level or byte-level BPE."""
+    kind: str = DEFAULT_KIND
+    """The algorithm: a built-in kind, `module:Class` or an entry point's name."""
     vocab_size: Annotated[int, Field(ge=_SMALLEST_VOCABULARY, le=2_000_000)] = 32_000
     """The exact number of pieces, with the 5 special tokens, the sentinels and any bytes."""
-    lowercase: Annotated[bool, AddedLater(False)] = False
+    lowercase: bool = False
     """Lower-cases all text."""
-    strip_accents: Annotated[bool, AddedLater(False)] = False
+    strip_accents: bool = False
     """Drops Latin and Greek accents, and Hebrew and Arabic vowel points. Marks that are letters, as in Hindi, stay."""
-    split_cjk: Annotated[bool | None, AddedLater(None)] = None
+    split_cjk: bool | None = None
     """Keeps each Chinese character a piece of its own. By default, true for the WordPiece kinds and `word_bpe`."""
-    language_exponent: Annotated[float, Field(ge=0, le=1), AddedLater(1.0)] = 1.0
+    language_exponent: Annotated[float, Field(ge=0, le=1)] = 1.0
     """A language's share of the sample is its share of the corpus to this power. mBERT has 0.7; 0 makes all equal."""
-    sentinels: Annotated[int, Field(ge=0), AddedLater(0)] = 0
+    sentinels: Annotated[int, Field(ge=0)] = 0
     """The number of T5's `<extra_id_N>` special tokens. They are numbered down from the last id."""
     character_coverage: Annotated[float, Field(ge=0.98, le=1)] = 0.9995
     """The share of the text whose characters get a piece. Rarer ones are spelt in bytes, or else are `[UNK]`."""
     sample_bytes: Annotated[int, Field(ge=1000)] = 200_000_000
     """How much text to train on. It is drawn evenly from the whole corpus."""
 
-    @property
-    def keeps_spaces(self) -> bool:
-        """Whether any text can be spelt. The other kinds cut text into words first, and have unknown ones."""
-        return self.kind in ("unigram", "bpe", "byte_bpe")
+    @classmethod
+    def choose(cls, kind: str, settings: Mapping[str, Any]) -> Self:
+        chosen = super().choose(kind, settings)
+        if "kind" not in settings:  # Or it would count as a setting that `from` and `pretrained` leave unused.
+            chosen.model_fields_set.discard("kind")
+        return chosen
+
+    @classmethod
+    def default(cls) -> Self:
+        return cls.choose(DEFAULT_KIND, {})
+
+    def learn_files(self, text: str) -> dict[str, bytes]:
+        """Trains on a sample of the corpus, and returns the files that `AutoTokenizer` loads, by name."""
+        raise NotImplementedError
 
     @property
     def splits_cjk(self) -> bool:
@@ -60,5 +76,5 @@ class TokenizerConfig(Section):
 class TokensConfig(Section):
     validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.01
     """The share of documents held out from training. Above 0, at least one is."""
-    word_segmenter: Annotated[Literal["none", "jieba"], AddedLater("none")] = "none"
+    word_segmenter: Literal["none", "jieba"] = "none"
     """`jieba` finds the words of Chinese text, for whole-word masking. With `none`, each Chinese piece is a word."""

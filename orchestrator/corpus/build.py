@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from orchestrator.config.corpus import UNKNOWN, CorpusConfig, MaskPersonalData, PathSource, QualityClassifier
-from orchestrator.corpus.classifier import Training, model_name
+from orchestrator.config.corpus import UNKNOWN, CorpusConfig
 from orchestrator.corpus.dedup import methods_of
 from orchestrator.corpus.document import ShardSlice, slices_of
 from orchestrator.corpus.filtering import Context, FilterChain
+from orchestrator.corpus.filters.classifier import ClassifierTraining, QualityClassifier, model_name
 from orchestrator.corpus.inputs import finished_corpus
 from orchestrator.corpus.passes import DedupRounds, Extract, FilterShard
 from orchestrator.corpus.rejects import write_samples
@@ -93,8 +93,7 @@ def _check_languages(job: Job, corpus: CorpusConfig, stats: dict[str, Any]) -> N
         message = f"no document that is left is known to be in {wanted}, and {_count_foreign(stats):,} are in others"
         raise InputError(message, "corpus.languages")
     for source, figures in zip(corpus.sources, stats["sources"], strict=True):
-        # Most of a crawl is in other languages, so that is no cause for alarm.
-        if isinstance(source, PathSource) and (share := _count_foreign(figures) / figures["documents_in"]) > 0.5:
+        if not source.expects_other_languages and (share := _count_foreign(figures) / figures["documents_in"]) > 0.5:
             job.progress.note(
                 f"{share:.0%} of the documents of {figures['name']} are not in corpus.languages: {wanted}"
             )
@@ -154,8 +153,7 @@ def build(job: Job) -> dict[str, Any]:
 
     stats = statistics(job, corpus, rounds.history, list(final.values()), sources)
     check(job, corpus, stats)
-    masks = [settings for _, settings, _ in corpus.all_filters() if isinstance(settings, MaskPersonalData)]
-    write_samples(job, rounds.history, masks)
+    write_samples(job, rounds.history, [listed.filter for listed in corpus.all_filters()])
     job.output.write_json("stats.json", stats)
     shards = [
         {
@@ -176,6 +174,6 @@ def _train_classifiers(job: Job, corpus: CorpusConfig, context: Context, pieces:
     ]
     if wanted := {model_name(settings, context): settings for listed in by_source for settings in listed}:
         # A source that is spared the classifier is no example of bad text. It may be the trusted text itself.
-        training = Training(context, [piece for piece in pieces if by_source[piece.origin]], corpus.extractor)
+        training = ClassifierTraining(context, [piece for piece in pieces if by_source[piece.origin]], corpus.extractor)
         for task in job.map("training the classifier", training, list(wanted.values()), workers=corpus.workers):
             context.classifiers |= task.files

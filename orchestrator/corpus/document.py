@@ -70,23 +70,6 @@ class Label(NamedTuple):
 UNIDENTIFIED = Label(UNKNOWN, 0.0)
 
 
-class Check(NamedTuple):
-    """What a rule found. `rule` is the name of its setting, where it has one."""
-
-    rule: str
-    passed: bool
-    value: float | str | None = None
-    threshold: float | str | None = None
-
-
-def at_least(rule: str, value: float, threshold: float | None) -> Check:
-    return Check(rule, threshold is None or value >= threshold, value, threshold)
-
-
-def at_most(rule: str, value: float, threshold: float | None) -> Check:
-    return Check(rule, threshold is None or value <= threshold, value, threshold)
-
-
 @dataclass(slots=True)
 class Document:
     id: str

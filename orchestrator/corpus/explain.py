@@ -10,15 +10,15 @@ from fnmatch import fnmatch
 from functools import cache
 from itertools import islice
 
-from orchestrator.config.corpus import CorpusConfig, PathSource
+from orchestrator.config.corpus import CorpusConfig, SourceContext
 from orchestrator.config.schema import Config
 from orchestrator.corpus.dedup import NOWHERE, methods_of
 from orchestrator.corpus.document import Document, to_table
 from orchestrator.corpus.filtering import Context, FilterChain
 from orchestrator.corpus.inputs import find_inputs
 from orchestrator.corpus.sources.extract import Converter, utf8
-from orchestrator.corpus.sources.kinds.path import Path
-from orchestrator.corpus.sources.records import Drop, Unreadable
+from orchestrator.corpus.sources.path import PathSource
+from orchestrator.corpus.sources.records import Drop, Options, Unreadable
 from orchestrator.corpus.words import UNSPACED_RANGES
 from orchestrator.errors import InputError
 from orchestrator.store.folder import StoredFile
@@ -97,7 +97,8 @@ def explain(
     assert corpus
     context = replace(Context.of(config, find_inputs(corpus)), classifiers=dict(classifiers))
     chain_of = cache(lambda url: FilterChain.of(corpus, _source_of(corpus, url), context))
-    records = (record for file in _reader(config, path).find_inputs() for record in _read(config, file))
+    reader, index = _reader(corpus, path)
+    records = (record for file in reader.find_inputs(SourceContext(config, index)) for record in _read(config, file))
     fates, kept = [], []
     for row, (fate, document) in enumerate(islice(records, limit)):
         fates.append(fate)
@@ -118,8 +119,8 @@ def explain(
 def _read(config: Config, file: InputFile) -> Iterator[tuple[DocumentOutcome, Document | None]]:
     """Each record, with the document that extraction would store for it."""
     assert config.corpus
-    reader = _reader(config, file.url)
-    options = reader.options()
+    reader, _ = _reader(config.corpus, file.url)
+    options = Options(**reader.read_options())
     convert = Converter(config.corpus.extractor, options)
     try:
         for record in reader.records(file, None):
@@ -158,14 +159,13 @@ def _remove_copies(corpus: CorpusConfig, context: Context, kept: list[Document],
                 texts[row] = text
 
 
-def _reader(config: Config, path: str) -> Path:
-    """Reads as the source that holds this path does, or else as the first source of files."""
-    assert config.corpus
-    sources = _sources_of_files(config.corpus)
-    holder = _source_of(config.corpus, path)
+def _reader(corpus: CorpusConfig, path: str) -> tuple[PathSource, int]:
+    """Reads as the source that holds this path does, or else as the first source of files. Also gives its index."""
+    sources = _sources_of_files(corpus)
+    holder = _source_of(corpus, path)
     index = next(iter(sources), 0) if holder is None else holder
     source = sources.get(index) or PathSource(path=path)
-    return Path(config, index, source.model_copy(update={"path": path}))
+    return source.model_copy(update={"path": path}), index
 
 
 def _source_of(corpus: CorpusConfig, path: str) -> int | None:

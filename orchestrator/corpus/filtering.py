@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, cached_property
-from importlib import import_module
+from functools import cached_property
 from typing import Any, TypeVar
 
 from orchestrator.config.corpus import CorpusConfig, ListedFilter
 from orchestrator.config.schema import Config
-from orchestrator.corpus.document import Check, Document, Label
+from orchestrator.corpus.document import Document, Label
+from orchestrator.corpus.filters import Check
 from orchestrator.corpus.inputs import Input, inputs_by_place
 from orchestrator.corpus.languages import Identifier, guess_with_cld2, load_fasttext
 from orchestrator.store.folder import StoredFile
@@ -93,9 +93,9 @@ class FilterChain:
     def _failures(self, document: Document, on_edit: OnEdit) -> Iterator[Check]:
         if not document.text.strip():
             yield Check("empty", False)
-        for name, settings, _ in self.for_web_pages if document.web else self.for_other_text:
+        for name, filter, _ in self.for_web_pages if document.web else self.for_other_text:
             before = document.text
-            for check in _filter_named(name)(document, settings, self.context) or ():
+            for check in filter.apply(document, self.context) or ():
                 if not check.passed:
                     yield check._replace(rule=f"{name}.{check.rule}")
             if document.text != before:
@@ -103,8 +103,3 @@ class FilterChain:
                     document.text = before
                     yield Check(f"{name}.nothing_left", False)
                 on_edit(name, before, document.text)
-
-
-@cache
-def _filter_named(name: str) -> Callable[..., Iterable[Check] | None]:
-    return import_module(f"orchestrator.corpus.filters.{name}").apply

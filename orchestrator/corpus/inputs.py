@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from orchestrator.config.corpus import CorpusConfig
+from orchestrator.corpus.sources.choosing import choose_files
 from orchestrator.corpus.sources.records import Drop, Options, Unreadable
 from orchestrator.errors import InputError
 from orchestrator.steps.step import Result
@@ -54,6 +55,16 @@ def inputs_by_place(corpus: CorpusConfig, files: list[InputFile]) -> dict[str, l
     return {place: by_key[key] for key, place in _places(corpus).items()}
 
 
+def select_inputs(corpus: CorpusConfig, files: list[InputFile]) -> list[InputFile]:
+    """Of the inputs that an earlier release read, those that this one would."""
+    return [
+        file
+        for key, place in _places(corpus).items()
+        if (found := [file for file in files if file.digest.startswith(f"{key} ")])
+        for file in _data_files(place, found)
+    ]
+
+
 def finished_corpus(url: str, key: str) -> Result:
     result = Result.open(url.rstrip("/"))
     if result is None or result.manifest.get("kind") != "corpus":
@@ -71,7 +82,14 @@ def _files_at(place: str, key: str) -> list[InputFile]:
     if key.startswith("corpus.dedup_against") or (may_be_corpus and Result.open(place.rstrip("/"))):
         stored = finished_corpus(place, key).files_under("documents/")
         return [InputFile(file.url, file.size, file.checksum) for file in stored]
-    return find_files(place, key)
+    if not (files := _data_files(place, find_files(place, key))):
+        raise InputError(f"{place} holds no data, only files such as a README. To read such a file, name it", key)
+    return files
+
+
+def _data_files(place: str, found: list[InputFile]) -> list[InputFile]:
+    """As for a source, READMEs and the like are passed over. Held-out splits stay: decontamination needs them."""
+    return [replace(file, name="") for file in choose_files(place, found, with_held_out=True).files]
 
 
 @contextmanager

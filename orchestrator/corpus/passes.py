@@ -9,7 +9,6 @@ three, and no process ever holds the graph.
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -20,11 +19,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.config.corpus import CommonCrawlSource, CorpusConfig, CrawlSource, PathSource, SourceConfig
+from orchestrator.config.corpus import CorpusConfig
 from orchestrator.corpus.dedup import NOWHERE, ROW_MASK, DedupMethod, Keys, no_verdicts
-from orchestrator.corpus.document import Check, Document, ShardSlice, finished, parquet_bytes, read_table, to_table
+from orchestrator.corpus.document import Document, ShardSlice, finished, parquet_bytes, read_table, to_table
 from orchestrator.corpus.exchange import ShuffleBlock, deliver, receive, send
 from orchestrator.corpus.filtering import FilterChain
+from orchestrator.corpus.filters import Check
 from orchestrator.corpus.rejects import RejectLog
 from orchestrator.corpus.steps import source_names
 from orchestrator.steps.job import WORK, Done, Job
@@ -32,7 +32,6 @@ from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder, StoredFile
 
 _BATCH = 256
-_WEB_FILE = re.compile(r"\.(warc|wet|arc|x?html?)(\.\w+)?$", re.IGNORECASE)
 
 
 class Extract(NamedTuple):
@@ -44,8 +43,9 @@ class Extract(NamedTuple):
     @classmethod
     def of(cls, corpus: CorpusConfig, index: int, result: Result) -> Extract:
         source = corpus.sources[index]
-        fields = source.keep_fields if isinstance(source, PathSource) else []
-        return cls(source_names(corpus)[index], fields, _holds_web_pages(source, result))
+        fields = source.read_options().get("keep_fields", [])
+        urls = [file["url"] for file in result.manifest.get("inputs", ())]
+        return cls(source_names(corpus)[index], fields, source.holds_web_pages(urls))
 
     def batches(self, piece: ShardSlice) -> Iterator[list[Document]]:
         table = piece.read()
@@ -62,13 +62,6 @@ class Extract(NamedTuple):
                 )
                 for row, values in enumerate(table.slice(start, _BATCH).to_pylist(), start)
             ]
-
-
-def _holds_web_pages(source: SourceConfig, result: Result) -> bool:
-    if not isinstance(source, PathSource):
-        return isinstance(source, CrawlSource | CommonCrawlSource)
-    files = (file["url"] for file in result.manifest.get("inputs", ()))
-    return source.format in ("warc", "arc", "html") or any(map(_WEB_FILE.search, files))
 
 
 @dataclass

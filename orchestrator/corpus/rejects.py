@@ -11,9 +11,9 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from orchestrator.config.corpus import MaskPersonalData
-from orchestrator.corpus.document import Check, Document
-from orchestrator.corpus.filters.mask_personal_data import mask
+from orchestrator.config.corpus import Filter
+from orchestrator.corpus.document import Document
+from orchestrator.corpus.filters import Check
 from orchestrator.steps.job import WORK, Done, Job
 from orchestrator.store.folder import Folder, StoredFile
 
@@ -56,8 +56,7 @@ class RejectLog:
         return {"dropped": self.dropped, "edited": self.edited, "rejects": file}
 
 
-def write_samples(job: Job, tasks: Sequence[Done], masks: Sequence[MaskPersonalData]) -> None:
-    """`masks` hide in the text of a reject what they would have hidden, had it got that far."""
+def write_samples(job: Job, tasks: Sequence[Done], filters: Sequence[Filter]) -> None:
     holders = defaultdict(list)
     for task in tasks:
         for reason in task.value["dropped"]:
@@ -65,18 +64,18 @@ def write_samples(job: Job, tasks: Sequence[Done], masks: Sequence[MaskPersonalD
     # A few shards from all over the corpus are enough to draw from.
     chosen = {reason: files[:: max(len(files) // SAMPLE_SIZE, 1)] for reason, files in holders.items()}
     if chosen:
-        job.call("sampling rejects", partial(_merge, masks), chosen)
+        job.call("sampling rejects", partial(_merge, filters), chosen)
 
 
-def _merge(masks: Sequence[MaskPersonalData], chosen: dict[str, list[StoredFile]], output: Folder) -> None:
+def _merge(filters: Sequence[Filter], chosen: dict[str, list[StoredFile]], output: Folder) -> None:
     samples: dict[str, list[dict[str, Any]]] = defaultdict(list)
     for file in dict.fromkeys(file for files in chosen.values() for file in files):
         for reason, found in json.loads(file.read()).items():
             samples[reason] = _draw(samples[reason] + found)
     for reason, sample in samples.items():
-        for reject, key, settings in product(sample, ("text", "value"), masks):
+        for reject, key, filter in product(sample, ("text", "value"), filters):
             if isinstance(reject[key], str):
-                reject[key] = mask(reject[key], settings)
+                reject[key] = filter.redact(reject[key])
         lines = (json.dumps(reject, ensure_ascii=False) + "\n" for reject in sample)
         output.write(f"rejects/{reason}.jsonl", "".join(lines).encode())
 

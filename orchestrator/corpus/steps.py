@@ -2,36 +2,38 @@
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cache, partial
+from typing import TYPE_CHECKING
 
-from orchestrator.config.corpus import Annotations, CorpusConfig, ListedFilter, PythonFilter
+from orchestrator.config.corpus import CorpusConfig, SourceContext
 from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import find_inputs
-from orchestrator.corpus.sources.kinds import kind_of
-from orchestrator.errors import InputError
 from orchestrator.steps.step import Step
 from orchestrator.store.filesystem import is_local
+
+if TYPE_CHECKING:
+    from orchestrator.corpus.filtering import Context
 
 
 def source_steps(config: Config) -> list[Step]:
     """One step for each entry of `corpus.sources`, in order."""
     assert config.corpus
-    kinds = [kind_of(config, index) for index in range(len(config.corpus.sources))]
     return [
         Step(
-            name=f"extract-{kind.index}",
+            name=f"extract-{index}",
             stage="corpus",
             kind="extract",
             version=2,
-            settings=kind.settings(),
+            settings=source.fingerprint_settings(context),
             build="orchestrator.corpus.sources.extract:build",
-            needs=kind.needs(),
-            find_inputs=kind.find_inputs,
-            notes=kind.notes,
-            argument=kind.index,
-            config_key=kind.key(),
+            needs=source.needs(context),
+            find_inputs=partial(source.find_inputs, context),
+            notes=context.notes,
+            argument=index,
+            config_key=context.key(),
         )
-        for kind in kinds
+        for index, source in enumerate(config.corpus.sources)
+        for context in [SourceContext(config, index)]
     ]
 
 
@@ -65,26 +67,14 @@ def check(config: Config) -> None:
     """Checks the filters' files, model and code now, so that a mistake does not wait for hours of extraction."""
     corpus = config.corpus
     assert corpus
-    filters = corpus.all_filters()
-    for listed in filters:
-        _check_files(listed)
-    functions = [listed.settings for listed in filters if isinstance(listed.settings, PythonFilter)]
-    model = corpus.language_model if corpus.language_model and is_local(corpus.language_model) else None
-    if functions or model:
+
+    @cache
+    def get_context() -> Context:
         from orchestrator.corpus.filtering import Context
-        from orchestrator.corpus.filters.python import load_function
 
-        context = Context.of(config, find_inputs(corpus))
-        for settings in functions:
-            load_function(settings, context)
-        if model:
-            context.identify("")
+        return Context.of(config, find_inputs(corpus))
 
-
-def _check_files(listed: ListedFilter) -> None:
-    name, settings, key = listed
-    for setting, field in type(settings).model_fields.items():
-        if field.is_required() and getattr(settings, setting) == []:
-            raise InputError(f"is empty, so {name} could do nothing: name a file, or leave it out", f"{key}.{setting}")
-    if isinstance(settings, Annotations) and "adult" in settings.drop and not settings.adult_lists:
-        raise InputError("has `adult`, which no page can be while `adult_lists` is empty", f"{key}.drop")
+    for listed in corpus.all_filters():
+        listed.filter.check(listed.key, get_context)
+    if corpus.language_model and is_local(corpus.language_model):
+        get_context().identify("")

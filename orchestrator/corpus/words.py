@@ -302,6 +302,42 @@ def shingles(words: np.ndarray, n: int) -> np.ndarray:
     return hashes
 
 
+@njit(cache=True)
+def ngram_characters(hashes: np.ndarray, lengths: np.ndarray, n: int, top_only: bool) -> int:
+    """The characters in all uses of the commonest n-gram, or else in n-grams that repeat one before them."""
+    bits = 4
+    while 1 << bits < 2 * len(hashes):
+        bits += 1
+    keys = np.zeros(1 << bits, np.uint64)
+    counts, firsts = np.empty(1 << bits, np.int32), np.empty(1 << bits, np.int32)
+    repeated = top_count = top_start = start = 0
+    while start + n <= len(hashes):
+        key = np.uint64(0)
+        for index in range(start, start + n):
+            key = (key + hashes[index]) * HASH_FACTOR
+        key |= np.uint64(1)
+        slot = np.int64(key >> np.uint64(64 - bits))
+        while keys[slot] != 0 and keys[slot] != key:
+            slot = (slot + 1) & ((1 << bits) - 1)
+        if keys[slot] == 0:
+            keys[slot], counts[slot], firsts[slot] = key, 0, start
+        elif not top_only:
+            for index in range(start, start + n):
+                repeated += lengths[index]
+            start += n
+            continue
+        counts[slot] += 1
+        if counts[slot] > top_count or (counts[slot] == top_count and firsts[slot] < top_start):
+            top_count, top_start = counts[slot], firsts[slot]
+        start += 1
+    if not top_only or top_count == 0:
+        return repeated
+    characters = n - 1
+    for index in range(top_start, top_start + n):
+        characters += lengths[index]
+    return top_count * characters
+
+
 def are_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Whether each hash is in the sorted array `known`."""
     return (

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from pydantic import ValidationError
 
+from orchestrator import registry
 from orchestrator.checkpoints.catalog import MODEL_FILES
+from orchestrator.config.corpus import source_kind
 from orchestrator.config.schema import Config
 from orchestrator.config.validation import unused_settings
 from orchestrator.steps.step import STAGES, Result, StoredRun
@@ -88,8 +91,9 @@ def _corpus(
     sources = []
     for index, source in enumerate(config["corpus"]["sources"]):
         shards = [shard for shard in corpus.get("shards", ()) if shard["source"] == index]
-        kind = next(key for key in ("path", "commoncrawl", "crawl", "docstrings") if key in source)
-        origin = source[kind].get("seeds") if kind == "crawl" else source[kind]
+        kind, origin = source_kind(source), None
+        with suppress(ValueError):  # A user's source need not be installed where the run is looked at.
+            origin = registry.find("source", kind).origin(source)
         sizes = {key: sum(shard[key] for shard in shards) if corpus else None for key in ("documents", "bytes")}
         read = corpus["sources"][index] if "sources" in corpus else {}
         sizes |= {key: read.get(key) for key in ("documents_in", "bytes_in")}

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import partial
 
 from orchestrator.checkpoints.catalog import list_steps
-from orchestrator.config.corpus import CommonCrawlSource
 from orchestrator.errors import DamagedError, InputError, StoppedError
 from orchestrator.pipeline.planning import Plan, Planned
 from orchestrator.steps.job import Compute
@@ -61,13 +60,7 @@ def _reads(plan: Plan, planned: Planned) -> list[Target]:
             by_key[key].append(file.url)
     for key, urls in by_key.items():
         targets += [Target(url, key or None) for url in urls[:: -(-len(urls) // _FILES_PER_PLACE)]]
-    if step.kind == "commoncrawl" and plan.config.corpus:
-        source = plan.config.corpus.sources[step.argument]
-        assert isinstance(source, CommonCrawlSource)
-        listing = f"{source.commoncrawl[0]}/{'cc-index-table' if source.use_index else source.format}.paths.gz"
-        key = f"corpus.sources.{step.argument}.base_url"
-        targets.append(Target(f"{source.base_url.rstrip('/')}/crawl-data/{listing}", key))
-    return targets
+    return targets + [Target(url, key) for key, url in step.downloads.items()]
 
 
 def find_damage(plan: Plan, suspect: str | None = None) -> dict[str, DamagedError]:

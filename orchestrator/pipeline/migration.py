@@ -11,10 +11,9 @@ from functools import cached_property
 
 from pydantic import TypeAdapter, ValidationError
 
-from orchestrator.config.corpus import Filter
+from orchestrator.config.corpus import FilterEntry, SourceContext
 from orchestrator.config.schema import Config
-from orchestrator.corpus.sources.kinds import kind_of
-from orchestrator.corpus.sources.kinds.path import Path
+from orchestrator.corpus.inputs import select_inputs
 from orchestrator.pipeline.fingerprints import Record, inputs_of
 from orchestrator.pipeline.graph import steps_of
 from orchestrator.steps.step import Lock, Step
@@ -52,7 +51,7 @@ class Migration:
             config = Config.model_validate(self._lock.config)
         except ValidationError:
             return []
-        filters = TypeAdapter(list[Filter]).validate_python
+        filters = TypeAdapter(list[FilterEntry]).validate_python
         return [config] + [
             config.model_copy(update={"corpus": config.corpus.model_copy(update={"filters": filters(now)})})
             for then, now in _FILTERS_SINCE_VERSION_1
@@ -62,8 +61,11 @@ class Migration:
     def _readings(self, config: Config, step: Step, pin: Record) -> Iterator[list[InputFile]]:
         """The files that were read, and those of them that would be now: a folder's README no longer is."""
         yield inputs_of(pin)
-        if step.kind == "extract" and isinstance(kind := kind_of(config, step.argument), Path):
-            yield kind.choose(inputs_of(pin)).files
+        if step.kind == "extract":
+            context = SourceContext(config, step.argument)
+            yield context.source.select(inputs_of(pin), context)
+        elif step.kind == "corpus" and config.corpus:
+            yield select_inputs(config.corpus, inputs_of(pin))
 
 
 def _contents(files: list[InputFile]) -> list[tuple[int, str]]:

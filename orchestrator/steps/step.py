@@ -33,6 +33,8 @@ class Step:
     needs: tuple[Step, ...] = ()
     find_inputs: Callable[[], list[InputFile]] = field(default=list)
     """Looks up the files from outside the store that the step reads. Their sizes and digests enter the fingerprint."""
+    downloads: Mapping[str, str] = field(default_factory=dict)
+    """By config key, a URL that the step reads though it is no input. Every node is checked for access to it."""
     notes: list[str] = field(default_factory=list)
     """What `find_inputs` has to tell the user, once it has run."""
     argument: Any = None

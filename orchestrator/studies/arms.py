@@ -208,7 +208,9 @@ class Arms:
             for seed in seeds:
                 config = study.arm(variant, seed)
                 if tokenizer and variant is not study.variants[0]:
-                    config = config.model_copy(update={"tokenizer": TokenizerConfig(**{"from": tokenizer.url})})
+                    config = config.model_copy(
+                        update={"tokenizer": TokenizerConfig.choose("unigram", {"from": tokenizer.url})}
+                    )
                 self._arms.append(Arm(self, variant, config))
 
     @property

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import AfterValidator, Field, ValidationError
 
 from orchestrator.config import yaml_reader
-from orchestrator.config.corpus import Source
+from orchestrator.config.corpus import SourceEntry
 from orchestrator.config.loading import Layers, _key_of, find_config, read_config, validate
 from orchestrator.config.schema import Config, Origins, Seed, _check_name
 from orchestrator.config.section import Section
@@ -70,7 +70,7 @@ class StudyConfig(Section):
     """What every arm gets as much of as the first."""
     tokenizers: Literal["shared", "own"] = "shared"
     """Where only their corpora differ, arms take the first arm's tokenizer, or each learn their own."""
-    held_out: list[Source] = []
+    held_out: list[SourceEntry] = []
     """The text to compare arms on. By default, the first arm's validation documents."""
     metric: str | None = None
     """What the conclusion rests on, as `task.metric`. By default the held-out loss, or else the first task's score."""

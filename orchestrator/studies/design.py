@@ -32,7 +32,7 @@ def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evalu
     if differ(lambda config: config.evaluate):
         raise InputError("changes `evaluate`, and arms must be compared on one evaluation", "vary")
     corpora = differ(lambda config: config.model_dump(include={"corpus", "data_seed"}))
-    tokenizers = differ(lambda config: (config.tokenizer or TokenizerConfig(), _brings_tokenizer(config)))
+    tokenizers = differ(lambda config: (config.tokenizer or TokenizerConfig.default(), _brings_tokenizer(config)))
     learns = not _brings_tokenizer(configs[0])
     shares = corpora and learns and not tokenizers and settings.tokenizers == "shared"
     tokenizers |= corpora and learns and not shares
@@ -122,7 +122,7 @@ def confounders(study: Study) -> Iterator[str]:
         for name in (name for name, task in first.config.evaluate.tasks.items() if task.kind == "perplexity"):
             yield f"the perplexity and accuracy of {name} are per token, so they favour the smaller vocabulary"
     if study.protocol.loss == "bits_per_byte":
-        tokenizers = [variant.config.tokenizer or TokenizerConfig() for variant in study.variants]
+        tokenizers = [variant.config.tokenizer or TokenizerConfig.default() for variant in study.variants]
         if any(not each.keeps_spaces or each.lowercase or each.strip_accents for each in tokenizers):
             yield "a tokenizer drops spaces, case or rare characters, which lowers its bits per byte for free"
 

@@ -20,9 +20,8 @@ from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.steps.job import WORK, Job, Progress
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder, StoredFile, downloaded
-from orchestrator.tokenization.conversion import ORIGIN, convert, transformers_files
+from orchestrator.tokenization.conversion import ORIGIN
 from orchestrator.tokenization.encoder import count_words, open_encoder
-from orchestrator.tokenization.learners import learn, train_sentencepiece
 from orchestrator.tokenization.text import SPELLINGS, Vocabulary
 
 
@@ -201,7 +200,7 @@ _SECONDS_BETWEEN_TICKS = 1.0
 
 
 def train_tokenizer(job: Job) -> dict[str, Any]:
-    settings = job.config.tokenizer or TokenizerConfig()
+    settings = job.config.tokenizer or TokenizerConfig.default()
     sample = draw_sample(job, settings.sample_bytes, settings.language_exponent)
     size = sum(file.size for file in sample.texts)
     with _ticking(job.progress, f"{settings.vocab_size:,} {settings.kind} pieces from {size / 1e6:,.1f} MB"):
@@ -230,15 +229,8 @@ def _ticking(progress: Progress, detail: str) -> Iterator[None]:
         ticker.join()
 
 
-def learn_files(text: str, settings: TokenizerConfig) -> dict[str, bytes]:
-    if settings.kind not in ("unigram", "bpe"):
-        return transformers_files(learn(text, settings), settings.sentinels)
-    model = train_sentencepiece(text, settings)
-    return {"tokenizer.model": model, **transformers_files(convert(model, settings), settings.sentinels)}
-
-
 def _learn(settings: TokenizerConfig, sample: Sample, output: Folder) -> dict[str, Any]:
-    for name, content in learn_files("\n".join(file.read().decode() for file in sample.texts), settings).items():
+    for name, content in settings.learn_files("\n".join(file.read().decode() for file in sample.texts)).items():
         output.write(name, content)
     vocabulary = Vocabulary(settings.vocab_size, sentinels=settings.sentinels)
     return {"vocabulary": asdict(vocabulary), "languages": measure(output.written, vocabulary, sample.probes)}

@@ -10,11 +10,10 @@ from typing import Any
 
 import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.errors import InputError
-from orchestrator.tokenization.conversion import add_special_tokens
 from orchestrator.tokenization.text import (
     CJK,
     IDEOGRAPH,
@@ -40,13 +39,13 @@ _SCORE_GRID = 64
 _MAY_CHANGE = (range(0x20, 0xD800), range(0xE000, 0x20000), range(0x2F800, 0x30000), range(0xE0000, 0xE1000))
 
 
-def train_sentencepiece(text: str, settings: TokenizerConfig) -> bytes:
+def train_sentencepiece(text: str, settings: TokenizerConfig, algorithm: str) -> bytes:
     """A model under which decoding gives back the very text, newlines and indentation included."""
     size, ids = settings.vocab_size - settings.sentinels, Vocabulary(settings.vocab_size)
     alphabet = choose_alphabet(normalize(text, settings), settings, size - _RESERVED_PIECES)
     proto = run_trainer(
         lines_of(IDEOGRAPH.sub("\n\\g<0>\n", alphabet.text) if settings.splits_cjk else alphabet.text),
-        model_type=settings.kind,
+        model_type=algorithm,
         vocab_size=size,
         byte_fallback=True,
         remove_extra_whitespaces=False,
@@ -116,72 +115,71 @@ _AT_MOST_100 = r".{1,100}(?!\p{M})|.{1,100}"
 Merges = list[tuple[str, str]]
 
 
-def learn(text: str, settings: TokenizerConfig) -> Tokenizer:
-    room = settings.vocab_size - len(SPELLINGS) - settings.sentinels
-    tokenizer = (_byte_level if settings.kind == "byte_bpe" else _word_level)(text, settings, room)
-    if steps := normalizers_of(settings):
-        tokenizer.normalizer = normalizers.Sequence(steps)
-    add_special_tokens(tokenizer, settings.sentinels)
-    return tokenizer
+def _room(settings: TokenizerConfig) -> int:
+    return settings.vocab_size - len(SPELLINGS) - settings.sentinels
 
 
-def _byte_level(text: str, settings: TokenizerConfig, room: int) -> Tokenizer:
+def train_byte_bpe(text: str, settings: TokenizerConfig) -> Tokenizer:
     patterns = [f"[{CJK}]"] * settings.splits_cjk + [_GPT2_WORD]
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     cutting = pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())
-    merges = _learn_merges(lines_of(normalize(text, settings)), cutting, symbols, room)
-    numbers = _number([*symbols, *(left + right for left, right in merges)], settings, room, text)
+    merges = _learn_merges(lines_of(normalize(text, settings)), cutting, symbols, _room(settings))
+    numbers = number_pieces([*symbols, *(left + right for left, right in merges)], settings, text)
     tokenizer = Tokenizer(models.BPE(numbers, _within(merges, numbers)))
     tokenizer.pre_tokenizer, tokenizer.decoder = cutting, decoders.ByteLevel()
     return tokenizer
 
 
-def _word_level(text: str, settings: TokenizerConfig, room: int) -> Tokenizer:
-    cuts = [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Split(Regex(_AT_MOST_100), "isolated")]
-    cutting, forms = pre_tokenizers.Sequence(cuts), _forms_of(settings)
-    alphabet = choose_alphabet(normalize(text, settings), settings, room, lambda character: len(forms(character)))
-    symbols = [form for character in alphabet.kept for form in forms(character)]
-    alone = [character for character in alphabet.kept if len(forms(character)) == 1]
-    # The trainers also spend entries on forms that cannot occur, such as a comma inside a word.
-    size, merges = room + len(alone) + 4, []
-    if settings.kind == "word_bpe":
-        merges = _learn_merges(lines_of(alphabet.text), cutting, symbols, size, end_of_word_suffix=_END)
-        learnt = [left + right for left, right in merges]
-    elif settings.kind == "wordpiece":
-        pairs = _learn_merges(lines_of(alphabet.text), cutting, symbols, size, continuing_subword_prefix=_INSIDE)
-        learnt = [left + right.removeprefix(_INSIDE) for left, right in pairs]
-    else:
-        spaced = alphabet.text.translate({ord(character): f" {character} " for character in alone})
-        learnt = _rewritten_sentencepiece(spaced, settings.kind.removesuffix("_wordpiece"), size, set(alone))
-    spare = [form for character in alphabet.spare for form in forms(character)]
-    numbers = _number([*symbols, *learnt, *spare], settings, room, text)
+class _WordAlphabet:
+    """The characters of a kind that cuts text into words first. `forms` gives a character's two pieces."""
 
-    if settings.kind == "word_bpe":
-        model = models.BPE(numbers, _within(merges, numbers), unk_token=SPELLINGS["unk"], end_of_word_suffix=_END)
-        tokenizer = Tokenizer(model)
-        tokenizer.decoder = decoders.BPEDecoder(_END)
-    else:
-        tokenizer = Tokenizer(models.WordPiece(numbers, unk_token=SPELLINGS["unk"]))
-        tokenizer.decoder = decoders.WordPiece()
-        # It also gives up on a whole word for one unknown character, unless that is a word of its own.
-        known = (piece for piece in numbers if len(piece) == 1 and all(form in numbers for form in forms(piece)))
-        escaped = "".join(rf"\x{{{ord(character):x}}}" for character in sorted(known))
-        cuts.append(pre_tokenizers.Split(Regex(f"[^{escaped}]+"), "isolated"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(cuts)
+    def __init__(self, text: str, settings: TokenizerConfig, forms: Callable[[str], list[str]]) -> None:
+        words = pre_tokenizers.BertPreTokenizer()
+
+        @cache
+        def needed(character: str) -> list[str]:  # One that is always a word of its own needs only the first.
+            return forms(character)[: 1 if len(words.pre_tokenize_str(normalize(character * 2, settings))) > 1 else 2]
+
+        alphabet = choose_alphabet(normalize(text, settings), settings, _room(settings), lambda one: len(needed(one)))
+        self.forms, self.text = needed, alphabet.text
+        self.cuts = [words, pre_tokenizers.Split(Regex(_AT_MOST_100), "isolated")]
+        self.symbols = [form for character in alphabet.kept for form in needed(character)]
+        self.spare = [form for character in alphabet.spare for form in needed(character)]
+        self.alone = [character for character in alphabet.kept if len(needed(character)) == 1]
+        # The trainers also spend entries on forms that cannot occur, such as a comma inside a word.
+        self.size = _room(settings) + len(self.alone) + 4
+
+    def merges(self, **marks: str) -> Merges:
+        return _learn_merges(lines_of(self.text), pre_tokenizers.Sequence(self.cuts), self.symbols, self.size, **marks)
+
+
+def train_word_bpe(text: str, settings: TokenizerConfig) -> Tokenizer:
+    alphabet = _WordAlphabet(text, settings, lambda character: [character + _END, character])
+    merges = alphabet.merges(end_of_word_suffix=_END)
+    numbers = number_pieces([*alphabet.symbols, *map("".join, merges), *alphabet.spare], settings, text)
+    model = models.BPE(numbers, _within(merges, numbers), unk_token=SPELLINGS["unk"], end_of_word_suffix=_END)
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(alphabet.cuts), decoders.BPEDecoder(_END)
     return tokenizer
 
 
-def _forms_of(settings: TokenizerConfig) -> Callable[[str], list[str]]:
-    """The pieces that a character needs. One that is always a word of its own needs only one."""
-    cutting = pre_tokenizers.BertPreTokenizer()
-
-    @cache
-    def forms(character: str) -> list[str]:
-        both = [character + _END, character] if settings.kind == "word_bpe" else [character, _INSIDE + character]
-        return both[: 1 if len(cutting.pre_tokenize_str(normalize(character * 2, settings))) > 1 else 2]
-
-    return forms
+def train_wordpiece(text: str, settings: TokenizerConfig, sentencepiece_algorithm: str | None) -> Tokenizer:
+    alphabet = _WordAlphabet(text, settings, lambda character: [character, _INSIDE + character])
+    if sentencepiece_algorithm:
+        spaced = alphabet.text.translate({ord(character): f" {character} " for character in alphabet.alone})
+        learnt = _rewritten_sentencepiece(spaced, sentencepiece_algorithm, alphabet.size, set(alphabet.alone))
+    else:
+        merges = alphabet.merges(continuing_subword_prefix=_INSIDE)
+        learnt = [left + right.removeprefix(_INSIDE) for left, right in merges]
+    numbers = number_pieces([*alphabet.symbols, *learnt, *alphabet.spare], settings, text)
+    tokenizer = Tokenizer(models.WordPiece(numbers, unk_token=SPELLINGS["unk"]))
+    # WordPiece gives up on a whole word for one unknown character, unless that is a word of its own.
+    known = (piece for piece in numbers if len(piece) == 1 and all(form in numbers for form in alphabet.forms(piece)))
+    escaped = "".join(rf"\x{{{ord(character):x}}}" for character in sorted(known))
+    cuts = [*alphabet.cuts, pre_tokenizers.Split(Regex(f"[^{escaped}]+"), "isolated")]
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(cuts), decoders.WordPiece()
+    return tokenizer
 
 
 def _learn_merges(lines: list[str], cutting: Any, symbols: list[str], size: int, **marks: Any) -> Merges:
@@ -200,7 +198,8 @@ def _rewritten_sentencepiece(text: str, algorithm: str, size: int, alone: set[st
     return [piece[1:] if piece[0] == SPACE else _INSIDE + piece for piece in pieces if piece != SPACE]
 
 
-def _number(candidates: list[str], settings: TokenizerConfig, room: int, text: str) -> dict[str, int]:
+def number_pieces(candidates: list[str], settings: TokenizerConfig, text: str) -> dict[str, int]:
+    room = _room(settings)
     pieces = [*SPELLINGS.values(), *list(dict.fromkeys(candidates))[:room], *sentinel_spellings(settings.sentinels)]
     check_size(len(pieces), settings, text)
     return {piece: number for number, piece in enumerate(pieces)}

@@ -9,7 +9,7 @@ from orchestrator.steps.step import Step
 
 def tokenizer_step(config: Config, corpus: Step | None, pretrained: Step | None = None) -> Step:
     """`pretrained` is the step that brings in a tokenizer to use as it is."""
-    settings = config.tokenizer or TokenizerConfig()
+    settings = config.tokenizer or TokenizerConfig.default()
     if pretrained and not settings.from_:
         return Step(
             name="tokenizer",

@@ -38,7 +38,7 @@ def planned_objective(config: Config, finished: Mapping[str, Result | None]) -> 
         result = finished.get(name)
         published = result.summary["config"] if result else config_of(source, config.store, key)
         models[name] = StoredModel(key, published, result.files if result else {})
-    settings = config.tokenizer or TokenizerConfig()
+    settings = config.tokenizer or TokenizerConfig.default()
     if tokenizer := finished.get("tokenizer"):
         # Unless another is named, the tokenizer is the first model's own.
         for model in list(models.values())[0 if settings.from_ or settings.pretrained else 1 :]:

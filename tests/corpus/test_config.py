@@ -1,11 +1,11 @@
 import subprocess
 import sys
-from importlib import import_module
 
 import pytest
 from pydantic import ValidationError
 
-from orchestrator.config.corpus import Dedup, Filter, Preset
+from orchestrator import registry
+from orchestrator.config.corpus import Dedup, Filter
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
 from orchestrator.corpus.dedup import METHODS
@@ -66,12 +66,10 @@ def test_a_preset_takes_settings_for_its_members_and_keeps_its_own():
 
 def test_every_name_has_its_code():
     assert set(Dedup.model_fields) == set(METHODS)
-    for name, field in Filter.model_fields.items():
-        if name == "auto":  # Its members are among the other names.
-            continue
-        settings = field.annotation.__args__[0]
-        for single in settings.model_fields if issubclass(settings, Preset) else [name]:
-            assert callable(import_module(f"orchestrator.corpus.filters.{single}").apply)
+    for name in registry.names("filter"):
+        for web in (True, False):
+            for listed in registry.find("filter", name).model_construct().expand(name, "", web):
+                assert type(listed.filter).apply is not Filter.apply
 
 
 def test_files_count_by_their_content_and_role_and_not_by_their_place(tmp_path):
@@ -157,3 +155,19 @@ def test_a_faulty_model_or_function_is_found_before_any_work(tmp_path, monkeypat
         corpus_step(config_of(filters=[{"python": "mine:kep"}])).check()
     with pytest.raises(InputError, match="not a fastText model"):
         corpus_step(config_of(language_model="mine.py")).check()
+
+
+def test_a_filters_files_are_known_by_their_keys_in_the_config():
+    config = config_of(filters=[{"c4": {"word_blocklist": {"lists": "/words"}}}])
+    assert config.places()["corpus.filters.0.c4.word_blocklist.lists.0"] == "/words"
+
+
+def test_folders_of_lists_and_evaluation_sets_pass_over_readmes_and_keep_held_out_splits(tmp_path):
+    (tmp_path / "README.md").write_text("About these files")
+    config = config_of(filters=[{"word_blocklist": {"lists": str(tmp_path)}}], decontaminate={"against": str(tmp_path)})
+    with pytest.raises(InputError, match="holds no data"):
+        corpus_step(config).find_inputs()
+    names = ["test-00000-of-00001.parquet", "words.txt"]
+    for name in names:
+        (tmp_path / name).write_text("content")
+    assert [file.url.rpartition("/")[2] for file in corpus_step(config).find_inputs()] == 2 * names

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.config.corpus import Dedup
-from orchestrator.config.corpus import MinHashDedup as MinHashSettings
+from orchestrator.config.corpus import MinHash as MinHashSettings
 from orchestrator.corpus.dedup import METHODS, DedupMethod, Keys, MinHashDedup
 from orchestrator.corpus.document import Document, to_table
 from orchestrator.corpus.filtering import Context

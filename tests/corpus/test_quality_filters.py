@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.corpus.filters.gopher_repetition import ngram_characters
-from orchestrator.corpus.words import sentence_starts, split_words
+from orchestrator.corpus.words import ngram_characters, sentence_starts, split_words
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, edited, real_texts, rule_that_drops
 
 LINES = ENGLISH.split("\n")

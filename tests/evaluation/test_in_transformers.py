@@ -1,14 +1,13 @@
 """What we save gives our predictions in plain transformers, whatever the tokenizer, and saving notices when not."""
 
 import json
-from typing import get_args
 
 import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.config.tokenizer import Kind
+from orchestrator import registry
 from orchestrator.errors import OrchestratorError
 from orchestrator.evaluation import metrics
 from orchestrator.evaluation.data.examples import Example
@@ -28,7 +27,7 @@ PUBLISHED = {
     "google-t5/t5-small": "bert",
     "qwen": "qwen2",
 }
-TOKENIZERS = [*get_args(Kind), *PUBLISHED]
+TOKENIZERS = [*registry.names("tokenizer"), *PUBLISHED]
 TEXT = "Marijke Zwart verhuisde (in 1998) naar Súdwest-Fryslân."
 TAGS = ["B-PER", "I-PER", "O", "O", "O", "O", "O", "O", "B-LOC", "O"]
 SENTENCES = [Example(split_words(TEXT), TAGS), Example(["Naar", "Den", "Haag"], ["O", "B-LOC", "I-LOC"])]

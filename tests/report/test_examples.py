@@ -1,16 +1,14 @@
-from typing import get_args
-
 import pytest
 import transformers
 
-from orchestrator.config.tokenizer import Kind
+from orchestrator import registry
 from orchestrator.report.examples import try_out
 from tests.tokenization.helpers import learnt
 
 TEXT = "Het grootste deel van de bevolking woont in het westen."
 
 
-@pytest.mark.parametrize("kind", get_args(Kind))
+@pytest.mark.parametrize("kind", registry.names("tokenizer"))
 def test_a_whole_word_is_masked_in_the_text_as_it_was_written(kind, tmp_path):
     for name, content in learnt(kind).items():
         (tmp_path / name).write_bytes(content)

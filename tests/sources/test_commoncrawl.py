@@ -12,7 +12,7 @@ import pytest
 from pydantic import ValidationError
 
 import orchestrator
-from orchestrator.corpus.sources.commoncrawl_download import mentions
+from orchestrator.corpus.sources.commoncrawl import mentions
 from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
 from orchestrator.store.folder import Folder
@@ -86,7 +86,7 @@ def test_several_crawls_and_a_limit_on_files(mirror):
 
 
 def test_the_index_fetches_only_the_matching_records(mirror, monkeypatch):
-    monkeypatch.setattr("orchestrator.corpus.sources.commoncrawl_download._POINTERS_PER_TASK", 3)
+    monkeypatch.setattr("orchestrator.corpus.sources.commoncrawl._POINTERS_PER_TASK", 3)
     dutch = download(mirror, ["nl"], use_index=True)
     assert (dutch.texts, dutch.dropped) == (texts([0, 2]), {"language_label": 3 * FILES})
     spans = [request.headers["Range"][6:].split("-") for request in mirror.log if request.path.endswith(".warc.gz")]
@@ -120,7 +120,7 @@ def test_from_s3_and_from_a_folder(any_store):
 
 
 def test_a_resumed_download_asks_for_nothing_twice(mirror, tmp_path, monkeypatch):
-    monkeypatch.setattr("orchestrator.corpus.sources.commoncrawl_download._POINTERS_PER_TASK", 1)
+    monkeypatch.setattr("orchestrator.corpus.sources.commoncrawl._POINTERS_PER_TASK", 1)
     source = {"commoncrawl": CRAWL, "base_url": mirror.url, "use_index": True}
     config, compute, result = configure(source, languages=["nl", "en"]), Dying(), None
     while not result:

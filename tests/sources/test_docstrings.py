@@ -4,7 +4,7 @@ from importlib import metadata
 
 import pytest
 
-from orchestrator.corpus.sources.kinds.docstrings import MIN_CHARACTERS, long_docstrings
+from orchestrator.corpus.sources.docstrings import MIN_CHARACTERS, long_docstrings
 from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
 from tests.sources.helpers import configure, extract

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from orchestrator.config.schema import Config
 from orchestrator.corpus.sources import extract as extraction
+from orchestrator.corpus.sources.extract import load_records
 from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
 from tests.sources.helpers import configure, extract, extract_bytes, jsonl, warc_record
@@ -53,7 +54,7 @@ def test_mistakes_in_a_source(source, place, message):
 
 
 def test_planning_imports_nothing_heavy():
-    code = "import sys, orchestrator.sources.steps; print({'numpy', 'pyarrow', 'lxml', 'resiliparse'} & {*sys.modules})"
+    code = "import sys, orchestrator.corpus.steps; print({'numpy', 'pyarrow', 'lxml', 'resiliparse'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
@@ -133,7 +134,7 @@ def test_one_huge_file_spreads_over_many_tasks(name, small_tasks, monkeypatch):
     make, is_copied = HUGE[name]
     loaded = []
     monkeypatch.setattr(
-        "orchestrator.corpus.sources.extract.load_records", lambda c: loaded.append(c) or extract.load_records(c)
+        "orchestrator.corpus.sources.extract.load_records", lambda c: loaded.append(c) or load_records(c)
     )
     result = extract_bytes(make())
     assert (result.texts, result.dropped) == (TEXTS, {})

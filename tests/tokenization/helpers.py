@@ -7,7 +7,6 @@ import numpy as np
 from hypothesis import strategies as st
 
 from orchestrator.config.tokenizer import TokenizerConfig
-from orchestrator.tokenization.build import learn_files
 from orchestrator.tokenization.encoder import Marker
 from orchestrator.tokenization.text import Vocabulary
 from tests.support.shared import shared_data
@@ -35,11 +34,15 @@ class Held:
         self.read = lambda: content
 
 
+def settings_of(kind, **settings):
+    return TokenizerConfig.choose(kind, settings)
+
+
 @cache
 def learnt(kind, corpus="nl-wikipedia", vocab_size=900, **settings):
     # Reserved spellings in the text must not lead to pieces that spell them.
     text = "\n".join(documents(corpus)) + "".join(f"\n{n} {' '.join(RESERVED)}" for n in range(50))
-    return learn_files(text, TokenizerConfig(kind=kind, vocab_size=vocab_size, **settings))
+    return settings_of(kind, vocab_size=vocab_size, **settings).learn_files(text)
 
 
 @cache

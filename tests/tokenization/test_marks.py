@@ -1,19 +1,18 @@
 import gzip
 import itertools
 import re
-from typing import get_args
 
 import numpy as np
 import pytest
 import regex
 import rjieba
 
-from orchestrator.config.tokenizer import Kind
+from orchestrator import registry
 from orchestrator.tokenization.encoder import sentence_offsets
 from tests.support.shared import shared_data
 from tests.tokenization.helpers import documents, groups, marker
 
-KINDS = get_args(Kind)
+KINDS = registry.names("tokenizer")
 CORPORA = {
     "ar": "ar-wikipedia",
     "de": "de-news",

@@ -6,23 +6,22 @@ import threading
 import unicodedata
 from contextlib import nullcontext
 from functools import cache
-from typing import get_args
 
 import pytest
 import regex
 import transformers
 from rich.console import Console
 
+from orchestrator import registry
 from orchestrator.cli import progress as terminal
-from orchestrator.config.tokenizer import Kind, TokenizerConfig
 from orchestrator.pipeline.running import Run
 from orchestrator.tokenization import build
 from orchestrator.tokenization.encoder import Marker
 from orchestrator.tokenization.text import Vocabulary, normalize
 from tests.support.jobs import InProcess
-from tests.tokenization.helpers import Held, groups
+from tests.tokenization.helpers import Held, groups, settings_of
 
-KINDS, SIZE = get_args(Kind), 480
+KINDS, SIZE = registry.names("tokenizer"), 480
 THAI = "น้ำในแม่น้ำไหลผ่านหมู่บ้านของเราทุกวัน"
 PERSIAN = "می\u200cخوانم"
 WORDS = ["दूध", "दध", "पानी", "கொடு", "பால்", "がっこう", "パン", "ខ្មែរ", "한국", "мой", "سؤال", "ශ්\u200dරී", PERSIAN, THAI]
@@ -33,7 +32,7 @@ def files_of(kind):
     draw = random.Random(0)
     noise = ["".join(draw.choices("abcdefgh", k=6)) for _ in range(1500)]
     text = "\n".join(" ".join(draw.sample(WORDS, 5) + draw.sample(noise, 8)) for _ in range(200))
-    return build.learn_files(text, TokenizerConfig(kind=kind, vocab_size=SIZE, lowercase=True, strip_accents=True))
+    return settings_of(kind, vocab_size=SIZE, lowercase=True, strip_accents=True).learn_files(text)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -56,7 +55,7 @@ def test_marks_joiners_and_long_runs_come_back_from_transformers(kind, tmp_path)
 
 @pytest.mark.parametrize("kind", ["unigram", "wordpiece"])
 def test_stripping_keeps_every_mark_that_belongs_to_a_script(kind):
-    settings = TokenizerConfig(kind=kind, strip_accents=True)
+    settings = settings_of(kind, strip_accents=True)
     own_marks = r"(?V1)[\p{M}--[\p{Inherited}\p{Hebrew}]]"
     marks = [*regex.findall(own_marks, "".join(map(chr, range(0xD800)))), "\u3099", "\u309a"]
     text = unicodedata.normalize("NFC", " ".join(marks))

@@ -1,6 +1,5 @@
 import json
 from functools import cache
-from typing import get_args
 
 import pytest
 import sentencepiece
@@ -9,14 +8,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from orchestrator.config.tokenizer import Kind, TokenizerConfig
+from orchestrator import registry
 from orchestrator.errors import InputError
-from orchestrator.tokenization.build import _LINE, language_weights, learn_files
+from orchestrator.tokenization.build import _LINE, language_weights
 from orchestrator.tokenization.conversion import files_for_model
 from orchestrator.tokenization.text import IDEOGRAPH
-from tests.tokenization.helpers import AWKWARD, documents, learnt, marker
+from tests.tokenization.helpers import AWKWARD, documents, learnt, marker, settings_of
 
-KINDS = get_args(Kind)
+KINDS = registry.names("tokenizer")
 UNCASED = {"lowercase": True, "strip_accents": True, "sentinels": 3}
 MODEL_TYPES = [
     "bert",
@@ -118,7 +117,7 @@ def test_chinese_has_more_characters_than_the_vocabulary_has_room_for(kind):
 @pytest.mark.parametrize("kind", ["unigram", "bpe_wordpiece", "word_bpe"])
 def test_a_text_of_ideographs_alone_fills_the_vocabulary_with_them(kind):
     text = "".join(IDEOGRAPH.findall("".join(documents("zh-wikipedia"))))
-    files = learn_files(text, TokenizerConfig(kind=kind, vocab_size=1500, split_cjk=True))
+    files = settings_of(kind, vocab_size=1500, split_cjk=True).learn_files(text)
     assert saved(files["tokenizer.json"]).get_vocab_size() == 1500
 
 
@@ -126,11 +125,9 @@ def test_a_text_of_ideographs_alone_fills_the_vocabulary_with_them(kind):
 def test_a_vocabulary_larger_than_the_text_allows_names_a_size_that_works(kind):
     text = "\n".join(documents("nl-wikipedia"))[:5000]
     with pytest.raises(InputError, match="32000 is more than the text allows") as caught:
-        learn_files(text, TokenizerConfig(kind=kind))
+        settings_of(kind).learn_files(text)
     most = int(str(caught.value).partition("at most ")[2].split()[0])
-    assert (
-        saved(learn_files(text, TokenizerConfig(kind=kind, vocab_size=most))["tokenizer.json"]).get_vocab_size() == most
-    )
+    assert saved(settings_of(kind, vocab_size=most).learn_files(text)["tokenizer.json"]).get_vocab_size() == most
 
 
 @pytest.mark.parametrize("kind", KINDS)

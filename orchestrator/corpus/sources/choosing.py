@@ -57,7 +57,9 @@ def why_not_data(name: str) -> str | None:
     return next((reason for reason, rule in _RULES.items() if rule.fullmatch(name)), None)
 
 
-def choose_files(pattern: str, found: Sequence[InputFile], in_use: Mapping[str, str] | None = None) -> FileSelection:
+def choose_files(
+    pattern: str, found: Sequence[InputFile], in_use: Mapping[str, str] | None = None, with_held_out: bool = False
+) -> FileSelection:
     """Chooses among the files that `pattern` has matched. It opens nothing, and a file that is named is always read.
 
     `in_use` has the paths and globs that the config needs for something else, by their keys.
@@ -77,6 +79,7 @@ def choose_files(pattern: str, found: Sequence[InputFile], in_use: Mapping[str, 
             covered = (name for name in by_name if _covers(place, f"{root}/{name}"))
             passed_over |= dict.fromkeys(covered, f"used by {key}")
     by_rule = {name: reason for name in by_name if name not in passed_over and (reason := why_not_data(name))}
+    by_rule = {name: reason for name, reason in by_rule.items() if not (with_held_out and reason == HELD_OUT)}
     # A glob such as `*.yaml` or `**/README.md` asks for just those. Uploaded for a cluster, it has become a folder.
     may_ask = is_glob or any(is_upload(file.url) for file in found[:1])
     if not (may_ask and len(by_rule) + len(passed_over) == len(by_name) and len(set(by_rule.values())) == 1):

@@ -15,11 +15,10 @@ import pyarrow.parquet as pq
 import xxhash
 import zstandard
 
-from orchestrator.corpus.sources import http
+from orchestrator.config.corpus import SourceContext
+from orchestrator.corpus.sources import ARCHIVES, http
 from orchestrator.corpus.sources.decoding import decode_page, decode_text, is_binary, marked_charset
 from orchestrator.corpus.sources.formats.jsonl import parse_json
-from orchestrator.corpus.sources.kinds import kind_of
-from orchestrator.corpus.sources.kinds.base import Kind
 from orchestrator.corpus.sources.records import (
     EMPTY,
     NOT_TEXT,
@@ -212,16 +211,20 @@ _RECORD_OVERHEAD_BYTES = 300
 
 @dataclass(frozen=True)
 class ExtractionWorker:
-    kind: Kind
+    context: SourceContext
     target: int
     """The size of a task, in stored bytes."""
+
+    @property
+    def options(self) -> Options:
+        return Options(**self.context.source.read_options())
 
     def cut(self, whole: FilePart, output: Folder) -> dict[str, Any]:
         """Finds spans that can be read in place, or else copies the records, unconverted, into pieces."""
         tally = Tally()
         copies: list[str] = []
         with self._blaming(whole):
-            spans = self.kind.spans(whole.file, self.target)
+            spans = self.context.source.spans(whole.file, self.target)
             if len(spans) > 1 and max(stop - start for start, stop in spans) <= 10 * self.target:
                 return {"spans": spans, "copies": [], "tally": tally.to_json()}
             for batch in self._batches(self._selected(whole, tally)):
@@ -231,13 +234,12 @@ class ExtractionWorker:
 
     def extract(self, task: tuple[int, list[FilePart]], output: Folder) -> dict[str, Any]:
         number, pieces = task
-        writer = ShardWriter(output, number, self.kind.options())
+        writer = ShardWriter(output, number, self.options)
         tallies = [self._extract_piece(piece, writer).to_json() for piece in pieces]
         return {"shards": writer.flush(), "tallies": tallies}
 
     def _extract_piece(self, piece: FilePart, writer: ShardWriter) -> Tally:
-        assert self.kind.config.corpus
-        convert = Converter(self.kind.config.corpus.extractor, self.kind.options())
+        convert = Converter(self.context.corpus.extractor, self.options)
         tally, missing = Tally(), None
         with self._blaming(piece):
             for record in load_records(piece.copy) if piece.copy else self._selected(piece, tally):
@@ -251,14 +253,14 @@ class ExtractionWorker:
                     if isinstance(drop, MissingField):
                         missing = missing or f"{where}: {drop.cause}"
         if missing and piece.first and not tally.kept:
-            raise InputError(missing, self.kind.key("text_field"))
+            raise InputError(missing, self.context.key("text_field"))
         return tally
 
     def _selected(self, piece: FilePart, tally: Tally) -> Iterator[Record]:
         """The records that are worth converting. The others are counted."""
         # The validation split hashes the same text. Under the same seed, a small sample would be held out whole.
-        share, seed = self.kind.source.sample, xxhash.xxh3_64_intdigest(b"sample", self.kind.config.data_seed)
-        for record in self.kind.records(piece.file, piece.span):
+        share, seed = self.context.source.sample, xxhash.xxh3_64_intdigest(b"sample", self.context.config.data_seed)
+        for record in self.context.source.records(piece.file, piece.span):
             if isinstance(record, Drop):
                 tally.drop(record, _where(piece, record.place))
             elif share < 1 and xxhash.xxh3_64_intdigest(record.body, seed) >= share * 2**64:
@@ -282,7 +284,7 @@ class ExtractionWorker:
         try:
             yield
         except Unreadable as error:
-            raise InputError(f"{piece.file.url}: {error}", self.kind.key(error.setting)) from None
+            raise InputError(f"{piece.file.url}: {error}", self.context.key(error.setting)) from None
 
 
 def _where(piece: FilePart, place: str, url: str | None = None) -> str:
@@ -295,28 +297,28 @@ _FIRST_ROUND_TASKS = 4
 
 
 def build(job: Job) -> dict[str, Any]:
-    corpus = job.config.corpus
-    assert corpus
-    kind = kind_of(job.config, job.step.argument)
+    context = SourceContext(job.config, job.step.argument)
+    corpus, source = context.corpus, context.source
     for note in job.step.notes:
         job.progress.note(note)
-    files = kind.files(job)
-    reading = _Reading(job, ExtractionWorker(kind, task_bytes(files)), corpus.workers)
+    archives = (file for need in job.needs.values() for file in need.files_under(ARCHIVES))
+    files = job.inputs + [InputFile(file.url, file.size, file.checksum) for file in archives]
+    reading = _Reading(job, ExtractionWorker(context, task_bytes(files)), corpus.workers)
     wholes = [FilePart(number, file, file.size) for number, file in enumerate(files)]
-    if (cap := kind.source.max_bytes) is None:
+    if (cap := source.max_bytes) is None:
         reading.extract(pack(reading.cut(wholes), reading.worker.target))
     else:
         reading.extract_until(wholes, cap)
 
     by_file = [Tally.sum(tallies) for tallies in reading.tallies.values()]
-    total = Tally.sum([kind.dropped_earlier(job), *by_file])
+    total = Tally.sum([*source.dropped_earlier(job), *by_file])
     check_damage(total, by_file, corpus.max_damaged_share)
     shards = reading.shards if cap is None else _cap(job, reading.shards, cap)
     kept = sum(shard["documents"] for shard in shards)
     total.dropped["over_max_bytes"], total.kept = total.kept - kept, kept
     if not kept:
-        raise InputError(_describe_nothing(total, files[0].url if len(files) == 1 else "this source"), kind.key())
-    _check_fields(kind, total.fields)
+        raise InputError(_describe_nothing(total, files[0].url if len(files) == 1 else "this source"), context.key())
+    _check_fields(context, reading.worker.options, total.fields)
     for reason, example in total.examples.items():
         job.progress.note(
             f"Skipped {total.dropped[reason]:,} of {total.records:,} records as {reason}, first {example}"
@@ -388,12 +390,11 @@ def _cap(job: Job, shards: list[Shard], room: int) -> list[Shard]:
     return shards
 
 
-def _check_fields(kind: Kind, found: set[str]) -> None:
+def _check_fields(context: SourceContext, options: Options, found: set[str]) -> None:
     """A field may be missing from some records. One that none has is misspelt."""
-    options = kind.options()
     for setting, names in {"id_field": [options.id_field], "keep_fields": options.keep_fields}.items():
         if missing := [name for name in names if name and name not in found]:
-            raise InputError(f"no document of this source has the field '{missing[0]}'", kind.key(setting))
+            raise InputError(f"no document of this source has the field '{missing[0]}'", context.key(setting))
 
 
 def _describe_nothing(total: Tally, what: str) -> str:

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.config.corpus import CrawlSettings
+from orchestrator.corpus.sources.crawler import CrawlSettings
 from orchestrator.corpus.sources.crawler.fetching import directives
 from orchestrator.corpus.sources.crawler.frontier import Scope, host_of, looks_like_a_page, normalise
 from orchestrator.corpus.sources.crawler.rounds import share_out

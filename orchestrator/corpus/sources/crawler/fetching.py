@@ -15,7 +15,7 @@ from aiohttp.abc import ResolveResult
 from protego import Protego
 from yarl import URL
 
-from orchestrator.config.corpus import CrawlSettings
+from orchestrator.corpus.sources.crawler import CrawlSettings
 from orchestrator.corpus.sources.crawler.frontier import normalise
 from orchestrator.corpus.sources.http import software_version, undo_coding
 from orchestrator.corpus.sources.records import TOO_LARGE, Drop

@@ -15,7 +15,7 @@ import xxhash
 import zstandard
 from yarl import URL
 
-from orchestrator.config.corpus import CrawlSettings
+from orchestrator.corpus.sources.crawler import CrawlSettings
 from orchestrator.corpus.sources.decoding import decode_text
 from orchestrator.corpus.sources.formats import FORMATS, Options, open_content, records_of
 from orchestrator.corpus.sources.records import Damage, Drop, Record, Tally, Unreadable

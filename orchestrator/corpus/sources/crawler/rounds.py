@@ -11,12 +11,12 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from orchestrator.config.corpus import CrawlSettings
+from orchestrator.config.corpus import SourceContext
+from orchestrator.corpus.sources import ARCHIVES
+from orchestrator.corpus.sources.crawler import CrawlSettings, CrawlSource
 from orchestrator.corpus.sources.crawler.fetching import Failure
 from orchestrator.corpus.sources.crawler.frontier import Frontier, Link, Outbox, Starts, partition_of, read_mail
 from orchestrator.corpus.sources.crawler.visits import REQUESTS_PER_PAGE, SPARE_REQUESTS, Visitor
-from orchestrator.corpus.sources.kinds import kind_of
-from orchestrator.corpus.sources.kinds.base import ARCHIVES
 from orchestrator.corpus.sources.records import Tally
 from orchestrator.errors import InputError
 from orchestrator.steps.job import WORK, Done, Job, Progress
@@ -187,8 +187,9 @@ class _Ledger:
 
 
 def build(job: Job) -> dict[str, Any]:
-    kind = kind_of(job.config, job.step.argument)
-    crawl = _Crawl(job, kind.source.crawl, kind.key("crawl"))
+    context = SourceContext(job.config, job.step.argument)
+    assert isinstance(context.source, CrawlSource)
+    crawl = _Crawl(job, context.source.crawl, context.key("crawl"))
     ledger = crawl.ledger
     if ledger.round < 0:
         crawl.start()

@@ -10,8 +10,7 @@ from html import unescape
 
 from yarl import URL
 
-from orchestrator.config.corpus import CrawlSettings
-from orchestrator.corpus.sources.crawler import fetching
+from orchestrator.corpus.sources.crawler import CrawlSettings, fetching
 from orchestrator.corpus.sources.crawler.fetching import (
     PRIVATE_ADDRESS,
     Answer,

@@ -1,4 +1,4 @@
-"""Trains the quality classifier: logistic regression on hashed words, trusted text against the raw sources.
+"""The quality classifier: logistic regression on hashed words, trusted text against the raw sources.
 
 The sources are both the negative examples and what is scored. So there are two models, each trained on half of the
 texts, and a text is scored by the one that has not seen it.
@@ -10,20 +10,23 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import numpy as np
+from pydantic import Field
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from orchestrator.config.corpus import QualityClassifier
-from orchestrator.corpus.document import ShardSlice
-from orchestrator.corpus.filtering import Context
+from orchestrator.config.corpus import Files, Filter
+from orchestrator.corpus.filters import Check, Share, at_least
 from orchestrator.corpus.inputs import Input, read_documents
-from orchestrator.corpus.sources.formats import Options
-from orchestrator.corpus.sources.records import Drop
-from orchestrator.corpus.words import SKIP, case_folding, code_points, folded_words, shingles
+from orchestrator.corpus.sources.records import Drop, Options
 from orchestrator.errors import InputError
 from orchestrator.store.folder import Folder
+
+if TYPE_CHECKING:
+    from orchestrator.corpus.document import Document, ShardSlice
+    from orchestrator.corpus.filtering import Context
+
 
 FOLDS = 2
 _FEATURES = 1 << 18
@@ -39,6 +42,32 @@ Item = TypeVar("Item")
 Features = tuple[np.ndarray, np.ndarray]
 
 
+class QualityClassifier(Filter):
+    """Keeps text that resembles a trusted corpus, as GPT-3's filter did (Brown et al. 2020, appendix A)."""
+
+    trusted: Files
+    """Good text: a finished corpus, or files that a `path` source reads."""
+    text_field: Annotated[str, Field(min_length=1)] = "text"
+    """The field or column of those files that holds the text."""
+    pareto: Annotated[float, Field(gt=0)] | None = 9
+    """A document with score s is kept with chance (2 - s) to the power of minus this. `null` only stores the score."""
+    min_score: Share | None = None
+    """A plain threshold on the score."""
+
+    def apply(self, document: Document, context: Context) -> Iterator[Check]:
+        value = document.quality_score = round(score(document.text, context.once(_load, self)), 4)
+        yield at_least("min_score", value, self.min_score)
+        if self.pareto:
+            # Drawn from the text, so that a page gains nothing from having copies.
+            uniform = (xxh3_64_intdigest(document.text.encode(), context.seed) + 1) / 2**64
+            yield at_least("pareto", value, 2 - uniform ** (-1 / self.pareto))
+
+
+def _load(settings: QualityClassifier, context: Context) -> np.ndarray:
+    stored = context.classifiers[model_name(settings, context)]
+    return np.frombuffer(stored.read(), "<f4").reshape(FOLDS, -1)
+
+
 def model_name(settings: QualityClassifier, context: Context) -> str:
     digests = [given.file.digest.split()[-1] for given in context.files(settings.trusted)]
     return f"classifiers/{xxh3_64_hexdigest(repr([digests, settings.text_field]).encode())}.float32"
@@ -49,7 +78,7 @@ def score(text: str, weights: np.ndarray) -> float:
 
 
 @dataclass
-class Training:
+class ClassifierTraining:
     context: Context
     pieces: list[ShardSlice]
     extractor: str
@@ -105,6 +134,8 @@ def _fold(text: str) -> int:
 
 def _features(text: str) -> Features:
     """Damped counts of unit length, so that a text's size does not decide. The last feature is the bias."""
+    from orchestrator.corpus.words import SKIP, case_folding, code_points, folded_words, shingles
+
     words = shingles(folded_words(code_points(text[:_CHARACTERS]), case_folding(SKIP))[0], 1)
     indices, counts = np.unique((words % np.uint64(_FEATURES - 1)).astype(np.int32), return_counts=True)
     values = np.sqrt(counts / max(len(words), 1))

@@ -1,4 +1,4 @@
-"""The long docstrings of installed libraries. Each library stands for one file, and nothing is imported or parsed."""
+"""The `docstrings` source. Each installed library stands for one file, and nothing is imported or parsed."""
 
 from __future__ import annotations
 
@@ -10,42 +10,54 @@ from collections.abc import Iterator
 from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Annotated, Any
 
-from orchestrator.config.corpus import DocstringsSource
-from orchestrator.corpus.sources.kinds.base import Kind
-from orchestrator.corpus.sources.records import Damage, Record, Unreadable
+from pydantic import BeforeValidator
+
+from orchestrator.config.corpus import (
+    Source,
+    SourceContext,
+)
+from orchestrator.corpus.sources.records import Damage, Record, Records, Span, Unreadable
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.store.inputs import InputFile
-
-if TYPE_CHECKING:
-    from orchestrator.corpus.sources.records import Records, Span
 
 MIN_CHARACTERS = 200
 _QUOTES = b'"""'
 _UNINDENTED = re.compile(r"\n\S")
 
 
-class Docstrings(Kind[DocstringsSource]):
-    def settings(self) -> dict[str, Any]:
+def _check_libraries(value: Any) -> Any:
+    if value is True or (isinstance(value, list) and value and all(isinstance(name, str) for name in value)):
+        return value
+    raise ValueError("should be true, or a list of installed libraries such as [torch, numpy]")
+
+
+class DocstringsSource(Source):
+    """The long docstrings of installed Python libraries: real text that needs no download."""
+
+    docstrings: Annotated[bool | list[str], BeforeValidator(_check_libraries)]
+    """`true` for every installed library, or a list of distribution names."""
+
+    def fingerprint_settings(self, context: SourceContext) -> dict[str, Any]:
         # The inputs name the libraries, and no web page is involved.
-        settings = super().settings() | {"corpus.sources.docstrings": True}
+        settings = super().fingerprint_settings(context) | {"corpus.sources.docstrings": True}
         del settings["corpus.extractor"]
         return settings
 
-    def find_inputs(self) -> list[InputFile]:
+    def find_inputs(self, context: SourceContext) -> list[InputFile]:
         installed: dict[str, tuple[str, metadata.Distribution]] = {}
         for library in metadata.distributions(path=_library_folders()):
             header = (library.read_text("METADATA") or "")[:2000]
             fields = dict(reversed(re.findall(r"^(Name|Version): *(\S+)", header, re.M)))
             if len(fields) == 2 and (name := _normalise(fields["Name"])) not in installed:
                 installed[name] = f"{name}=={fields['Version']}", library
-        wanted = self.source.docstrings
+        wanted = self.docstrings
         names = set(map(_normalise, wanted)) if isinstance(wanted, list) else set(installed)
         if missing := sorted(names - set(installed)):
             name = missing[0]
             raise InputError(
-                f"no library '{name}' is installed; {did_you_mean(name, installed)}", self.key("docstrings")
+                f"no library '{name}' is installed; {did_you_mean(name, installed)}", context.key("docstrings")
             )
         chosen = (installed[name] for name in sorted(names))
         files = [InputFile(release, sum(size for _, size in _modules(library)), release) for release, library in chosen]

@@ -1,4 +1,7 @@
-"""Downloads the wanted pages of Common Crawl into the store."""
+"""The `commoncrawl` source, and its step that downloads the wanted pages into the store.
+
+A published crawl never changes, so its name identifies it and planning needs no network.
+"""
 
 from __future__ import annotations
 
@@ -13,26 +16,110 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import count, islice
-from typing import IO, Any
+from typing import IO, Annotated, Any, Literal, Self
 
-import langcodes
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from orchestrator.config.corpus import standard_code
-from orchestrator.corpus.sources.formats import Options, read_records
-from orchestrator.corpus.sources.http import WarcWriter
-from orchestrator.corpus.sources.kinds import kind_of
-from orchestrator.corpus.sources.kinds.base import ARCHIVES
-from orchestrator.corpus.sources.kinds.commoncrawl import CommonCrawl
-from orchestrator.corpus.sources.records import Damage, Drop, Record, Tally, Truncated, Unreadable, check_damage
+from orchestrator.config.corpus import (
+    MULTILINGUAL,
+    UNKNOWN,
+    SourceContext,
+    as_list,
+    embedded_languages,
+    iso_code,
+)
+from orchestrator.config.section import Location
+from orchestrator.corpus.sources import ARCHIVES, FileSource
+from orchestrator.corpus.sources.records import (
+    Damage,
+    Drop,
+    Options,
+    Record,
+    Tally,
+    Truncated,
+    Unreadable,
+    check_damage,
+)
 from orchestrator.errors import InputError
 from orchestrator.steps.job import WORK, Job
+from orchestrator.steps.step import Step
 from orchestrator.store.filesystem import retry_for, without_secrets
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import open_input
 from orchestrator.store.remote import read_range
+
+
+def _check_crawl_names(names: list[str]) -> list[str]:
+    for name in names or [""]:
+        if not re.fullmatch(r"CC-MAIN-\d{4}-\d\d", name):
+            raise ValueError(f"{name!r:.60} is not the name of a crawl, such as CC-MAIN-2024-22")
+    return list(dict.fromkeys(names))
+
+
+class CommonCrawlSource(FileSource):
+    """Common Crawl's archives. With `corpus.languages`, pages that it labels otherwise are rejected at once."""
+
+    commoncrawl: Annotated[list[str], BeforeValidator(as_list), AfterValidator(_check_crawl_names)]
+    """The name of a crawl, such as `CC-MAIN-2024-22`, or a list of names."""
+    format: Literal["warc", "wet"] = "warc"
+    """The pages themselves, or Common Crawl's own text of them, which has the menus too."""
+    max_files: Annotated[int | None, Field(ge=1)] = None
+    """Use only this many files of each crawl, spread evenly over its list. With `use_index`, files of the index."""
+    use_index: bool = False
+    """Looks up the pages in `corpus.languages` in the columnar index, and downloads only those."""
+    base_url: Location = "https://data.commoncrawl.org"
+    """Where `crawl-data/` is: also `s3://commoncrawl`, a mirror or a folder."""
+    allow_truncated: bool = False
+    """Uses what is left of a file that is cut off, or too corrupt for its lost records to be counted."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        if self.use_index and self.format == "wet":
+            raise ValueError("has `use_index` with `format: wet`, but the index covers WARC files only")
+        if (self.max_bytes or self.sample < 1) and not self.max_files:
+            raise ValueError("would download a whole crawl before `sample` or `max_bytes` applies; set `max_files` too")
+        return self
+
+    def url_of(self, path: str) -> str:
+        return f"{self.base_url.rstrip('/')}/{path}"
+
+    def listing(self, crawl: str) -> str:
+        """The path of the list of a crawl's files."""
+        return f"crawl-data/{crawl}/{'cc-index-table' if self.use_index else self.format}.paths.gz"
+
+    def holds_web_pages(self, urls: list[str]) -> bool:
+        return True
+
+    def needs(self, context: SourceContext) -> tuple[Step, ...]:
+        def check() -> None:
+            if self.use_index and not _languages(context):
+                message = "needs `corpus.languages`, with only languages that CLD2 knows"
+                raise InputError(message, context.key("use_index"))
+
+        settings = self.identity("corpus.sources", without=("kind", "sample", "max_bytes"))
+        step = Step(
+            name=f"commoncrawl-{context.index}",
+            stage="corpus",
+            kind="commoncrawl",
+            version=2,
+            settings=settings | {"corpus.languages": _languages(context)},
+            build="orchestrator.corpus.sources.commoncrawl:download",
+            downloads={context.key("base_url"): self.url_of(self.listing(self.commoncrawl[0]))},
+            argument=context.index,
+            check=check,
+        )
+        return (step,)
+
+    def dropped_earlier(self, job: Job) -> list[Tally]:
+        return [Tally.from_json([0, need.summary["dropped"], need.summary["examples"]]) for need in job.needs.values()]
+
+
+def _languages(context: SourceContext) -> list[str]:
+    """The languages to select by label. Empty if one is unknown to CLD2, which made the labels."""
+    wanted = set(context.corpus.languages)
+    labelled = wanted and wanted <= set(embedded_languages().values()) - {UNKNOWN, MULTILINGUAL}
+    return sorted(wanted) if labelled else []
+
 
 OTHER_LANGUAGE = "language_label"
 
@@ -52,9 +139,7 @@ def mentions(label: str, languages: Collection[str]) -> bool:
 
 @lru_cache(maxsize=1024)
 def _our_code(code: str) -> str:
-    if not langcodes.tag_is_valid(code):
-        return code
-    return standard_code(langcodes.Language.get(code).prefer_macrolanguage().language or code)
+    return iso_code(code) or code
 
 
 Pointer = tuple[str, int, int]
@@ -66,6 +151,10 @@ _POINTER = ["warc_filename", "warc_record_offset", "warc_record_length"]
 
 def matching_records(file: IO[bytes], languages: Collection[str], tally: Tally) -> Iterator[Pointer]:
     """Counts the other rows in `tally`."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
     if not file.seekable():
         raise Unreadable("its server answers no range requests, so the index is of no use", "use_index")
     try:
@@ -93,16 +182,17 @@ Found = tuple[str, Record | Drop]
 """A record, after the file that it comes from."""
 
 
-def build(job: Job) -> dict[str, Any]:
-    kind, corpus = kind_of(job.config, job.step.argument), job.config.corpus
-    assert isinstance(kind, CommonCrawl) and corpus
-    mirror = _Mirror(kind, kind.languages())
+def download(job: Job) -> dict[str, Any]:
+    context = SourceContext(job.config, job.step.argument)
+    source, corpus = context.source, context.corpus
+    assert isinstance(source, CommonCrawlSource)
+    mirror = _Mirror(source, context.key(), _languages(context))
 
     def run(phase: str, function: Any, tasks: list[Any]) -> list[Any]:
         return job.map(phase, function, list(enumerate(tasks)), workers=corpus.workers, unit="files") if tasks else []
 
-    paths = [path for done in run("listing crawls", mirror.list_files, kind.source.commoncrawl) for path in done.value]
-    if kind.source.use_index:
+    paths = [path for done in run("listing crawls", mirror.list_files, source.commoncrawl) for path in done.value]
+    if source.use_index:
         outcomes = run("reading the index", mirror.look_up, paths)
         lists = [done.files[name] for done in outcomes for name in sorted(done.files)]
         outcomes += run("downloading pages", mirror.copy_ranges, lists)
@@ -116,13 +206,13 @@ def build(job: Job) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class _Mirror:
-    kind: CommonCrawl
+    source: CommonCrawlSource
+    key: str
     languages: list[str]
 
     def list_files(self, task: tuple[int, str], output: Folder) -> list[str]:
-        source, crawl = self.kind.source, task[1]
-        listing = "cc-index-table" if source.use_index else source.format
-        with self._blaming(f"crawl-data/{crawl}/{listing}.paths.gz") as url, retry_for(_LISTING_PATIENCE_SECONDS):
+        source, crawl = self.source, task[1]
+        with self._blaming(source.listing(crawl)) as url, retry_for(_LISTING_PATIENCE_SECONDS):
             try:
                 with open_input(url, patiently=True) as stream:
                     paths = gzip.decompress(stream.read()).decode().split()
@@ -136,7 +226,7 @@ class _Mirror:
     def copy_file(self, task: tuple[int, str], output: Folder) -> list[Any]:
         number, path = task
         with self._blaming(path) as url, open_input(url, patiently=True) as stream:
-            return self._keep(_records(stream, without_secrets(url), self.kind.source.allow_truncated), number, output)
+            return self._keep(_records(stream, without_secrets(url), self.source.allow_truncated), number, output)
 
     def look_up(self, task: tuple[int, str], output: Folder) -> list[Any]:
         (number, path), tally = task, Tally()
@@ -165,10 +255,12 @@ class _Mirror:
             return where, Damage(record.cause, "record 1") if isinstance(record, Truncated) else record
 
     def _keep(self, records: Iterable[Found], number: int, output: Folder) -> list[Any]:
+        from orchestrator.corpus.sources.http import WarcWriter
+
         tally = Tally()
         wanted = self._select(records, tally)
         for part in count():
-            archive = WarcWriter({"isPartOf": ", ".join(self.kind.source.commoncrawl)})
+            archive = WarcWriter({"isPartOf": ", ".join(self.source.commoncrawl)})
             while len(archive.data) < _ARCHIVE_BYTES and (record := next(wanted, None)):
                 fields = record.labels
                 archive.add(
@@ -192,7 +284,7 @@ class _Mirror:
     @contextmanager
     def _blaming(self, path: str) -> Iterator[str]:
         """Yields the URL of `path`."""
-        url = f"{self.kind.source.base_url.rstrip('/')}/{path}"
+        url = self.source.url_of(path)
         try:
             yield url
         except FileNotFoundError:
@@ -203,10 +295,12 @@ class _Mirror:
             cause, setting = str(error), error.setting or "base_url"
         else:
             return
-        raise InputError(f"{without_secrets(url)}: {cause}", self.kind.key(setting))
+        raise InputError(f"{without_secrets(url)}: {cause}", f"{self.key}.{setting}")
 
 
 def _records(stream: IO[bytes], where: str, allow_truncated: bool) -> Iterator[Found]:
+    from orchestrator.corpus.sources.formats import read_records
+
     options = Options(format="warc", allow_truncated=allow_truncated)
     return ((where, record) for record in read_records(stream, options))
 
