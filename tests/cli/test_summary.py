@@ -8,8 +8,8 @@ from orchestrator.cli.summary import summarise
 @pytest.mark.parametrize(
     ("validation", "unigram", "lines"),
     [
-        (4.5, 6.25, ["  validation loss 4.50, unigram loss 6.25"]),
-        (4.5, None, ["  validation loss 4.50"]),
+        (4.5, 6.25, ["  on held-out text: validation loss 4.50, against a unigram loss of 6.25"]),
+        (4.5, None, ["  on held-out text: validation loss 4.50"]),
         (None, None, []),
     ],
 )

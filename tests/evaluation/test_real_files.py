@@ -57,7 +57,7 @@ COUNTS = [
             "squad1/dev-xquad.en.json.gz": 1190,
             "squad2/train.json.gz": 4806,
             "squad2/dev.json.gz": 1272,
-            **{f"xquad/xquad.{language}.json.gz": 1190 for language in ("ar", "de", "zh")},
+            **{f"xquad/xquad.{language}.json.gz": 1190 for language in ("ar", "de", "hi", "th", "tr", "zh")},
         },
     ),
     (

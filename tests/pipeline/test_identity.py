@@ -65,12 +65,12 @@ def test_golden_fingerprints(project):
     found = fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]")
     del found["report"]  # It is made in a moment.
     assert found == {
-        "extract-0": "d1bdeffa4ba993f988a4",
-        "corpus": "48f228f99fc548ba07e2",
-        "tokenizer": "4cc6d67a7019d205b6b7",
-        "tokens": "604191a50bae74bb134d",
-        "train": "0e6a2d3d9c8a38de7fbb",
-        "export": "79d1ad7151d80c61c37a",
+        "extract-0": "8d6d3957be9d2dedd685",
+        "corpus": "1602b25d83b69bff6133",
+        "tokenizer": "08ade6a7b57ff0c7996d",
+        "tokens": "3e294755604d486f4223",
+        "train": "856b3f4c3d67be404b82",
+        "export": "abb6029389b355e23f56",
     }
 
 

@@ -1,6 +1,7 @@
 """What the recipes say, without running them."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,7 +74,7 @@ def test_a_recipe_with_no_text_does_not_run(tmp_path):
     ],
 )
 def test_phases_are_the_published_ones_and_shrink_with_the_run(name, published, shrunk):
-    for overrides, expected in (((), published), (SHRUNK, shrunk)):
+    for overrides, expected in (((), published), ([key for key in SHRUNK if key.startswith("train.")], shrunk)):
         train = orchestrator.load(name, overrides).train
         assert [segment[:3] for segment in Schedule(train, train.steps).segments] == expected
 
@@ -111,12 +112,14 @@ def test_continued_training_starts_from_the_published_weights(name, tmp_path):
     from huggingface_hub import try_to_load_from_cache
 
     from orchestrator.steps.step import Result
-    from orchestrator.store.folder import StoredFile
+    from orchestrator.store.folder import StoredFile, checksum
 
     config = orchestrator.load("quickstart", {"store": tmp_path, "model": None, "model.pretrained": hub_model(name)})
     published = transformers.AutoModel.from_pretrained(name).eval()
     stored = Result("", {"summary": {"config": published.config.to_dict()}})
-    vars(stored)["files"] = {"model.safetensors": StoredFile(try_to_load_from_cache(name, "model.safetensors"), 0, "")}
+    weights = Path(try_to_load_from_cache(name, "model.safetensors"))
+    file = StoredFile(str(weights), weights.stat().st_size, checksum(weights.read_bytes()))
+    vars(stored)["files"] = {"model.safetensors": file}
     objective = planned_objective(config, {"pretrained": stored})
     model, initial = empty_model(objective.model_config).eval(), objective.initial_weights(print)
     for key, weight in model.named_parameters("model"):

@@ -7,7 +7,7 @@ import xxhash
 
 from orchestrator.steps.step import StoredRun
 
-CORPUS = "dd64ddfdc44d8075"
+CORPUS = "da0ecf39a8a9e7d2"
 """A hash of the demo's documents, which are the same on every machine."""
 
 

@@ -1,20 +1,21 @@
 """Builds steps in the test's own process, without Ray."""
 
 import pickle
-import threading
 from pathlib import Path
 from pkgutil import resolve_name
 
+from orchestrator.models.building import BUILDING
 from orchestrator.steps.job import WORK, Capacity, Job
 from orchestrator.steps.step import Result, describe_files
 from orchestrator.store.folder import Folder
 from tests.support.ranks import run_on_ranks
 
-_ONE_AT_A_TIME = threading.Lock()  # Threads share torch's random numbers.
-
 
 class InProcess:
-    """A `Compute` that pickles what Ray would pickle, and runs tasks last to first to expose any reliance on order."""
+    """A `Compute` that pickles what Ray would pickle, and runs tasks last to first to expose any reliance on order.
+
+    Threads take turns, since they share torch's random numbers and transformers' global switches.
+    """
 
     def __init__(self, ranks=4, wrap=lambda function: function, threads=1, timeout=600):
         """`wrap` may put a fault around what the ranks run."""
@@ -26,10 +27,12 @@ class InProcess:
     def map(self, function, tasks, workers=None):
         function = pickle.loads(pickle.dumps(function))
         for index in reversed(range(len(tasks))):
-            yield index, pickle.loads(pickle.dumps(function(pickle.loads(pickle.dumps(tasks[index])))))
+            with BUILDING:
+                outcome = function(pickle.loads(pickle.dumps(tasks[index])))
+            yield index, pickle.loads(pickle.dumps(outcome))
 
     def call(self, function, side_by_side, poll):
-        with _ONE_AT_A_TIME:
+        with BUILDING:
             poll()
             return pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(function))()))
 

@@ -95,7 +95,8 @@ def test_the_reference_learns_and_is_clipped(workshop):
 )
 def test_other_architectures(workshop, architecture, stage):
     how = ("train.workers=2", f"train.zero_stage={stage}", "train.micro_batch_size=3")
-    check(workshop, (*UNEVEN, f"model.architecture={architecture}"), how)
+    uneven = UNEVEN[1:] if architecture == "gpt2" else UNEVEN  # A decoder masks nothing.
+    check(workshop, (*uneven, f"model.architecture={architecture}"), how)
 
 
 def test_a_rank_with_no_row_at_all(workshop):
