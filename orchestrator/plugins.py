@@ -27,6 +27,11 @@ _MODULES |= {"TokenizerKind": "tokenization.kinds"}
 # Architectures and objectives.
 
 # Task kinds.
+_MODULES |= {"Task": "config.evaluate"}
+_MODULES |= dict.fromkeys(["Example", "label_of", "name_of", "texts_of"], "evaluation.examples")
+_MODULES |= dict.fromkeys(["Features", "SupervisedModel", "SupervisedTask", "TaskModel"], "evaluation.tasks.base")
+_MODULES |= dict.fromkeys(["Classification", "Regression", "SequenceModel"], "evaluation.tasks.classification")
+_MODULES |= {"ZeroShotModel": "evaluation.tasks.likelihood"}
 
 # Launchers.
 

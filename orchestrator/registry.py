@@ -78,7 +78,17 @@ BUILT_IN["optimizer"] = {
     "adafactor": "training.optimizers:Adafactor",
 }
 
-BUILT_IN["task"] = {}
+BUILT_IN["task"] = {
+    "classification": "evaluation.tasks.classification:Classification",
+    "regression": "evaluation.tasks.classification:Regression",
+    "multiple_choice": "evaluation.tasks.classification:MultipleChoice",
+    "relation": "evaluation.tasks.classification:Relation",
+    "tagging": "evaluation.tasks.tagging:Tagging",
+    "question_answering": "evaluation.tasks.question_answering:QuestionAnswering",
+    "perplexity": "evaluation.tasks.likelihood:Perplexity",
+    "last_word": "evaluation.tasks.likelihood:LastWord",
+    "prompt": "evaluation.tasks.prompt:Prompt",
+}
 
 BUILT_IN["launcher"] = {}
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -144,28 +144,15 @@ def predict(
     from orchestrator.evaluation import predict
 
     if task:
-        result = {"task": task} | predict.try_task(models.trials[task], models.pretrained, texts)
+        result, text = predict.predict_task(models.tasks[task], models.trials[task], models.pretrained, texts)
+        result, lines = {"task": task} | result, [text]
     else:
         assert models.pretrained
-        result = predict.try_language_model(models.pretrained, " ".join(texts), tokens)
-    show(result, "\n".join(map(printable, _in_words(result))), as_json)
-
-
-def _in_words(result: dict[str, Any]) -> list[str]:
-    answer = result["prediction"]
-    if "written" in result:
-        return [result["written"]]
-    match result["kind"]:
-        case "continuation":
-            return f"{result['text']}{answer}".split("\n")
-        case "masks":
-            return [", ".join(f"{one['text']} ({one['probability']:.1%})" for one in guesses) for guesses in answer]
-        case "tagging":
-            return [" ".join(f"{word}/{tag}" for word, tag in zip(result["words"], answer, strict=True))]
-        case "multiple_choice":
-            return [f"{result['option']} ({result['probabilities'][answer]:.1%})"]
-        case "regression":
-            return [f"{answer:.3f}"]
-        case "question_answering":
-            return [answer or "(no answer)"]
-    return [f"{answer} ({result['probability']:.1%})" if "probability" in result else ", ".join(answer) or "(none)"]
+        result = predict.predict_tokens(models.pretrained, " ".join(texts), tokens)
+        if result["kind"] == "masks":
+            lines = [
+                ", ".join(f"{one['text']} ({one['probability']:.1%})" for one in top) for top in result["prediction"]
+            ]
+        else:
+            lines = f"{result['text']}{result['prediction']}".split("\n")
+    show(result, "\n".join(map(printable, lines)), as_json)

@@ -1,16 +1,26 @@
-"""The `evaluate` section."""
+"""The `evaluate` section, and the base of its task kinds, which are in evaluation/tasks/."""
 
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, WrapValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, TypeAdapter, WrapValidator, model_validator
 
-from orchestrator.config.section import How, Location, Pretrained, Section
-from orchestrator.config.training import Count, Share
+from orchestrator.config.section import Component, How, Location, Pretrained, Section, by_kind
+from orchestrator.config.training import Count
 from orchestrator.errors import did_you_mean
+
+if TYPE_CHECKING:
+    from orchestrator.evaluation.dataset import Dataset
+    from orchestrator.evaluation.examples import Example, Format, TaskRow
+    from orchestrator.evaluation.metrics import Metrics
+    from orchestrator.evaluation.readers import File
+    from orchestrator.evaluation.tasks.base import Prediction, Setup, TaskModel
+
+FINE_TUNED = "model"
+"""The folder of a trial's result that holds the fine-tuned model."""
 
 FormatName = Literal[
     "csv", "tsv", "jsonl", "json", "parquet", "arrow", "text", "lines", "conll", "conllu",
@@ -79,21 +89,32 @@ def _check_encoding(name: str | None) -> str | None:
 
 
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str | int) else value)]
+Seeds = Annotated[int, Field(ge=1, le=100)]
 
 
-class TaskFiles(Section):
-    train: Split | None = None
-    """The examples to fine-tune on, or to draw `shots` from. Without it, the model is scored as it is."""
-    dev: Split | None = None
-    """The examples on which the epoch and any threshold are chosen. By default, they are held out of `train`."""
+ONLY_FROZEN = {
+    "reformer": "a Reformer trains only on sequences of its one full length",
+    "elmo": "ELMo is used through a mix of its layers",
+}
+"""By architecture, why it cannot be fine-tuned."""
+
+
+class Task(Component):
+    """A kind of task: its settings, how a row becomes an example, its metrics, and the model class that predicts."""
+
+    group = "task"
+    model_class: ClassVar[type[TaskModel]]
+    rates: ClassVar[tuple[str, ...]] = ("accuracy",)
+    """The metrics from 0 to 1 that it may report. Only these can enter an average."""
+    other_metrics: ClassVar[tuple[str, ...]] = ()
+    per_token_metrics: ClassVar[tuple[str, ...]] = ()
+    """Those that do not compare between tokenizers."""
+    has_label_column: ClassVar[bool] = True
+
     test: Annotated[Split | dict[str, Split], WrapValidator(_one_or_several)]
     """The examples to score on, or several sets by name: `{de: xquad.de.json, zh: xquad.zh.json}`."""
     limit: Count | None = None
     """Scores only the first so many examples of each test set."""
-    train_limit: Count | None = None
-    """Trains on a random sample of so many examples, which is the same for every seed and model."""
-    dev_share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
-    """Without `dev`, the share of `train` to hold out when there is something to choose. 0 keeps the last epoch."""
     format: FormatName | None = None
     """A data set's own layout, or a kind of file. By default, it is found from the name and the content."""
     encoding: Annotated[str | None, AfterValidator(_check_encoding)] = None
@@ -106,12 +127,76 @@ class TaskFiles(Section):
     """The column with the text, or the two of a pair. `a.b` reaches into JSON. By default, the format's."""
     label: str | None = None
     """The column with the right answer. By default, the format's, or `label`."""
-    options: Names = []
-    """`multiple_choice`, `prompt`: the columns with the options, or one column with a list of them."""
-    mentions: Annotated[Names, Field(max_length=2)] = []
-    """`relation`: one or two columns, each with a mention's words or its `[start, end]` in characters."""
     label_names: Annotated[dict[str, str] | Split, WrapValidator(_mapping_or_file)] = {}
     """Renames the files' labels, as in `{"-1": NEGATIVE}`. It may also be a JSON file that holds such a mapping."""
+    metrics: Names = []
+    """The mean of these chooses the epoch and enters the average. By default, the data set's usual ones."""
+    seeds: Annotated[Seeds | None, How] = None
+    """By default, `evaluate.seeds`."""
+    max_length: Annotated[int | None, Field(ge=16)] = None
+    """Tokens in an input. By default 128; 384 for answers, 512 for tags, and the model's most where nothing trains."""
+    micro_batch_size: Annotated[Count, How] = 32
+    """The most examples in a micro-batch, in training and in scoring. Lower it when memory runs out."""
+
+    def example(self, record: TaskRow, layout: Format) -> Example:
+        """One row as an example. Raises `record.spot.fault(...)` for a row that is wrong."""
+        raise NotImplementedError
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
+        raise NotImplementedError
+
+    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+        """Those whose mean is the task's score, where neither `metrics` nor the format names any."""
+        return self.rates[:1]
+
+    def model_class_for(self, folder: str) -> type[TaskModel]:
+        return self.model_class
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        """Each wrong key, with what is wrong with it."""
+        for metric in self.metrics:
+            if metric not in self.rates:
+                yield "metrics", f"{self.kind} has no rate '{metric}'; {did_you_mean(metric, self.rates)}"
+
+    def container_of(self, file: File, is_table: bool) -> str:
+        """How to read a text file that is not JSON and has no `format`. `is_table` is what its name suggests."""
+        return "table"
+
+    def own_columns(self, layout: Format) -> dict[str, Any]:
+        """The fields of the file's format that this task's settings replace."""
+        given = {"text": self.text, "labels": [self.label] if self.label else [], "columns": self.columns}
+        return {name: tuple(columns) for name, columns in given.items() if columns}
+
+    def check_train(self, examples: Sequence[Example]) -> None:
+        """Checks a training split with named labels as a whole."""
+
+    def check_dataset(self, data: Dataset, key: str) -> None:
+        """Checks the settings against the data. `key` is the task's in the config."""
+
+    def may_respell(self, label: str) -> bool:
+        """Whether labels that differ from this one only in case or a full stop are the same label."""
+        return True
+
+    def positive_label(self, labels: Sequence[str]) -> str | None:
+        return None
+
+    @property
+    def has_named_labels(self) -> bool:
+        """Whether an example's label is a name, or a list of names, out of a fixed set."""
+        return False
+
+    @property
+    def stated_labels(self) -> list[str]:
+        """That set, where the settings give it."""
+        return []
+
+    @property
+    def trains(self) -> bool:
+        return False
+
+    @property
+    def is_random(self) -> bool:
+        return self.trains
 
     @property
     def tests(self) -> dict[str, Split]:
@@ -122,180 +207,12 @@ class TaskFiles(Section):
     def splits(self) -> dict[str, Split]:
         """Every file that the task reads, by its dotted key."""
         tests = {f"test.{name}".rstrip("."): split for name, split in self.tests.items()}
-        given = {"train": self.train, "dev": self.dev, **tests, "label_names": self.label_names}
+        given = {key: getattr(self, key, None) for key in ("train", "dev")} | tests | {"label_names": self.label_names}
         return {key: split for key, split in given.items() if isinstance(split, Split)}
-
-    def places(self, prefix: str = "") -> dict[str, str]:
-        return {
-            place: url for key, split in self.splits.items() for place, url in split.places(f"{prefix}.{key}").items()
-        }
-
-
-Kind = Literal[
-    "classification", "regression", "multiple_choice", "question_answering", "tagging", "relation",
-    "perplexity", "last_word", "prompt",
-]  # fmt: skip
-Seeds = Annotated[int, Field(ge=1, le=100)]
-
-_OF_LABELS = ("accuracy", "f1", "macro_f1", "matthews")
-METRICS = {
-    "classification": _OF_LABELS,
-    "regression": ("pearson", "spearman"),
-    "multiple_choice": ("accuracy",),
-    "question_answering": ("exact_match", "f1"),
-    "tagging": ("accuracy", "f1", "precision", "recall"),
-    "relation": _OF_LABELS,
-    "perplexity": ("accuracy",),
-    "last_word": ("accuracy",),
-    "prompt": (*_OF_LABELS, "exact_match", "rouge1", "rouge2", "rougeL", "bleu"),
-}
-"""The rates of each kind, which are all that can enter an average. A task reports those that suit its labels."""
-LIKELIHOODS = ("perplexity", "word_perplexity", "bits_per_byte")
-LIKELIHOOD_KINDS = ("perplexity", "last_word")
-"""These read text with no labels, and report the `LIKELIHOODS` besides their rates."""
-TRAINED_KINDS = ("classification", "regression", "multiple_choice", "question_answering", "tagging", "relation")
-ONLY_FROZEN = {
-    "reformer": "a Reformer trains only on sequences of its one full length",
-    "elmo": "ELMo is used through a mix of its layers",
-}
-"""By architecture, why it cannot be fine-tuned."""
-
-
-class Distillation(Section):
-    teacher: Pretrained
-    """The model to learn the task from, as TinyBERT does. It is named as `model.pretrained` is."""
-    teacher_epochs: Annotated[int, Field(ge=0)] = 3
-    """The teacher is first fine-tuned on the task for so many epochs. 0 is for one that has been already."""
-    layer_epochs: Annotated[int, Field(ge=0)] = 10
-    """Epochs of learning the teacher's embeddings, states and attention, before `epochs` of its predictions."""
-    layer_learning_rate: Annotated[float, Field(gt=0)] = 5e-5
-    """The constant rate of those epochs."""
-    augment: Annotated[int, Field(ge=0, le=100)] = 0
-    """Copies of each example in which a masked model replaces 40% of the words. TinyBERT made 10 to 30."""
-    augment_with: Annotated[Pretrained | None, How] = None
-    """That masked model. By default, the teacher before its fine-tuning."""
-
-
-class FineTuning(Section):
-    epochs: Count = 3
-    """Passes over `train`. The one that scores best on the development split is kept."""
-    batch_size: Count = 32
-    """Examples in a step."""
-    learning_rate: Annotated[float | None, Field(gt=0)] = None
-    """The peak rate. By default 3e-5 at width 768 (a decoder 6.25e-5), more if narrower, and 1e-3 if `frozen`."""
-    warmup_share: Share = 0.1
-    """The share of the steps that warm up. The rate then falls linearly."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0.01
-    """AdamW's decay, for matrices only."""
-    layer_decay: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Each layer learns at this share of the rate of the one above it. ELECTRA used 0.8."""
-    language_model_weight: Annotated[float, Field(ge=0)] = 0.5
-    """For a decoder, the weight of the language-model loss beside the task's, as in GPT-1."""
-    frozen: bool = False
-    """Keeps the model as it is, and trains a mix of its layers and a BiLSTM on top, as ELMo did."""
-    group_by_length: bool = True
-    """Runs each random batch in passes of like length, which saves padding and gives the same gradient."""
-    export: bool = True
-    """Keeps the fine-tuned model in the store."""
-    precision: Annotated[Literal["auto", "fp32", "bf16"], How] = "auto"
-    """Of training. `auto` is bf16 where the hardware has instructions for it. Scoring is always in fp32."""
-
-
-class Prompting(Section):
-    template: str | None = None
-    """`prompt`: the text before the answer, with `{column}` for a row's values. By default, the format's."""
-    choices: Annotated[dict[str, str], BeforeValidator(spelt)] = {}
-    """`prompt`: the words that stand for each label. With neither this nor `options`, the answer is generated."""
-    shots: Annotated[int, Field(ge=0)] = 0
-    """`prompt`: solved examples to put first, drawn from `train` afresh for each test example."""
-    separator: str = "\n\n"
-    """`prompt`: what follows each solved example."""
-    normalize: Literal["none", "tokens", "unconditional"] = "tokens"
-    """`prompt`: an option's likelihood is taken whole, per token, or over that after `Answer:` alone."""
-    max_new_tokens: Count = 100
-    """`prompt`: the most tokens to generate."""
-    stop: Names = ["\n"]
-    """`prompt`: generated text ends before the first of these."""
-    top_k: Count = 1
-    """`prompt`: samples among this many tokens. GPT-2 used 2 for summaries."""
-    sentences: Count | None = None
-    """`prompt`: keeps this many generated sentences. GPT-2 kept 3 of a summary and 1 of a translation."""
-
-
-class TaskConfig(Prompting, FineTuning, TaskFiles):
-    kind: Kind
-    """What the model is asked to do."""
-    metrics: Names = []
-    """The mean of these chooses the epoch and enters the average. By default, the data set's usual ones."""
-    seeds: Annotated[Seeds | None, How] = None
-    """By default, `evaluate.seeds`."""
-    max_length: Annotated[int | None, Field(ge=16)] = None
-    """Tokens in an input. By default 128; 384 for answers, 512 for tags, and the model's most where nothing trains."""
-    stride: Annotated[int, Field(ge=0)] = 128
-    """`question_answering`, `perplexity`: the tokens that a window shares with the one before, up to half of it."""
-    max_answer_length: Count = 30
-    """`question_answering`: the most tokens in an answer."""
-    symmetric: bool | None = None
-    """Learns a pair in both orders, as a decoder does by default for similarity. With no `train`, adds their scores."""
-    positive: str | None = None
-    """The label that `f1` is about. By default, `1` or `true` of two labels. Otherwise `f1` is the mean over labels."""
-    negative: str | None = None
-    """A label that means "none of these". `f1` is then pooled over all the others, as for TACRED."""
-    prefix: str = ""
-    """For an encoder-decoder, the words before each input, such as `sst2`."""
-    distillation: Distillation | None = None
-    """`classification`, `regression`: learns from a teacher. The baseline is fine-tuned without it."""
-    micro_batch_size: Annotated[Count, How] = 32
-    """The most examples in one pass, in training and in scoring. Lower it when memory runs out."""
-
-    @property
-    def trains(self) -> bool:
-        return self.train is not None and self.kind in TRAINED_KINDS
-
-    @property
-    def is_random(self) -> bool:
-        return self.trains or self.shots > 0 or self.top_k > 1
-
-    def places(self, prefix: str = "") -> dict[str, str]:
-        return super().places(prefix) | (
-            self.distillation.places(f"{prefix}.distillation") if self.distillation else {}
-        )
-
-    def conflicts(self) -> Iterator[tuple[str, str]]:
-        for key, kinds in _ONLY_FOR.items():
-            if self.kind not in kinds and getattr(self, key) != TaskConfig.model_fields[key].default:
-                yield key, f"is not for a {self.kind} task, only for {', '.join(kinds)}"
-        for metric in self.metrics:
-            if metric not in METRICS[self.kind]:
-                yield "metrics", f"{self.kind} has no rate '{metric}'; {did_you_mean(metric, METRICS[self.kind])}"
-        if self.shots and not self.train:
-            yield "shots", "needs `train`, to draw them from"
-        if self.choices and self.options:
-            yield "choices", "cannot be set together with `options`"
-        if self.positive and self.negative:
-            yield "negative", "cannot be set together with `positive`"
-        if self.distillation and (self.frozen or not self.train):
-            yield "distillation", "needs `train`, and a model that is not `frozen`"
-        if self.frozen and not self.train:
-            yield "frozen", "needs `train`, for the network on top to learn from"
-
-
-_ONLY_FOR: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys([*FineTuning.model_fields, "dev", "dev_share"], TRAINED_KINDS),
-    **dict.fromkeys(Prompting.model_fields, ("prompt",)),
-    **dict.fromkeys(["train", "train_limit"], (*TRAINED_KINDS, "prompt")),
-    **dict.fromkeys(["positive", "negative"], ("classification", "relation", "prompt")),
-    "options": ("multiple_choice", "prompt"),
-    "mentions": ("relation",),
-    "stride": ("question_answering", "perplexity"),
-    "max_answer_length": ("question_answering",),
-    **dict.fromkeys(["symmetric", "distillation"], ("classification", "regression")),
-    "prefix": ("classification", "regression", "multiple_choice", "question_answering"),
-}
 
 
 class EvaluateConfig(Section):
-    tasks: dict[Annotated[str, AfterValidator(check_name)], TaskConfig] = {}
+    tasks: dict[Annotated[str, AfterValidator(check_name)], Annotated[SerializeAsAny[Task], by_kind(Task)]] = {}
     """The tasks, by names of your choice."""
     baseline: Annotated[Pretrained | None, How] = None
     """Another model that gets the same tasks, to compare with. It is named as `model.pretrained` is."""

@@ -14,16 +14,15 @@ from torch import Tensor, nn
 
 from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError
-from orchestrator.evaluation.data.dataset import Dataset
-from orchestrator.evaluation.data.examples import Example
-from orchestrator.evaluation.data.labels import match_with_model
+from orchestrator.evaluation.dataset import Dataset
 from orchestrator.evaluation.encoding import by_length
-from orchestrator.evaluation.fine_tuning import Course, Report, fine_tune, run_loop
-from orchestrator.evaluation.kinds.sequences import Whole
-from orchestrator.evaluation.kinds.supervised import Lesson, Supervised, probabilities
+from orchestrator.evaluation.examples import Example, match_with_model
+from orchestrator.evaluation.fine_tuning import Report, TaskLoader, fine_tune, run_loop
 from orchestrator.evaluation.language_model import LanguageModel, Query, load_language_model
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.models import outputs_of
+from orchestrator.evaluation.tasks.base import Features, SupervisedModel, probabilities
+from orchestrator.evaluation.tasks.classification import PairTask, SequenceModel
 from orchestrator.objectives.base import Batch
 from orchestrator.objectives.distillation import check_pairing, layer_losses, look_inside
 
@@ -95,8 +94,8 @@ def augmented(examples: Sequence[Example], language: LanguageModel, count: int, 
     return result
 
 
-class _LayerLearner(nn.Module):
-    def __init__(self, student: Supervised, teacher: Supervised) -> None:
+class _LayerLoss(nn.Module):
+    def __init__(self, student: SupervisedModel, teacher: SupervisedModel) -> None:
         super().__init__()
         self.network, self._teacher = (
             student.network,
@@ -112,14 +111,14 @@ class _LayerLearner(nn.Module):
         return layer_losses(student, teacher, self.projection, heads, batch["attention_mask"].bool())
 
 
-class _LayerCourse(Course):
+class _LayerLoader(TaskLoader):
     def label_counts(self, batch: Batch) -> dict[str, float]:
         lengths = batch["attention_mask"].sum(1)
         return dict.fromkeys(("embeddings", "states"), float(lengths.sum())) | {"attention": float(lengths @ lengths)}
 
 
 def distil(
-    student: Supervised,
+    student: SupervisedModel,
     folders: Mapping[str, str],
     data: Dataset,
     seed: int,
@@ -127,9 +126,10 @@ def distil(
     report: Report,
 ) -> dict[str, Any]:
     """`folders` has the fine-tuned `teacher`, and the `augmenter` if there is one."""
-    task, settings = student.task, student.task.distillation
-    assert settings
-    if not isinstance(student, Whole):
+    task = student.task
+    assert isinstance(task, PairTask) and task.distillation
+    settings = task.distillation
+    if not isinstance(student, SequenceModel):
         raise InputError("an encoder-decoder cannot be the student of `distillation`")
     try:
         teacher = type(student).restore(folders["teacher"], task, replace(student.setup), student.device)
@@ -148,23 +148,23 @@ def distil(
             folders["augmenter"], student.setup.max_length, task.micro_batch_size, student.device
         )
         examples = augmented(examples, language, settings.augment, seed)
-    lessons: Sequence[Lesson] = student.lessons(examples)
+    items: Sequence[Features] = student.features(examples)
     if names:  # A regression keeps its own labels, as in the authors' code.
         scores = np.stack([sum(own) for own in teacher.score_groups(teacher.rows(examples))])
         absent = np.full(len(scores), -np.inf)
         ordered = np.stack([scores[:, outputs.index(names[one])] if one in names else absent for one in data.labels], 1)
-        lessons = [lesson._replace(target=probabilities(own)) for lesson, own in zip(lessons, ordered, strict=True)]
+        items = [item._replace(target=probabilities(own)) for item, own in zip(items, ordered, strict=True)]
 
     first, layers = settings.layer_epochs / (settings.layer_epochs + task.epochs), []
     if settings.layer_epochs:
         constant = {"learning_rate": settings.layer_learning_rate, "warmup_share": 0, "final_rate_share": 1}
-        course, learner = _LayerCourse(student, lessons, seed, False), _LayerLearner(student, teacher)
+        loader, criterion = _LayerLoader(student, items, seed, False), _LayerLoss(student, teacher)
         tell: Report = lambda share, detail: report(first * share, f"layers, {detail}")  # noqa: E731
         try:
-            layers = run_loop(student, learner, course, settings.layer_epochs, constant, [], score_of, tell)["epochs"]
+            layers = run_loop(student, criterion, loader, settings.layer_epochs, constant, [], score_of, tell)["epochs"]
         except InputError as error:
             raise InputError(f"in learning the teacher's layers: {error}") from None
     record = fine_tune(
-        student, data, seed, score_of, lambda share, text: report(first + (1 - first) * share, text), lessons
+        student, data, seed, score_of, lambda share, text: report(first + (1 - first) * share, text), items
     )
     return record | {"layer_epochs": layers, "augmented_examples": len(examples)}

@@ -11,16 +11,19 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import regex
 from tokenizers import Regex, Tokenizer, decoders, pre_tokenizers
 
-from orchestrator.corpus.words import IDEOGRAPHS, UNSPACED_LETTERS
-from orchestrator.evaluation.models import around
-from orchestrator.objectives.base import Batch
 from orchestrator.tokenization.text import JOINERS, SPACE
+
+if TYPE_CHECKING:
+    from orchestrator.objectives.base import Batch
+
+SETUP = "orchestrator_task"
+"""The key of a fine-tuned model's config.json that holds what it needs of its task."""
 
 
 @dataclass
@@ -121,17 +124,22 @@ def windows(length: int, room: int, overlap: int) -> Iterator[range]:
         yield range(start, min(start + room, length))
 
 
-# Both `regex` and the tokenizers library read this. A Chinese character or a kana is a word, as is any other sign.
-_LETTERS = rf"(?:(?![{IDEOGRAPHS}])[\p{{L}}\p{{M}}\p{{N}}_{JOINERS}])+"
-_WORD = rf"{_LETTERS}(?:[-'’]{_LETTERS})*|[^\s{SPACE}][\p{{M}}{JOINERS}]*"
+def _word_pattern() -> str:
+    """Both `regex` and the tokenizers library read it. A Chinese character or a kana is a word, as is any sign."""
+    from orchestrator.corpus.words import IDEOGRAPHS  # It imports numba.
+
+    letters = rf"(?:(?![{IDEOGRAPHS}])[\p{{L}}\p{{M}}\p{{N}}_{JOINERS}])+"
+    return rf"{letters}(?:[-'’]{letters})*|[^\s{SPACE}][\p{{M}}{JOINERS}]*"
 
 
 def split_words(text: str) -> list[str]:
-    return regex.findall(_WORD, text)
+    return regex.findall(_word_pattern(), text)
 
 
 def splitting_words(tokenizer: Any) -> Any:
     """A tokenizer that first finds the words, and puts one space before each, in the scripts that have spaces."""
+    from orchestrator.corpus.words import IDEOGRAPHS, UNSPACED_LETTERS
+
     if not tokenizer.is_fast:  # These split words by themselves.
         return tokenizer
     description = json.loads(tokenizer.backend_tokenizer.to_str())
@@ -139,7 +147,7 @@ def splitting_words(tokenizer: Any) -> Any:
     backend = Tokenizer.from_str(json.dumps(description))
     space = " " if backend.normalizer is None else backend.normalizer.normalize_str("a b")[-2]
     steps = [
-        pre_tokenizers.Split(Regex(_WORD), "removed", invert=True),
+        pre_tokenizers.Split(Regex(_word_pattern()), "removed", invert=True),
         pre_tokenizers.Metaspace(space, prepend_scheme="always", split=False),
         pre_tokenizers.Split(Regex(f"{space}(?=[{IDEOGRAPHS}{UNSPACED_LETTERS}])"), "removed"),
     ]
@@ -147,7 +155,7 @@ def splitting_words(tokenizer: Any) -> Any:
     backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, *own])
     if backend.decoder is not None:
         backend.decoder = decoders.Sequence([backend.decoder, decoders.Fuse(), decoders.Replace(Regex(r"\A "), "")])
-    return around(backend, tokenizer, tokenizer.model_input_names)
+    return with_backend(backend, tokenizer, tokenizer.model_input_names)
 
 
 def _keep_offsets(processor: dict[str, Any]) -> None:
@@ -156,3 +164,15 @@ def _keep_offsets(processor: dict[str, Any]) -> None:
         processor["trim_offsets"] = False
     for inner in processor.get("processors", ()):
         _keep_offsets(inner)
+
+
+def with_backend(backend: Any, tokenizer: Any, input_names: list[str]) -> Any:
+    """`tokenizer` with a changed backend. The generic class keeps it, where a model's own class would build it anew."""
+    import transformers
+
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        model_max_length=tokenizer.model_max_length,
+        model_input_names=input_names,
+        **tokenizer.special_tokens_map,
+    )

@@ -16,18 +16,16 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from orchestrator.config.evaluate import TaskConfig
 from orchestrator.config.training import CheckpointConfig, TrainConfig
 from orchestrator.data.sampling import permutation
 from orchestrator.errors import InputError
 from orchestrator.evaluation import models
-from orchestrator.evaluation.data.dataset import Dataset
-from orchestrator.evaluation.data.examples import Example
+from orchestrator.evaluation.dataset import Dataset
 from orchestrator.evaluation.encoding import batch_of, padded
-from orchestrator.evaluation.kinds.supervised import IGNORED, Lesson, Supervised
-from orchestrator.evaluation.language_model import LossWatch
+from orchestrator.evaluation.examples import Example
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.models import style_of
+from orchestrator.evaluation.tasks.base import IGNORED, Features, SupervisedModel, SupervisedTask
 from orchestrator.models.forward import speed_up_dropout, summed_cross_entropy
 from orchestrator.objectives.base import Batch
 from orchestrator.training import devices
@@ -69,7 +67,7 @@ _HIGHEST = 1e-3
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(\d+)\.")
 
 
-def peak_rate(task: TaskConfig, config: Any) -> float:
+def peak_rate(task: SupervisedTask, config: Any) -> float:
     """BERT's or GPT-1's rate at their width. Narrower models need more: ELECTRA takes 3e-4 at 256 and 1e-4 at 768."""
     at_base_width = 6.25e-5 if style_of(config) == "causal" else 3e-5
     usual = _HIGHEST if task.frozen else min(at_base_width * (768 / config.hidden_size) ** 1.5, _HIGHEST)
@@ -89,19 +87,52 @@ def layer_shares(model: Any, decay: float) -> Callable[[Tensor], float]:
     return lambda weight: decay ** (top - depths.get(id(weight), top))
 
 
-# What one more pass costs, in tokens of padding. A GPU is idle on a small one.
-_PASS_COST_ON_CPU, _PASS_COST_ON_GPU = 128, 4096
+# What one more micro-batch costs, in tokens of padding. A GPU is idle on a small one.
+_SPLIT_COST_ON_CPU, _SPLIT_COST_ON_GPU = 128, 4096
 
 
-class Learner(nn.Module):
+_MOST_GROWTH = 3
+_RECOVERED_BELOW = 0.1
+
+
+class LossWatch:
+    """Sums the task's loss beside that of all-zero scores, which is a blind guess on the very same batches."""
+
+    def __init__(self, items: int, batch_size: int) -> None:
+        self._items, self._first_batch, self._seen = items, min(batch_size, items), 0
+        self._sums: dict[int, Tensor] = {}
+        """By epoch. Epoch 0 is the first batch, before any step."""
+
+    def add(self, loss: Tensor, blind_loss: Tensor, items: int) -> None:
+        both = torch.stack([loss.detach(), blind_loss]).double()
+        both = torch.where(both.isfinite().all(), both, 0)  # The loop skips such a step, and counts it.
+        for epoch in [self._seen // self._items + 1, *[0] * (self._seen < self._first_batch)]:
+            self._sums[epoch] = self._sums.get(epoch, 0) + both
+        self._seen += items
+
+    def check(self, kept_epoch: int) -> None:
+        """After a blow-up the loss often falls back to a blind guess's, with all that the model knew gone."""
+        first, *ratios = (float(self._sums[at][0] / (self._sums[at][1] + 1e-30)) for at in range(kept_epoch + 1))
+        if (worst := max(ratios)) > _MOST_GROWTH * max(first, 1) and ratios[-1] >= _RECOVERED_BELOW:
+            raise InputError(
+                f"the fine-tuning diverged: in epoch {ratios.index(worst) + 1} its loss was {worst:.3g} times that of "
+                "a blind guess. Lower the task's `learning_rate`"
+            )
+
+
+class TaskLoss(nn.Module):
     """Adds GPT-1's auxiliary loss for a decoder: predicting each next token of the task's own text."""
 
-    def __init__(self, kind: Supervised, watch: LossWatch | None = None) -> None:
+    def __init__(self, task_model: SupervisedModel, watch: LossWatch | None = None) -> None:
         super().__init__()
         self._watch = watch
-        self.network, self._task_loss, self._weight = kind.network, kind.loss, kind.task.language_model_weight
-        is_wanted = models.style_of(kind.config) == "causal" and self._weight and not kind.task.frozen
-        self.output_matrix = _output_matrix(kind) if is_wanted else None
+        self.network, self._task_loss, self._weight = (
+            task_model.network,
+            task_model.loss,
+            task_model.task.language_model_weight,
+        )
+        is_wanted = models.style_of(task_model.config) == "causal" and self._weight and not task_model.task.frozen
+        self.output_matrix = _output_matrix(task_model) if is_wanted else None
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         outputs: list[Any] = []
@@ -117,39 +148,41 @@ class Learner(nn.Module):
         return losses
 
 
-def _output_matrix(kind: Supervised) -> nn.Parameter:
-    if kind.config.tie_word_embeddings:
-        return kind.network.model.get_input_embeddings().weight
-    whole = models.load_model(transformers.AutoModelForCausalLM, kind.folder, models.load_config(kind.folder))
-    return whole.get_output_embeddings().to(kind.device).weight
+def _output_matrix(task_model: SupervisedModel) -> nn.Parameter:
+    if task_model.config.tie_word_embeddings:
+        return task_model.network.model.get_input_embeddings().weight
+    whole = models.load_model(
+        transformers.AutoModelForCausalLM, task_model.folder, models.load_config(task_model.folder)
+    )
+    return whole.get_output_embeddings().to(task_model.device).weight
 
 
-class Course:
-    """The loop's feed and objective. A step's batch is a function of the seed and the step."""
+class TaskLoader:
+    """The loop's data loader and objective. A step's batch is a function of the seed and the step."""
 
-    def __init__(self, kind: Supervised, lessons: Sequence[Lesson], seed: int, with_language: bool) -> None:
-        self._task, self._lessons, self.seed, self._pad = kind.task, lessons, seed, kind.config.pad_token_id
-        self._lengths = np.array([max(len(row.ids) for row in lesson.rows) for lesson in lessons])
-        self._rows = np.array([len(lesson.rows) for lesson in lessons])
-        self._pass_cost = _PASS_COST_ON_CPU if kind.device.type == "cpu" else _PASS_COST_ON_GPU
-        self._added = [at for at, token in kind.tokenizer.added_tokens_decoder.items() if token.special]
+    def __init__(self, task_model: SupervisedModel, items: Sequence[Features], seed: int, with_language: bool) -> None:
+        self._task, self._items, self.seed, self._pad = task_model.task, items, seed, task_model.config.pad_token_id
+        self._lengths = np.array([max(len(row.ids) for row in item.rows) for item in items])
+        self._rows = np.array([len(item.rows) for item in items])
+        self._split_cost = _SPLIT_COST_ON_CPU if task_model.device.type == "cpu" else _SPLIT_COST_ON_GPU
+        self._added = [at for at, token in task_model.tokenizer.added_tokens_decoder.items() if token.special]
         self.with_language, self._epoch = with_language, lru_cache(1)(self._plan_epoch)
-        self.tokens = {piece for lesson in lessons for row in lesson.rows for piece in row.ids}
-        self.steps_per_epoch = -(-len(lessons) // kind.task.batch_size)
+        self.tokens = {piece for item in items for row in item.rows for piece in row.ids}
+        self.steps_per_epoch = -(-len(items) // task_model.task.batch_size)
         # Means, not a batch's own counts: or else a word would weigh more in a batch of short sentences.
-        self._per_lesson = {"task": fmean(lesson.weight for lesson in lessons)}
+        self._per_item = {"task": fmean(item.weight for item in items)}
         if with_language:
-            framing = kind.framer.max_length - kind.framer.room()
-            texts = (sum(len(row.ids) - framing - len(row.starts) + 1 for row in one.rows) for one in lessons)
-            self._per_lesson["language"] = fmean(texts)
+            framing = task_model.framer.max_length - task_model.framer.room()
+            texts = (sum(len(row.ids) - framing - len(row.starts) + 1 for row in one.rows) for one in items)
+            self._per_item["language"] = fmean(texts)
 
     def label_counts(self, batch: Batch) -> dict[str, float]:
-        return {term: mean * len(batch["rows"]) for term, mean in self._per_lesson.items()}
+        return {term: mean * len(batch["rows"]) for term, mean in self._per_item.items()}
 
     def micro_batches(self, tokens_before: int, batch_size: int, length: int) -> list[Batch]:
         epoch, step = divmod(tokens_before // (batch_size * length), self.steps_per_epoch)
         chosen, most = self._epoch(epoch)[step], self._task.micro_batch_size
-        # The batch is random, since like lengths have like labels. How it is cut into passes changes no gradient.
+        # The batch is random, since length correlates with label. How it is cut into micro-batches changes no gradient.
         groups = (
             self._by_length(chosen[self._lengths[chosen].argsort(kind="stable")])
             if self._task.group_by_length
@@ -158,22 +191,22 @@ class Course:
         return [self._batch(part) for group in groups for part in np.array_split(group, -(-len(group) // most))]
 
     def _plan_epoch(self, epoch: int) -> list[np.ndarray]:
-        order, size = permutation(len(self._lessons), self.seed, epoch), self._task.batch_size
+        order, size = permutation(len(self._items), self.seed, epoch), self._task.batch_size
         return [order[start : start + size] for start in range(0, len(order), size)]
 
     def _by_length(self, ascending: np.ndarray) -> list[np.ndarray]:
-        """Cuts where that saves the most padding, for as long as it saves more than a pass costs."""
+        """Cuts where that saves the most padding, for as long as it saves more than a micro-batch costs."""
         lengths = self._lengths[ascending]
         saved = self._rows[ascending].cumsum() * (lengths[-1] - lengths)
-        if saved.max() <= self._pass_cost:
+        if saved.max() <= self._split_cost:
             return [ascending]
         return [group for part in np.split(ascending, [saved.argmax() + 1]) for group in self._by_length(part)]
 
     def _batch(self, indices: np.ndarray) -> Batch:
-        lessons = [self._lessons[index] for index in indices]
-        batch = batch_of([row for lesson in lessons for row in lesson.rows], self._pad)
-        batch["targets"] = padded([lesson.target for lesson in lessons], IGNORED, np.float32)
-        batch["rows"] = np.array([len(lesson.rows) for lesson in lessons])
+        items = [self._items[index] for index in indices]
+        batch = batch_of([row for item in items for row in item.rows], self._pad)
+        batch["targets"] = padded([item.target for item in items], IGNORED, np.float32)
+        batch["rows"] = np.array([len(item.rows) for item in items])
         if self.with_language:
             batch["has_next"] = (batch["attention_mask"][:, 1:] == 1) & ~np.isin(batch["input_ids"][:, 1:], self._added)
         return batch
@@ -184,28 +217,31 @@ Report = Callable[[float, str], None]
 
 
 def fine_tune(
-    kind: Supervised,
+    task_model: SupervisedModel,
     data: Dataset,
     seed: int,
     score_of: Callable[[Metrics], float],
     report: Report,
-    lessons: Sequence[Lesson] = (),
+    items: Sequence[Features] = (),
 ) -> dict[str, Any]:
-    """Leaves `kind` with the weights and the threshold of the best epoch, and returns the training's record."""
-    lessons = lessons or kind.lessons(data.train)
-    watch = LossWatch(len(lessons), kind.task.batch_size)
-    learner = Learner(kind, watch)
-    course = Course(kind, lessons, seed, with_language=learner.output_matrix is not None)
-    rates = {"learning_rate": peak_rate(kind.task, kind.config), "warmup_share": kind.task.warmup_share}
-    record = run_loop(kind, learner, course, kind.task.epochs, rates, data.dev, score_of, report)
+    """Leaves `task_model` with the weights and the threshold of the best epoch, and returns the training's record."""
+    items = items or task_model.features(data.train)
+    watch = LossWatch(len(items), task_model.task.batch_size)
+    criterion = TaskLoss(task_model, watch)
+    loader = TaskLoader(task_model, items, seed, with_language=criterion.output_matrix is not None)
+    rates = {
+        "learning_rate": peak_rate(task_model.task, task_model.config),
+        "warmup_share": task_model.task.warmup_share,
+    }
+    record = run_loop(task_model, criterion, loader, task_model.task.epochs, rates, data.dev, score_of, report)
     watch.check(record["best_epoch"])
     return record
 
 
 def run_loop(
-    kind: Supervised,
-    learner: nn.Module,
-    course: Course,
+    task_model: SupervisedModel,
+    criterion: nn.Module,
+    loader: TaskLoader,
     epoch_count: int,
     rates: Mapping[str, Any],
     dev: Sequence[Example],
@@ -213,32 +249,32 @@ def run_loop(
     report: Report,
 ) -> dict[str, Any]:
     """`rates` has the keys of `train` that set the schedule."""
-    task, device, model = kind.task, kind.device, kind.network.model
+    task, device, model = task_model.task, task_model.device, task_model.network.model
     train = TrainConfig(
         batch_size=task.batch_size,
         weight_decay=task.weight_decay,
         betas=(0.9, 0.999),
         epsilon=1e-8,
-        validate_every=course.steps_per_epoch,
+        validate_every=loader.steps_per_epoch,
         # A training of fewer steps must not end, and be scored, without having taken one.
-        max_non_finite_steps=min(TrainConfig().max_non_finite_steps, epoch_count * course.steps_per_epoch),
+        max_non_finite_steps=min(TrainConfig().max_non_finite_steps, epoch_count * loader.steps_per_epoch),
         **rates,
     )
     precision = task.precision if task.precision != "auto" else "bf16" if devices.has_fast_bf16(device) else "fp32"
-    if device.type == "cpu" and not kind.config.is_encoder_decoder:
+    if device.type == "cpu" and not task_model.config.is_encoder_decoder:
         speed_up_dropout(model)
-    schedule = Schedule(train, epoch_count * course.steps_per_epoch)
-    epochs, layout = _Epochs(kind, dev, score_of, schedule.steps, report), Layout(device, 0, precision)
+    schedule = Schedule(train, epoch_count * loader.steps_per_epoch)
+    epochs, layout = _Epochs(task_model, dev, score_of, schedule.steps, report), Layout(device, 0, precision)
     # The language-model loss reaches every row of a table that is also the output layer.
-    with nullcontext() if course.with_language else learning_only(model, course.tokens):
+    with nullcontext() if loader.with_language else learning_only(model, loader.tokens):
         TrainingLoop(
             train=train,
             checkpoint=CheckpointConfig(),
-            seed=course.seed,
+            seed=loader.seed,
             schedule=schedule,
-            objective=course,
-            loader=course,
-            engine=SingleDeviceEngine(learner.train(), train, layout, layer_shares(model, task.layer_decay)),
+            objective=loader,
+            loader=loader,
+            engine=SingleDeviceEngine(criterion.train(), train, layout, layer_shares(model, task.layer_decay)),
             group=SingleProcessGroup(),
             saver=NoCheckpoints(),
             metrics_logger=epochs,
@@ -252,37 +288,48 @@ def run_loop(
 
 
 class _Epochs:
-    """The loop's journal and its validation."""
+    """The loop's metrics logger and its validation."""
 
     request = Request.NONE
 
     def __init__(
-        self, kind: Supervised, dev: Sequence[Example], score_of: Callable[[Metrics], float], steps: int, report: Report
+        self,
+        task_model: SupervisedModel,
+        dev: Sequence[Example],
+        score_of: Callable[[Metrics], float],
+        steps: int,
+        report: Report,
     ) -> None:
-        self._kind, self._dev, self._score_of, self._steps, self._report = kind, dev, score_of, steps, report
+        self._task_model, self._dev, self._score_of, self._steps, self._report = (
+            task_model,
+            dev,
+            score_of,
+            steps,
+            report,
+        )
         self.lines: list[dict[str, Any]] = []
         self._losses: list[float] = []
-        self._best_score, self._best_epoch = -math.inf, kind.task.epochs
+        self._best_score, self._best_epoch = -math.inf, task_model.task.epochs
         self._best_weights: dict[str, Any] = {}
-        self._best_setup = kind.setup
+        self._best_setup = task_model.setup
 
     def validate(self, sequence_length: int) -> Metrics:
         if not self._dev:
             return {}
-        kind, epoch = self._kind, len(self.lines) + 1
-        scores = kind.develop(self._dev)
-        kind.network.train()
+        task_model, epoch = self._task_model, len(self.lines) + 1
+        scores = task_model.validate(self._dev)
+        task_model.network.train()
         if (score := self._score_of(scores)) >= self._best_score:
-            self._best_score, self._best_epoch, self._best_setup = score, epoch, replace(kind.setup)
-            learning = kind.network.named_parameters() if epoch < kind.task.epochs else ()
+            self._best_score, self._best_epoch, self._best_setup = score, epoch, replace(task_model.setup)
+            learning = task_model.network.named_parameters() if epoch < task_model.task.epochs else ()
             self._best_weights = {
                 name: one.detach().to("cpu", copy=True) for name, one in learning if one.requires_grad
             }
         return scores
 
     def restore_best(self) -> int:
-        self._kind.network.load_state_dict(self._best_weights, strict=False)
-        self._kind.setup = self._best_setup
+        self._task_model.network.load_state_dict(self._best_weights, strict=False)
+        self._task_model.setup = self._best_setup
         return self._best_epoch
 
     def timed(self, batches: Iterable[Item]) -> Iterator[Item]:

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import torch
@@ -17,44 +16,14 @@ from transformers import GenerationConfig
 from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError
 from orchestrator.evaluation.encoding import Framer, by_length, padded, windows
-from orchestrator.evaluation.models import load_config, load_model, load_tokenizer, longest_input, style_of
-
-_MOST_GROWTH = 3
-_RECOVERED_BELOW = 0.1
-
-
-def require_finite(scores: Tensor) -> None:
-    """NaN would pass for the first label. A score of minus infinity only rules an answer out."""
-    if not (scores < torch.inf).all():
-        raise InputError(
-            "the model's scores are not finite, so its training has diverged. Lower that training's `learning_rate`"
-        )
-
-
-class LossWatch:
-    """Sums the task's loss beside that of all-zero scores, which is a blind guess on the very same batches."""
-
-    def __init__(self, lessons: int, batch_size: int) -> None:
-        self._lessons, self._first_batch, self._seen = lessons, min(batch_size, lessons), 0
-        self._sums: dict[int, Tensor] = {}
-        """By epoch. Epoch 0 is the first batch, before any step."""
-
-    def add(self, loss: Tensor, blind_loss: Tensor, lessons: int) -> None:
-        both = torch.stack([loss.detach(), blind_loss]).double()
-        both = torch.where(both.isfinite().all(), both, 0)  # The loop skips such a step, and counts it.
-        for epoch in [self._seen // self._lessons + 1, *[0] * (self._seen < self._first_batch)]:
-            self._sums[epoch] = self._sums.get(epoch, 0) + both
-        self._seen += lessons
-
-    def check(self, kept_epoch: int) -> None:
-        """After a blow-up the loss often falls back to a blind guess's, with all that the model knew gone."""
-        first, *ratios = (float(self._sums[at][0] / (self._sums[at][1] + 1e-30)) for at in range(kept_epoch + 1))
-        if (worst := max(ratios)) > _MOST_GROWTH * max(first, 1) and ratios[-1] >= _RECOVERED_BELOW:
-            raise InputError(
-                f"the fine-tuning diverged: in epoch {ratios.index(worst) + 1} its loss was {worst:.3g} times that of "
-                "a blind guess. Lower the task's `learning_rate`"
-            )
-
+from orchestrator.evaluation.models import (
+    load_config,
+    load_model,
+    load_tokenizer,
+    longest_input,
+    require_finite,
+    style_of,
+)
 
 _AUTO_CLASSES = {"causal": "AutoModelForCausalLM", "masked": "AutoModelForMaskedLM", "seq2seq": "AutoModelForSeq2SeqLM"}
 _QUERIES_AT_ONCE = 256
@@ -125,8 +94,8 @@ class LanguageModel:
                 yield Query(owner, row.ids, [position], [pieces[index]])
             done = window.stop
 
-    def weigh(self, queries: Iterable[Query], owners: int, on_progress: Any = lambda share: None) -> list[Likelihood]:
-        """The sums for each owner. Queries with one input, such as options of one token, share their pass."""
+    def score(self, queries: Iterable[Query], owners: int, on_progress: Any = lambda share: None) -> list[Likelihood]:
+        """The sums for each owner. Queries with one input, such as options of one token, share a forward pass."""
         sums, waiting = [Likelihood()] * owners, iter(queries)
         while chunk := list(itertools.islice(waiting, _QUERIES_AT_ONCE)):
             by_input: dict[Any, list[Query]] = {}
@@ -179,7 +148,7 @@ def load_language_model(folder: str, max_length: int | None, most_rows: int, dev
 
 
 @dataclass
-class Writer:
+class Generator:
     language: LanguageModel
     max_new_tokens: int
     stop: Sequence[str] = ()
@@ -193,7 +162,9 @@ class Writer:
         self.max_new_tokens = min(self.max_new_tokens, room // 2 if shares_it else room)
         self.room = room - self.max_new_tokens * shares_it
 
-    def write(self, prompts: list[list[int]], on_progress: Callable[[float], None] = lambda share: None) -> list[str]:
+    def generate(
+        self, prompts: list[list[int]], on_progress: Callable[[float], None] = lambda share: None
+    ) -> list[str]:
         """A prompt longer than `room` loses its start."""
         language, texts = self.language, dict[int, str]()
         kept = [prompt[-self.room :] for prompt in prompts]
@@ -201,7 +172,7 @@ class Writer:
         # GPT-1, which keeps no cache, would also take the padding for text.
         most_rows = language.most_rows if hasattr(language.model.config, "use_cache") else 1
         for batch in by_length([len(row) for row in rows], most_rows):
-            texts.update(zip(batch, self._write_batch([rows[index] for index in batch], batch), strict=True))
+            texts.update(zip(batch, self._generate_batch([rows[index] for index in batch], batch), strict=True))
             on_progress(len(texts) / len(rows))
         return [texts[index] for index in range(len(rows))]
 
@@ -217,10 +188,10 @@ class Writer:
             suppress_tokens=list(range(len(tokenizer), config.vocab_size)) or None,  # These spell nothing.
         )
 
-    def _write_batch(self, rows: list[list[int]], numbers: list[int]) -> list[str]:
+    def _generate_batch(self, rows: list[list[int]], numbers: list[int]) -> list[str]:
         model, device = self.language.model, self.language.device
         pad, is_causal = model.config.pad_token_id, self.language.style == "causal"
-        order = -1 if is_causal else 1  # A decoder writes on from the right, so its padding goes on the left.
+        order = -1 if is_causal else 1  # A decoder continues from the right, so its padding goes on the left.
         ids, mask = (
             torch.from_numpy(padded(lists, filler)[:, ::order].copy()).to(device)
             for lists, filler in (([row[::order] for row in rows], pad), ([[1] * len(row) for row in rows], 0))
@@ -239,10 +210,9 @@ class Writer:
             texts = self._decode(so_far[:, first:])
             return torch.tensor([any(mark in text.lstrip() for mark in self.stop) for text in texts], device=device)
 
-        with mock.patch.object(model, "generation_config", self.settings()):
-            written = model.generate(
-                ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[has_stopped]
-            )
+        # As an argument, these settings would still be completed from the model's own.
+        model.generation_config = self.settings()
+        written = model.generate(ids, attention_mask=mask, logits_processor=[choose], stopping_criteria=[has_stopped])
         return [self._until_stop(text) for text in self._decode(written[:, first:])]
 
     def _decode(self, ids: Tensor) -> list[str]:

@@ -7,16 +7,14 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from statistics import fmean
 from typing import Any
 
 import regex
 
 from orchestrator.config.corpus import UNKNOWN
-from orchestrator.corpus.words import IDEOGRAPHS, UNSPACED_LETTERS
 
-_UNSPACED = regex.compile(rf"(?V1)[[{IDEOGRAPHS}{UNSPACED_LETTERS}]&&[\p{{L}}\p{{Nl}}]]\p{{M}}*")
 _ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _OTHER_PUNCTUATION = regex.compile(r"(?V1)[\p{P}--\p{ASCII}]")
 _INVISIBLE = regex.compile(r"\p{Cf}")
@@ -25,9 +23,16 @@ _WORDS_TO_TELL_BY = 8
 _ENGLISH_SET_FROM = 0.9
 
 
+@cache
+def _unspaced_letter() -> regex.Pattern[str]:
+    from orchestrator.corpus.words import IDEOGRAPHS, UNSPACED_LETTERS  # It imports numba.
+
+    return regex.compile(rf"(?V1)[[{IDEOGRAPHS}{UNSPACED_LETTERS}]&&[\p{{L}}\p{{Nl}}]]\p{{M}}*")
+
+
 def spaced(text: str) -> str:
     """In a script without spaces, each letter with its marks counts as a word, as in MLQA's and CMRC's scripts."""
-    return _UNSPACED.sub(r" \g<0> ", text)
+    return _unspaced_letter().sub(r" \g<0> ", text)
 
 
 def answer_words(text: str, english: bool) -> list[str]:
@@ -75,6 +80,7 @@ def _is_english(text: str) -> bool:
 
 
 Metrics = dict[str, float]
+OF_LABELS = ("accuracy", "f1", "macro_f1", "matthews")
 
 _ENTITY_TAG = re.compile(r"O|[BIMESLU](-.+)?")
 

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import transformers
 from safetensors import safe_open
@@ -20,14 +21,14 @@ from transformers.models.auto import modeling_auto
 import orchestrator.models.own  # noqa: F401  (It registers the models that transformers lacks.)
 from orchestrator.config.evaluate import ONLY_FROZEN
 from orchestrator.errors import InputError
+from orchestrator.evaluation.encoding import SETUP, with_backend
 from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.steps.step import Result
 from orchestrator.store.filesystem import connect, is_local
 from orchestrator.store.folder import downloaded
 
 START, DELIMITER, EXTRACT = "<|start|>", "<|delimiter|>", "<|extract|>"
-SETUP = "orchestrator_task"
-"""The key of a fine-tuned model's config.json that holds what it needs of its task."""
+
 
 _LONGEST_UNSTATED = 1024
 _GENERIC = "PreTrainedTokenizerFast"
@@ -140,17 +141,15 @@ def with_gpt1_tokens(model: Any, tokenizer: Any) -> Any:
         pair=f"{START} $A {DELIMITER} $B {EXTRACT}",
         special_tokens=[(spelling, backend.token_to_id(spelling)) for spelling in (START, DELIMITER, EXTRACT)],
     )
-    return around(backend, tokenizer, ["input_ids", "attention_mask"])
+    return with_backend(backend, tokenizer, ["input_ids", "attention_mask"])
 
 
-def around(backend: Any, tokenizer: Any, input_names: list[str]) -> Any:
-    """`tokenizer` with a changed backend. The generic class keeps it, where a model's own class would build it anew."""
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        model_max_length=tokenizer.model_max_length,
-        model_input_names=input_names,
-        **tokenizer.special_tokens_map,
-    )
+def require_finite(scores: Tensor) -> None:
+    """NaN would pass for the first label. A score of minus infinity only rules an answer out."""
+    if not (scores < torch.inf).all():
+        raise InputError(
+            "the model's scores are not finite, so its training has diverged. Lower that training's `learning_rate`"
+        )
 
 
 _UNITS = 128
@@ -229,10 +228,25 @@ class Network(nn.Module):
             return torch.stack([output.start_logits, output.end_logits], -1)
         return output.logits
 
+    @torch.inference_mode()
+    def score(self, batch: Mapping[str, np.ndarray], device: torch.device) -> np.ndarray:
+        found = self.eval()({name: torch.from_numpy(array).to(device) for name, array in batch.items()})
+        require_finite(found[torch.from_numpy(batch["attention_mask"] == 1)] if found.ndim == 3 else found)
+        return found.cpu().numpy()
+
     def save(self, folder: str) -> None:
         own = self.own_head.state_dict(prefix=_OWN_HEAD) if self.own_head else {}
         weights = self.model.state_dict() | {name: weight.clone() for name, weight in own.items()}
         self.model.save_pretrained(folder, state_dict=weights)
+
+
+class _Seq2Seq(Network):
+    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return self.model(**self.inputs_of(batch), labels=batch["targets"].long(), use_cache=False).logits
+
+
+def seq2seq_network(folder: str, config: Any) -> Network:
+    return _Seq2Seq(load_model(transformers.AutoModelForSeq2SeqLM, folder, config), "SequenceClassification")
 
 
 def _ending_on_the_first_token(model: Any) -> AbstractContextManager[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.config.evaluate import TaskConfig
+from orchestrator.config.evaluate import Task
 from orchestrator.config.schema import Config
 from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.step import Result, Step
@@ -76,9 +76,9 @@ class _Grounder:
     def read(self, files: list[InputFile], output: Folder) -> dict[str, int]:
         from orchestrator.data.shards import SAMPLES
         from orchestrator.errors import InputError
-        from orchestrator.evaluation.data.dataset import read_dataset
+        from orchestrator.evaluation.dataset import read_dataset
 
-        task = TaskConfig.model_validate({"kind": "multiple_choice", "test": files[0].url})
+        task = Task.choose("multiple_choice", {"test": files[0].url})
         try:
             (examples,) = read_dataset(task, _KEY, {"test": files}).tests.values()
         except InputError as error:

@@ -11,7 +11,7 @@ from functools import cache, partial
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
-from orchestrator.config.evaluate import EvaluateConfig, TaskConfig
+from orchestrator.config.evaluate import FINE_TUNED, EvaluateConfig, Task
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.pretrained import pretrained_step
@@ -53,13 +53,17 @@ class Trial(NamedTuple):
     def step_name(self) -> str:
         return f"evaluate.{self.subject}.{self.task}.{self.seed or 0}"
 
-    def task_in(self, config: Config) -> TaskConfig:
+    def task_in(self, config: Config) -> Task:
         """Only the model is a student. Its teacher learns at the usual rate, and the baseline as the task says."""
         task = settings_of(config).tasks[self.task]
-        if self.subject == "model" or not task.distillation:
+        if self.subject == "model" or not (distillation := _distillation(task)):
             return task
-        own = {"epochs": task.distillation.teacher_epochs, "learning_rate": None, "export": True}
+        own = {"epochs": distillation.teacher_epochs, "learning_rate": None, "export": True}
         return task.model_copy(update={"distillation": None} | (own if self.subject == "teacher" else {}))
+
+
+def _distillation(task: Task) -> Any:
+    return getattr(task, "distillation", None)
 
 
 def settings_of(config: Config) -> EvaluateConfig:
@@ -111,7 +115,7 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
         )
 
     helpers = []
-    if settings := task.distillation:
+    if settings := _distillation(task):
         teacher = bring_in("teacher", settings.teacher)
         helpers.append(step(Trial("teacher", name, config.seed), teacher) if settings.teacher_epochs else teacher)
         if settings.augment:
@@ -120,7 +124,7 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
         yield from (step(Trial(subject, name, seed), model, *helpers * (subject == "model")) for seed in seeds)
 
 
-def find_task_files(task: TaskConfig, key: str) -> list[InputFile]:
+def find_task_files(task: Task, key: str) -> list[InputFile]:
     """Each key's files follow an entry that names it, so that the list tells which of them is which."""
     found = []
     for name, split in task.splits.items():
@@ -140,24 +144,21 @@ def files_by_key(inputs: list[InputFile]) -> dict[str, list[InputFile]]:
     return files
 
 
-def _check(task: TaskConfig, key: str) -> None:
+def _check(task: Task, key: str) -> None:
     """A fault in a task's files must show before a model is pretrained for weeks, not after."""
-    from orchestrator.evaluation.data.dataset import read_dataset
+    from orchestrator.evaluation.dataset import read_dataset
 
     read_dataset(task, key, files_by_key(find_task_files(task, key)))
 
-
-MODEL = "model"
-"""The folder of a trial's result that holds the fine-tuned model."""
 
 _STATUS = f"{WORK}/status.json"
 _PARTS = 1000
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialSpec:
     trial: Trial
-    task: TaskConfig
+    task: Task
     files: dict[str, list[InputFile]]
     models: dict[str, tuple[Result, str]]
     """The `model`, and any `teacher` and `augmenter`: a result, and the folder in it."""
@@ -167,7 +168,9 @@ class Order:
         with heavy_imports():
             from orchestrator.evaluation.trial import run_trial  # On the worker only: it takes seconds.
 
-        return run_trial(self), self.output.written
+        report = StatusFile(self.output).write
+        summary = run_trial(self.task, self.trial.key, self.trial.seed, self.files, self.models, self.output, report)
+        return summary, self.output.written
 
 
 class StatusFile:
@@ -198,9 +201,9 @@ class StatusFile:
 def build_trial(job: Job) -> dict[str, Any]:
     trial: Trial = job.step.argument
     needs = [job.needs[need.name] for need in job.step.needs]
-    places = [(need, f"{MODEL}/" if need.manifest.get("kind") == TRIAL_KIND else "") for need in needs]
+    places = [(need, f"{FINE_TUNED}/" if need.manifest.get("kind") == TRIAL_KIND else "") for need in needs]
     models, status = dict(zip(("model", "teacher", "augmenter"), places, strict=False)), StatusFile(job.output)
-    order = Order(trial, trial.task_in(job.config), files_by_key(job.inputs), models, job.output)
+    spec = TrialSpec(trial, trial.task_in(job.config), files_by_key(job.inputs), models, job.output)
 
     def poll() -> None:
         share, detail = status.read()
@@ -208,7 +211,7 @@ def build_trial(job: Job) -> dict[str, Any]:
 
     job.progress.begin(trial.title, _PARTS)
     try:
-        summary, files = job.compute.call(order, job.side_by_side, poll)
+        summary, files = job.compute.call(spec, job.side_by_side, poll)
     except InputError as error:
         whose = "" if trial.subject == "model" else f"with the {trial.subject}, "
         raise InputError(f"{whose}{error}", error.key or trial.key) from None
@@ -266,7 +269,7 @@ def _of_subject(tasks: dict[str, list[Result]]) -> Entry:
             "kind": best.summary["kind"],
             "trials": [_in_store(result) for result in results],
             "best_trial": _in_store(best),
-            "fine_tuned": f"{_in_store(best)}/{MODEL}" if best.files_under(f"{MODEL}/") else None,
+            "fine_tuned": f"{_in_store(best)}/{FINE_TUNED}" if best.files_under(f"{FINE_TUNED}/") else None,
             "checked": best.summary.get("checked"),
             "constant_trials": sum(all("constant" in one for one in own.summary["tests"].values()) for own in results),
         }
@@ -317,6 +320,8 @@ class Models:
     """The run's export, or the model that it evaluates."""
     trials: dict[str, Result]
     """For each task that has a model with a head, the finished trial that did best on its development split."""
+    tasks: dict[str, Any]
+    """Their settings, as the lock has them."""
 
 
 def find_models(run: str) -> Models:
@@ -328,7 +333,7 @@ def find_models(run: str) -> Models:
         if record["kind"] == TRIAL_KIND and name.split(".")[1] == "model":
             subject = next(other for other in steps if steps[other]["fingerprint"] == record["needs"][0])
             found = stored.result(name)
-            if found and "setup" in found.summary and (not found.summary["training"] or found.files_under(MODEL)):
+            if found and "setup" in found.summary and (not found.summary["training"] or found.files_under(FINE_TUNED)):
                 by_task.setdefault(name.split(".")[2], []).append(found)
     best = {task: max(found, key=lambda one: one.summary["dev_score"] or 0) for task, found in by_task.items()}
-    return Models(stored.result(subject), best)
+    return Models(stored.result(subject), best, (stored.lock.config.get("evaluate") or {}).get("tasks", {}))

@@ -6,7 +6,7 @@ import json
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
@@ -19,20 +19,20 @@ import torch
 import transformers
 from scipy.special import expit, softmax
 
+from orchestrator.config.evaluate import FINE_TUNED, Task
 from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.evaluation.data.dataset import Dataset, read_dataset
-from orchestrator.evaluation.data.examples import Example
+from orchestrator.evaluation.dataset import Dataset, read_dataset
 from orchestrator.evaluation.distillation import distil
-from orchestrator.evaluation.fine_tuning import fine_tune
-from orchestrator.evaluation.kinds.base import Kind, Prediction
-from orchestrator.evaluation.kinds.supervised import Call, Supervised
-from orchestrator.evaluation.kinds.table import KINDS, kind_for
-from orchestrator.evaluation.kinds.text_to_text import TextToText
+from orchestrator.evaluation.examples import Example
+from orchestrator.evaluation.fine_tuning import Report, fine_tune
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.models import local_folder
-from orchestrator.evaluation.steps import MODEL, Order, StatusFile
+from orchestrator.evaluation.tasks.base import Call, Prediction, SupervisedModel, TaskModel
+from orchestrator.evaluation.tasks.text_to_text import TextToTextModel
+from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder
+from orchestrator.store.inputs import InputFile
 from orchestrator.training import devices
 
 _EXAMPLES_TO_ENCODE, _EXAMPLES_TO_RUN, _EXAMPLES_TO_WRITE = 64, 4, 2
@@ -40,35 +40,35 @@ _EXAMPLES_TO_ENCODE, _EXAMPLES_TO_RUN, _EXAMPLES_TO_WRITE = 64, 4, 2
 _TOLERANCE = 5e-3
 
 
-def check_tokenizer(kind: Supervised, examples: Sequence[Example]) -> None:
+def check_tokenizer(task_model: SupervisedModel, examples: Sequence[Example]) -> None:
     """The part that needs no weights, and so can fail before any time is spent on training."""
     with tempfile.TemporaryDirectory(prefix="orchestrator-tokenizer-") as scratch:
-        kind.config.save_pretrained(scratch)
-        kind.save_tokenizer(scratch)
-        _check_ids(kind, transformers.AutoTokenizer.from_pretrained(scratch), examples)
+        task_model.config.save_pretrained(scratch)
+        task_model.save_tokenizer(scratch)
+        _check_ids(task_model, transformers.AutoTokenizer.from_pretrained(scratch), examples)
 
 
 @torch.inference_mode()
-def check_saved(kind: Supervised, folder: str, examples: Sequence[Example]) -> str:
+def check_saved(task_model: SupervisedModel, folder: str, examples: Sequence[Example]) -> str:
     """Returns what was compared: `predictions`, or only `ids` where transformers has no class for the head."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    _check_ids(kind, tokenizer, examples)
-    if kind.network.own_head:
+    _check_ids(task_model, tokenizer, examples)
+    if task_model.network.own_head:
         return "ids"
-    head = "Seq2SeqLM" if isinstance(kind, TextToText) else kind.network.head
-    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder).to(kind.device)
-    if isinstance(kind, TextToText):
-        _check_writing(kind, model, tokenizer, examples[:_EXAMPLES_TO_WRITE])
-    elif calls := _calls(kind, examples, _EXAMPLES_TO_RUN):
-        scores = kind.score_rows([call.row for call in calls])
-        _check_scores(kind, model, tokenizer, calls, scores)
-        _check_pipeline(kind, model, tokenizer, calls[0], scores[0])
+    head = "Seq2SeqLM" if isinstance(task_model, TextToTextModel) else task_model.network.head
+    model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder).to(task_model.device)
+    if isinstance(task_model, TextToTextModel):
+        _check_writing(task_model, model, tokenizer, examples[:_EXAMPLES_TO_WRITE])
+    elif calls := _calls(task_model, examples, _EXAMPLES_TO_RUN):
+        scores = task_model.score_rows([call.row for call in calls])
+        _check_scores(task_model, model, tokenizer, calls, scores)
+        _check_pipeline(task_model, model, tokenizer, calls[0], scores[0])
     return "predictions"
 
 
-def _calls(kind: Supervised, examples: Sequence[Example], count: int) -> list[Call]:
+def _calls(task_model: SupervisedModel, examples: Sequence[Example], count: int) -> list[Call]:
     spread = examples[:: max(len(examples) // count, 1)][:count]
-    return [call for example in spread for call in kind.calls(example)]
+    return [call for example in spread for call in task_model.calls(example)]
 
 
 def _encode(tokenizer: Any, call: Call) -> dict[str, list[int]]:
@@ -77,16 +77,18 @@ def _encode(tokenizer: Any, call: Call) -> dict[str, list[int]]:
     return {name: rows[0] for name, rows in encoded.items()}
 
 
-def _check_ids(kind: Supervised, tokenizer: Any, examples: Sequence[Example]) -> None:
-    for call in _calls(kind, examples, _EXAMPLES_TO_ENCODE):
-        encoded, types = _encode(tokenizer, call), call.row.types if kind.network.uses_types else None
+def _check_ids(task_model: SupervisedModel, tokenizer: Any, examples: Sequence[Example]) -> None:
+    for call in _calls(task_model, examples, _EXAMPLES_TO_ENCODE):
+        encoded, types = _encode(tokenizer, call), call.row.types if task_model.network.uses_types else None
         _expect(encoded["input_ids"] == call.row.ids and encoded.get("token_type_ids") == types, "token ids", call)
 
 
-def _check_scores(kind: Supervised, model: Any, tokenizer: Any, calls: list[Call], ours: list[np.ndarray]) -> None:
+def _check_scores(
+    task_model: SupervisedModel, model: Any, tokenizer: Any, calls: list[Call], ours: list[np.ndarray]
+) -> None:
     """In one batch, padded as the saved tokenizer pads."""
-    batch = tokenizer.pad([_encode(tokenizer, call) for call in calls], return_tensors="pt").to(kind.device)
-    head = kind.network.head
+    batch = tokenizer.pad([_encode(tokenizer, call) for call in calls], return_tensors="pt").to(task_model.device)
+    head = task_model.network.head
     output = model(**{name: rows[:, None] if head == "MultipleChoice" else rows for name, rows in batch.items()})
     logits = torch.stack([output.start_logits, output.end_logits], -1) if head == "QuestionAnswering" else output.logits
     for call, own, theirs, mask in zip(calls, ours, logits, batch["attention_mask"].bool(), strict=True):
@@ -95,23 +97,23 @@ def _check_scores(kind: Supervised, model: Any, tokenizer: Any, calls: list[Call
         _expect(_are_close(own, theirs.cpu().numpy()), "scores", call)
 
 
-def _check_pipeline(kind: Supervised, model: Any, tokenizer: Any, call: Call, ours: np.ndarray) -> None:
-    parts = {"model": model, "tokenizer": tokenizer, "device": kind.device}
-    if kind.network.head == "TokenClassification":
+def _check_pipeline(task_model: SupervisedModel, model: Any, tokenizer: Any, call: Call, ours: np.ndarray) -> None:
+    parts = {"model": model, "tokenizer": tokenizer, "device": task_model.device}
+    if task_model.network.head == "TokenClassification":
         found = transformers.pipeline("token-classification", **parts)(call.text, ignore_labels=[])
         expected = softmax(ours, -1).max(-1)[[piece["index"] for piece in found]]
         _expect(_are_close(expected, [piece["score"] for piece in found]), "scores in `pipeline`", call)
-    elif kind.network.head == "SequenceClassification" and len(kind.setup.labels) != 1:
+    elif task_model.network.head == "SequenceClassification" and len(task_model.setup.labels) != 1:
         pair = {} if call.pair is None else {"text_pair": call.pair}
         best = transformers.pipeline("text-classification", **parts)({"text": call.text} | pair, truncation=True)
-        expected = ours if kind.outputs else expit(ours) if kind.setup.many_labels else softmax(ours)
+        expected = ours if task_model.outputs else expit(ours) if task_model.setup.many_labels else softmax(ours)
         _expect(_are_close(expected.max(), best["score"]), "scores in `pipeline`", call)
 
 
-def _check_writing(kind: TextToText, model: Any, tokenizer: Any, examples: Sequence[Example]) -> None:
+def _check_writing(task_model: TextToTextModel, model: Any, tokenizer: Any, examples: Sequence[Example]) -> None:
     for example in examples:  # One at a time on both sides, so that no padding can tip a tie.
-        (call,), (ours,) = kind.calls(example), kind.predict([example])
-        (ids,) = model.generate(**tokenizer.pad([_encode(tokenizer, call)], return_tensors="pt").to(kind.device))
+        (call,), (ours,) = task_model.calls(example), task_model.predict([example])
+        (ids,) = model.generate(**tokenizer.pad([_encode(tokenizer, call)], return_tensors="pt").to(task_model.device))
         _expect(tokenizer.decode(ids[1:], skip_special_tokens=True).strip() == ours["written"], "answers", call)
 
 
@@ -130,71 +132,80 @@ def _expect(agrees: bool, what: str, call: Call) -> None:
 _TRAINING_SHARE = 0.9
 
 
-def run_trial(order: Order) -> dict[str, Any]:
-    task, seed, started = order.task, order.trial.seed or 0, time.monotonic()
-    status, device = StatusFile(order.output), devices.likely_device()
-    data = read_dataset(task, order.trial.key, order.files)
+def run_trial(
+    task: Task,
+    key: str,
+    trial_seed: int | None,
+    files: Mapping[str, list[InputFile]],
+    models: Mapping[str, tuple[Result, str]],
+    output: Folder,
+    report: Report,
+) -> dict[str, Any]:
+    """Returns the trial's summary. `key` is the task's in the config."""
+    seed, started, device = trial_seed or 0, time.monotonic(), devices.likely_device()
+    data = read_dataset(task, key, files)
     devices.tune_allocator(device, zero_stage=0)
     torch.manual_seed(int(mix(seed)[0]))
-    summary: dict[str, Any] = {"kind": task.kind, "seed": order.trial.seed, "training": None, "tests": {}}
+    summary: dict[str, Any] = {"kind": task.kind, "seed": trial_seed, "training": None, "tests": {}}
     with ExitStack() as stack:
-        folders = {role: stack.enter_context(local_folder(*place)) for role, place in order.models.items()}
-        chosen = KINDS[task.kind] if task.frozen else kind_for(task.kind, folders["model"])
-        kind = chosen.open(folders["model"], task, data, seed, device)
-        if isinstance(kind, Supervised):
+        folders = {role: stack.enter_context(local_folder(*place)) for role, place in models.items()}
+        task_model = task.model_class_for(folders["model"]).open(folders["model"], task, data, seed, device)
+        if isinstance(task_model, SupervisedModel):
             if task.trains:
-                if task.export:
-                    check_tokenizer(kind, data.train)
-                teach = partial(distil, kind, folders) if task.distillation else partial(fine_tune, kind)
-                summary["training"] = teach(
+                if task_model.task.export:
+                    check_tokenizer(task_model, data.train)
+                train = partial(distil, task_model, folders) if "teacher" in folders else partial(fine_tune, task_model)
+                summary["training"] = train(
                     data,
                     seed,
-                    partial(_score_of, kind, data),
-                    lambda share, text: status.write(share * _TRAINING_SHARE, text),
+                    partial(_score_of, task_model, data),
+                    lambda share, text: report(share * _TRAINING_SHARE, text),
                 )
-            elif data.dev and kind.setup.threshold is not None:
-                kind.develop(data.dev)
-            summary["setup"] = asdict(kind.setup) | {"stride": task.stride, "max_answer_length": task.max_answer_length}
+            elif data.dev and task_model.setup.threshold is not None:
+                task_model.validate(data.dev)
+            summary["setup"] = asdict(task_model.setup)
         first = _TRAINING_SHARE if task.trains else 0
         for number, name in enumerate(data.tests):
-            kind.on_progress = lambda share, done=number: status.write(  # type: ignore[misc]
+            task_model.on_progress = lambda share, done=number: report(  # type: ignore[misc]
                 first + (1 - first) * (done + share) / len(data.tests), "scoring"
             )
-            summary["tests"][name] = _test(kind, data, name, order.output)
-        if isinstance(kind, Supervised) and task.trains and task.export:
-            summary["checked"] = _export(kind, data, order.output)
+            summary["tests"][name] = _test(task_model, data, name, output)
+        if isinstance(task_model, SupervisedModel) and task.trains and task_model.task.export:
+            summary["checked"] = _export(task_model, data, output)
     lines = summary["training"]["epochs"] if summary["training"] and data.dev else []
     return summary | {
-        "counted": _counted(kind, data, next(iter(summary["tests"].values()))["metrics"]),
-        "dev_score": max((_score_of(kind, data, line["dev"]) for line in lines), default=None),
+        "counted": _counted(task_model, data, next(iter(summary["tests"].values()))["metrics"]),
+        "dev_score": max((_score_of(task_model, data, line["dev"]) for line in lines), default=None),
         "examples": {"train": len(data.train), "dev": len(data.dev), "in_files": data.in_files},
         "device": devices.name_of(device),
         "seconds": round(time.monotonic() - started, 1),
     }
 
 
-def _counted(kind: Kind, data: Dataset, metrics: Metrics) -> list[str]:
+def _counted(task_model: TaskModel, data: Dataset, metrics: Metrics) -> list[str]:
     """The metrics whose mean is the task's score."""
-    if absent := [name for name in kind.task.metrics if name not in metrics]:
+    if absent := [name for name in task_model.task.metrics if name not in metrics]:
         raise InputError(f"`metrics` names {absent[0]}, and with these labels the task has only {', '.join(metrics)}")
     is_suited = data.format.metrics and set(data.format.metrics) <= set(metrics)
-    return kind.task.metrics or list(data.format.metrics if is_suited else kind.usual_metrics)
+    return task_model.task.metrics or list(
+        data.format.metrics if is_suited else task_model.task.default_metrics(data.format, task_model.setup)
+    )
 
 
-def _score_of(kind: Kind, data: Dataset, metrics: Metrics) -> float:
-    return fmean(metrics[name] for name in _counted(kind, data, metrics))
+def _score_of(task_model: TaskModel, data: Dataset, metrics: Metrics) -> float:
+    return fmean(metrics[name] for name in _counted(task_model, data, metrics))
 
 
-def _test(kind: Kind, data: Dataset, name: str, output: Folder) -> dict[str, Any]:
+def _test(task_model: TaskModel, data: Dataset, name: str, output: Folder) -> dict[str, Any]:
     examples = data.tests[name]
-    predictions = kind.predict(examples)
+    predictions = task_model.predict(examples)
     with output.writing(f"predictions/{name or 'test'}.jsonl") as stream:
         for example, prediction in zip(examples, predictions, strict=True):
             known = {"id": example.id, "line": example.spot.line, "label": example.label}
             line = {key: value for key, value in known.items() if value is not None} | prediction
             stream.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
     cut = sum("cut" in prediction for prediction in predictions)
-    return {"metrics": kind.measure(examples, predictions), "examples": len(examples), "cut": cut} | (
+    return {"metrics": task_model.measure(examples, predictions), "examples": len(examples), "cut": cut} | (
         {"constant": True} if _is_constant(examples, predictions) else {}
     )
 
@@ -209,12 +220,12 @@ def _is_constant(examples: Sequence[Example], predictions: Sequence[Prediction])
     return count(given) == 1 < count(example.label for example in examples) and len(examples) > 1
 
 
-def _export(kind: Supervised, data: Dataset, output: Folder) -> str:
-    kind.on_progress = lambda share: None
+def _export(task_model: SupervisedModel, data: Dataset, output: Folder) -> str:
+    task_model.on_progress = lambda share: None
     with tempfile.TemporaryDirectory(prefix="orchestrator-fine-tuned-") as scratch:
-        kind.save(scratch)
-        checked = check_saved(kind, scratch, data.train)
+        task_model.save(scratch)
+        checked = check_saved(task_model, scratch, data.train)
         for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
-            with path.open("rb") as saved, output.writing(f"{MODEL}/{path.name}") as copy:
+            with path.open("rb") as saved, output.writing(f"{FINE_TUNED}/{path.name}") as copy:
                 shutil.copyfileobj(saved, copy, 1 << 20)
     return checked

@@ -13,6 +13,7 @@ from pathlib import Path
 import yaml
 
 import orchestrator
+from orchestrator import registry
 from orchestrator.config.loading import shipped_folder
 from orchestrator.launch.launcher import COMMAND, Handle, JobSpec, JobState
 from orchestrator.launch.profiles import RayProfile
@@ -26,7 +27,11 @@ def render(profile: RayProfile, order: JobSpec, stages: Collection[str]) -> str:
         "submission_id": order.job_name,
         "entrypoint": _command(profile),
         "env_vars": profile.env,
-        "working_dir": {"orchestrator/": "this installation", _ORDER_FILE: json.loads(_text(profile, order))},
+        "working_dir": {
+            "orchestrator/": "this installation",
+            **{path.name: str(path) for path in registry.plugin_paths()},
+            _ORDER_FILE: json.loads(_text(profile, order)),
+        },
     }
     return yaml.safe_dump(json.loads(json.dumps(request)), sort_keys=False)
 
@@ -39,7 +44,11 @@ def start(profile: RayProfile, order: JobSpec, stages: Collection[str]) -> Handl
     with tempfile.TemporaryDirectory() as bundle:
         # Only the package: a checkout would bring its .git, and lose whatever its .gitignore matches.
         package = Path(orchestrator.__file__).parent
-        shutil.copytree(package, Path(bundle, package.name), ignore=shutil.ignore_patterns("__pycache__"))
+        for path in (package, *registry.plugin_paths()):
+            if path.is_dir():
+                shutil.copytree(path, Path(bundle, path.name), ignore=shutil.ignore_patterns("__pycache__", ".*"))
+            else:
+                shutil.copy(path, bundle)
         shutil.copytree(shipped_folder(), Path(bundle, package.name, "configs"), dirs_exist_ok=True)
         Path(bundle, _ORDER_FILE).write_text(_text(profile, order))
         api.submit(order.job_name, _command(profile), bundle, profile.env)

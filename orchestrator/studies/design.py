@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from orchestrator.config.evaluate import LIKELIHOOD_KINDS, LIKELIHOODS, METRICS, TaskConfig
+from orchestrator.config.evaluate import Task
 from orchestrator.config.schema import Config, train_settings
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.errors import InputError, did_you_mean
@@ -61,7 +61,7 @@ def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evalu
     if settings.metric and settings.metric not in known:
         raise InputError(f"these arms have no '{settings.metric}'; {did_you_mean(settings.metric, known)}", "metric")
     # Left alone, the conclusion would rest on the first score that a task reports, which is here one per token.
-    is_per_token = tokenizers and not loss and next(iter(tasks.values())).kind == "perplexity"
+    is_per_token = tokenizers and not loss and _is_per_token(next(iter(tasks.values())))
     return Evaluation(settings.metric or (scores[0] if is_per_token else None), loss, apart and bool(loss), shares)
 
 
@@ -73,12 +73,16 @@ def _objective_kind(config: Config) -> str:
     return planned_objective(config, {}).kind
 
 
-def _comparable_metrics(task: TaskConfig, tokenizers_differ: bool) -> Sequence[str]:
-    if task.kind not in LIKELIHOOD_KINDS:
-        return METRICS[task.kind]
-    if not tokenizers_differ:
-        return *METRICS[task.kind], *LIKELIHOODS
-    return *["accuracy"] * (task.kind == "last_word"), "bits_per_byte", "word_perplexity"
+def _comparable_metrics(task: Task, tokenizers_differ: bool) -> Sequence[str]:
+    return [
+        name
+        for name in (*task.rates, *task.other_metrics)
+        if not (tokenizers_differ and name in task.per_token_metrics)
+    ]
+
+
+def _is_per_token(task: Task) -> bool:
+    return any(rate in task.per_token_metrics for rate in task.rates)
 
 
 def _brings_tokenizer(config: Config) -> str | None:
@@ -119,7 +123,7 @@ def confounders(study: Study) -> Iterator[str]:
     if len({variant.config.objective.format for variant in study.variants}) > 1:
         yield "the input formats differ, and the budget counts their padding, so arms see different amounts of text"
     if len({repr(variant.config.tokenizer) for variant in study.variants}) > 1 and first.config.evaluate:
-        for name in (name for name, task in first.config.evaluate.tasks.items() if task.kind == "perplexity"):
+        for name in (name for name, task in first.config.evaluate.tasks.items() if _is_per_token(task)):
             yield f"the perplexity and accuracy of {name} are per token, so they favour the smaller vocabulary"
     if study.protocol.loss == "bits_per_byte":
         tokenizers = [variant.config.tokenizer or TokenizerConfig.default() for variant in study.variants]

@@ -6,8 +6,8 @@ from pathlib import Path
 import yaml
 
 import orchestrator
-from orchestrator.config.evaluate import TaskConfig
-from orchestrator.evaluation.data.dataset import read_dataset
+from orchestrator.config.evaluate import Task
+from orchestrator.evaluation.dataset import read_dataset
 from orchestrator.evaluation.steps import files_by_key, find_task_files
 from orchestrator.steps.step import Result
 from tests.support.shared import shared_data
@@ -19,7 +19,7 @@ def task_file(name):
 
 
 def dataset(kind, **keys):
-    task = TaskConfig.model_validate({"kind": kind, **json.loads(json.dumps(keys, default=str))})
+    task = Task.choose(kind, {**json.loads(json.dumps(keys, default=str))})
     return read_dataset(task, "task", files_by_key(find_task_files(task, "task")))
 
 

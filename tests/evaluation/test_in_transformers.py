@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from orchestrator import registry
 from orchestrator.errors import OrchestratorError
 from orchestrator.evaluation import metrics
-from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.encoding import split_words
-from orchestrator.evaluation.kinds import tagging
+from orchestrator.evaluation.examples import Example
+from orchestrator.evaluation.tasks import tagging
 from orchestrator.evaluation.trial import check_saved
 from orchestrator.tokenization.conversion import files_for_model
 from tests.evaluation.helpers import evaluate, tiny_model

@@ -12,8 +12,8 @@ from sklearn.metrics import f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from orchestrator.evaluation import metrics
-from orchestrator.evaluation.kinds.answering import best_threshold
 from orchestrator.evaluation.steps import over_seeds
+from orchestrator.evaluation.tasks.question_answering import best_threshold
 from tests.evaluation.plain import reference_squad
 
 TAGS = st.sampled_from(["O", *(f"{prefix}-{name}" for prefix in "BIES" for name in ("PER", "creative-work"))])

@@ -12,19 +12,16 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.config.evaluate import TaskConfig
+from orchestrator.config.evaluate import Task
 from orchestrator.errors import InputError
 from orchestrator.evaluation import fine_tuning
 from orchestrator.evaluation import models as task_models
-from orchestrator.evaluation.data.dataset import Dataset
-from orchestrator.evaluation.data.examples import Example
-from orchestrator.evaluation.data.formats import Format
-from orchestrator.evaluation.data.labels import labels_of
+from orchestrator.evaluation.dataset import Dataset
 from orchestrator.evaluation.distillation import Augmenter
 from orchestrator.evaluation.encoding import Framer, windows
-from orchestrator.evaluation.fine_tuning import Course, Learner, layer_shares
-from orchestrator.evaluation.kinds.table import KINDS, kind_for
-from orchestrator.evaluation.language_model import Writer, load_language_model
+from orchestrator.evaluation.examples import Example, Format, labels_of
+from orchestrator.evaluation.fine_tuning import TaskLoader, TaskLoss, layer_shares
+from orchestrator.evaluation.language_model import Generator, load_language_model
 from orchestrator.evaluation.trial import check_saved
 from tests.evaluation.helpers import tiny_model
 
@@ -87,11 +84,11 @@ def models(tmp_path_factory, workshop):
 
 def opened(folder, kind, examples=None, dev=(), **keys):
     examples = examples or EXAMPLES[kind]
-    task = TaskConfig.model_validate({"kind": kind, "train": "x", "test": "x", "max_length": 32, "epochs": 1} | keys)
+    task = Task.choose(kind, {"train": "x", "test": "x", "max_length": 32, "epochs": 1} | keys)
     labels = labels_of(examples) if kind in ("classification", "tagging", "relation") else []
     data = Dataset(examples, list(dev), {"": examples}, labels, kind == "question_answering", Format(), {})
     torch.manual_seed(0)
-    return KINDS[kind].open(folder, task, data, 0, CPU), data
+    return task.model_class.open(folder, task, data, 0, CPU), data
 
 
 def tuned(folder, kind, examples=None, score_of=lambda scores: 0, **keys):
@@ -115,7 +112,7 @@ def test_it_trains_ignores_padding_and_is_the_same_when_loaded_again(models, fam
     model.save(tmp_path)
     has_no_class = family == "openai-gpt" and kind in ("tagging", "question_answering")
     assert check_saved(model, str(tmp_path), EXAMPLES[kind]) == ("ids" if has_no_class else "predictions")
-    again = KINDS[kind].restore(str(tmp_path), model.task, model.setup, CPU)
+    again = type(model).restore(str(tmp_path), model.task, model.setup, CPU)
     alone = [again.predict([example])[0] for example in EXAMPLES[kind]]
     for one, other in zip(together, alone, strict=True):
         assert one.keys() == other.keys()
@@ -134,7 +131,7 @@ def test_plain_transformers_loads_the_export_and_agrees(models, family, tmp_path
 
 def test_a_decoder_learns_gpt1s_inputs_in_both_orders(models):
     model, _ = opened(models("gpt2"), "regression")
-    assert [model.tokenizer.decode(row.ids) for row in model.lessons(EXAMPLES["regression"])[0].rows] == [
+    assert [model.tokenizer.decode(row.ids) for row in model.features(EXAMPLES["regression"])[0].rows] == [
         "<|start|>A cat sits<|delimiter|>A cat<|extract|>",
         "<|start|>A cat<|delimiter|>A cat sits<|extract|>",
     ]
@@ -143,10 +140,10 @@ def test_a_decoder_learns_gpt1s_inputs_in_both_orders(models):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_auxiliary_loss_is_half_the_language_models(models, family):
     model, data = opened(models(family), "classification", [Example(["A fine film"], "a"), Example(["No"], "b")])
-    course = Course(model, model.lessons(data.train), 0, with_language=True)
-    (batch,) = course.micro_batches(0, 32, 1)
+    loader = TaskLoader(model, model.features(data.train), 0, with_language=True)
+    (batch,) = loader.micro_batches(0, 32, 1)
     tensors = {name: torch.from_numpy(value) for name, value in batch.items()}
-    ours = Learner(model).eval()(tensors)["language"] / course.label_counts(batch)["language"]
+    ours = TaskLoss(model).eval()(tensors)["language"] / loader.label_counts(batch)["language"]
     whole = transformers.AutoModelForCausalLM.from_pretrained(models(family))
     if family == "gpt2":
         whole.lm_head.weight, whole.config.vocab_size = (
@@ -167,7 +164,7 @@ def test_a_frozen_model_stays_as_it_was_while_its_mix_learns(models, family, kin
     assert model.network.own_head.mix.abs().min() > 0
     assert record["epochs"][-1]["loss"] < record["epochs"][0]["loss"]
     model.save(tmp_path)
-    again = KINDS[kind].restore(str(tmp_path), model.task, model.setup, CPU)
+    again = type(model).restore(str(tmp_path), model.task, model.setup, CPU)
     assert again.predict(EXAMPLES[kind]) == model.predict(EXAMPLES[kind])
 
 
@@ -184,9 +181,9 @@ def test_a_reformer_is_scored_and_used_frozen(workshop, tmp_path):
     tokenizer = workshop.prepared.stages["tokenizer"]["url"]
     folder = tiny_model(tmp_path, "reformer", tokenizer, "AutoModelForCausalLM", is_decoder=True, **shape, **layers)
     language = load_language_model(folder, None, 4, CPU)
-    (found,) = language.weigh(language.document(0, language.framer.pieces([PASSAGE])[0], 8), 1)
+    (found,) = language.score(language.document(0, language.framer.pieces([PASSAGE])[0], 8), 1)
     assert math.exp(-found.log_probability / found.tokens) == pytest.approx(len(language.tokenizer), rel=0.2)
-    assert len(Writer(language, 3).write(language.framer.pieces(["The", PASSAGE]))) == 2
+    assert len(Generator(language, 3).generate(language.framer.pieces(["The", PASSAGE]))) == 2
     assert len(tuned(folder, "tagging", frozen=True)[0].predict(EXAMPLES["tagging"])[1]["prediction"]) == 42
     with pytest.raises(InputError, match="frozen: true"):
         opened(folder, "tagging")
@@ -198,7 +195,7 @@ def test_an_encoder_decoder_learns_to_write_its_answers(models, kind, tmp_path):
         models("t5"), kind, epochs=100, learning_rate=1e-2, precision="fp32", prefix="task", max_length=48
     )
     data.format = Format(text=("first", "second"))
-    model = kind_for(kind, models("t5")).open(models("t5"), head.task, data, 0, CPU)
+    model = head.task.model_class_for(models("t5")).open(models("t5"), head.task, data, 0, CPU)
     assert f"first: {data.train[0].texts[0]}" in model.tokenizer.decode(model.inputs(data.train)[0])
     untaught = model.predict(data.train)
     assert kind == "question_answering" or [line["prediction"] for line in untaught] == [None, None]
@@ -206,9 +203,9 @@ def test_an_encoder_decoder_learns_to_write_its_answers(models, kind, tmp_path):
     fine_tuning.fine_tune(model, data, 0, None, lambda *_: None)
     model.save(tmp_path)
     check_saved(model, str(tmp_path), data.train)
-    again = kind_for(kind, str(tmp_path)).restore(str(tmp_path), model.task, model.setup, CPU)
+    again = model.task.model_class_for(str(tmp_path)).restore(str(tmp_path), model.task, model.setup, CPU)
     assert min(again.measure(data.train, again.predict(data.train)).values()) == pytest.approx(1)
-    assert kind != "regression" or again.spelling(Example([], 3.27)) == "3.2"
+    assert kind != "regression" or again.task.to_text(Example([], 3.27)) == "3.2"
 
 
 def test_augmented_copies_differ_only_in_words_that_the_masked_model_offers(models):
@@ -285,22 +282,22 @@ def test_the_size_of_a_pass_changes_nothing(models):
     first, second = (opened(models("llama"), "tagging", micro_batch_size=size) for size in (1, 32))
     losses = []
     for model, data in (first, second):
-        course = Course(model, model.lessons(data.train), 0, with_language=True)
-        passes, learner = course.micro_batches(0, 32, 1), Learner(model).eval()
-        sums = [learner({name: torch.from_numpy(value) for name, value in batch.items()}) for batch in passes]
+        loader = TaskLoader(model, model.features(data.train), 0, with_language=True)
+        passes, criterion = loader.micro_batches(0, 32, 1), TaskLoss(model).eval()
+        sums = [criterion({name: torch.from_numpy(value) for name, value in batch.items()}) for batch in passes]
         losses.append([sum(one[term].item() for one in sums) for term in sums[0]])
-        losses[-1] += [sum(course.label_counts(batch)[term] for batch in passes) for term in sums[0]]
+        losses[-1] += [sum(loader.label_counts(batch)[term] for batch in passes) for term in sums[0]]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
-def test_an_epoch_has_each_lesson_once(models):
+def test_an_epoch_has_each_item_once(models):
     examples = [Example(["a " * (number % 7)], float(number)) for number in range(23)]
     model, data = opened(models("bert"), "regression", examples, batch_size=5, micro_batch_size=2)
-    course = Course(model, model.lessons(data.train), 0, with_language=False)
+    loader = TaskLoader(model, model.features(data.train), 0, with_language=False)
     order = [
         int(target)
         for step in range(10)
-        for batch in course.micro_batches(step * 5, 5, 1)
+        for batch in loader.micro_batches(step * 5, 5, 1)
         for target in batch["targets"][:, 0]
     ]
     assert sorted(order[:23]) == sorted(order[23:]) == list(range(23))
@@ -312,8 +309,8 @@ def test_a_batch_is_that_of_plain_shuffling_and_only_its_passes_go_by_length(mod
 
     def steps(**keys):
         model, data = opened(models("bert"), "regression", examples, max_length=128, **keys)
-        course = Course(model, model.lessons(data.train), 0, with_language=False)
-        passes = [course.micro_batches(step * 32, 32, 1) for step in range(3)]
+        loader = TaskLoader(model, model.features(data.train), 0, with_language=False)
+        passes = [loader.micro_batches(step * 32, 32, 1) for step in range(3)]
         members = [sorted(target for batch in own for target in batch["targets"][:, 0]) for own in passes]
         return members, sum(batch["input_ids"].size for own in passes for batch in own)
 
@@ -334,8 +331,8 @@ def test_scores_that_are_not_finite_give_no_answer(models):
         network.get_input_embeddings().weight.data.fill_(math.nan)
     for use in (
         lambda: model.predict(EXAMPLES["classification"]),
-        lambda: language.weigh(language.document(0, [9, 10], 0), 1),
-        lambda: Writer(language, 2).write([[9]]),
+        lambda: language.score(language.document(0, [9, 10], 0), 1),
+        lambda: Generator(language, 2).generate([[9]]),
     ):
         with pytest.raises(InputError, match="not finite"):
             use()
@@ -374,8 +371,8 @@ class TestLongInputs:
 
     def test_an_answer_is_taught_only_in_the_windows_that_hold_it(self, models):
         model, data = opened(models("bert"), "question_answering")
-        lessons = model.lessons(data.train[:1])
-        taught = [model.tokenizer.decode(row.ids[start : end + 1]) for (row,), (start, end), _ in lessons]
+        items = model.features(data.train[:1])
+        taught = [model.tokenizer.decode(row.ids[start : end + 1]) for (row,), (start, end), _ in items]
         assert {text.strip() for text in taught} == {"France", "[CLS]"}
 
     def test_markers_survive_however_far_apart(self, models):
@@ -395,7 +392,7 @@ def test_likelihoods_are_those_of_the_whole_forward_pass(models, family):
         ids, at = (masked, index + 1) if language.style == "masked" else ([2, *pieces[:index]], -1)
         expected += language.model(torch.tensor([ids])).logits[0, at].log_softmax(-1)[piece].item()
     long = language.framer.pieces([PASSAGE])[0]
-    short, whole = language.weigh([*language.document(0, pieces, 4), *language.document(1, long, 4)], 2)
+    short, whole = language.score([*language.document(0, pieces, 4), *language.document(1, long, 4)], 2)
     assert short.log_probability == pytest.approx(expected, rel=1e-5)
     assert whole.tokens == len(long) > 3 * 16
 
@@ -404,7 +401,7 @@ def test_likelihoods_are_those_of_the_whole_forward_pass(models, family):
 def test_an_encoder_decoder_weighs_an_answer_as_its_own_loss_does(models):
     language = load_language_model(models("t5"), 32, 4, CPU)
     context, answer = language.framer.pieces(["The river rises in", " France"])
-    (found,) = language.weigh(language.continuation(0, context, answer, []), 1)
+    (found,) = language.score(language.continuation(0, context, answer, []), 1)
     loss = language.model(torch.tensor([[2, *context, 3]]), labels=torch.tensor([answer])).loss
     assert found.log_probability == pytest.approx(-loss.item() * len(answer), rel=1e-5)
 
@@ -413,7 +410,9 @@ def test_an_encoder_decoder_weighs_an_answer_as_its_own_loss_does(models):
 def test_samples_follow_from_the_seed_and_not_from_the_batch(models, family):
     def written(most_rows, seed):
         language = load_language_model(models(family), 32, most_rows, CPU)
-        return Writer(language, 4, top_k=50, seed=seed).write(language.framer.pieces(["The", PASSAGE, "It was a"]))
+        return Generator(language, 4, top_k=50, seed=seed).generate(
+            language.framer.pieces(["The", PASSAGE, "It was a"])
+        )
 
     assert written(1, seed=0) == written(8, seed=0) != written(8, seed=1)
 
@@ -458,7 +457,7 @@ def test_an_encoder_decoder_is_scored_on_the_inputs_that_it_learnt(models, tmp_p
     def as_text(folder, column, **keys):
         head, data = opened(models("t5"), "classification")
         data.format = Format(text=(column, "other"))
-        return kind_for("classification", folder).open(folder, head.task.model_copy(update=keys), data, 0, CPU)
+        return head.task.model_class_for(folder).open(folder, head.task.model_copy(update=keys), data, 0, CPU)
 
     taught = as_text(models("t5"), "review", prefix="mood")
     taught.save(tmp_path)

@@ -16,9 +16,9 @@ from pyarrow import parquet
 
 from orchestrator.config.evaluate import FormatName
 from orchestrator.errors import InputError
-from orchestrator.evaluation.data import files
-from orchestrator.evaluation.data.formats import FORMATS
-from orchestrator.evaluation.data.labels import match_with_model
+from orchestrator.evaluation import readers
+from orchestrator.evaluation.dataset import FORMATS
+from orchestrator.evaluation.examples import match_with_model
 from tests.evaluation.helpers import dataset
 from tests.sources.helpers import arrow, tarred, write_files, zipped
 
@@ -271,7 +271,7 @@ def test_aligned_files_must_be_of_one_length_and_keep_their_blank_lines(write):
 
 
 def test_a_file_that_unpacks_past_the_limit_is_refused(write, monkeypatch):
-    monkeypatch.setattr(files, "MOST_BYTES", 10_000)
+    monkeypatch.setattr(readers, "MOST_BYTES", 10_000)
     with pytest.raises(InputError, match="holds more than"):
         pairs(write(gzip.compress(TSV.encode() * 1000)))
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+import subprocess
+import sys
 import threading
 from pathlib import Path
 from statistics import fmean
@@ -165,10 +167,10 @@ def test_a_student_learns_from_its_teacher_and_not_from_the_labels(desk, tmp_pat
     keys = {"epochs": 25, "learning_rate": 2e-2, "batch_size": 16, "dev_share": 0}
     (desk / "flipped.tsv").write_text(REVIEWS.replace("fine", "x").replace("dull", "fine").replace("x", "dull"))
     teacher = evaluate(desk, "./ours", {"flipped": on("classification", "flipped.tsv", **keys)}, store=tmp_path)
-    lessons = {"layer_epochs": 3, "layer_learning_rate": 3e-3, "teacher_epochs": 0}
+    settings = {"layer_epochs": 3, "layer_learning_rate": 3e-3, "teacher_epochs": 0}
     tasks = {
         "misled": on(
-            "classification", "reviews.tsv", distillation=lessons | {"teacher": teacher.fine_tuned("flipped")}, **keys
+            "classification", "reviews.tsv", distillation=settings | {"teacher": teacher.fine_tuned("flipped")}, **keys
         ),
         "taught": on("regression", "similar.tsv", distillation={"teacher": "./ours", "layer_epochs": 1, "augment": 2}),
     }
@@ -231,7 +233,7 @@ def test_a_fault_in_a_file_stops_the_run_before_any_work(workshop, desk):
         ("evaluate.tasks.a.test={de: {paht: x}}", "evaluate.tasks.a.test.de.paht.*did you mean 'path'"),
         ("evaluate.tasks.a.test={../up: x}", "names a file"),
         ("evaluate.tasks.a/b={kind: tagging, test: x}", "names a file"),
-        ("evaluate.tasks.a.shots=2", "is not for a classification task"),
+        ("evaluate.tasks.a.shots=2", "it is for 'prompt', not 'classification'"),
         ("evaluate.tasks.a.metrics=[pearson]", "has no rate 'pearson'"),
         ("evaluate.tasks.a.encoding=rot13", "is no known encoding"),
         ("evaluate.tasks.a=null", "needs at least one task"),
@@ -281,3 +283,20 @@ class TestPredict:
     def test_mistakes(self, done, arguments, message):
         with pytest.raises(InputError, match=message):
             predict(done, *arguments)
+
+
+def test_a_task_kind_from_outside_trains_scores_predicts_and_enters_the_fingerprint(desk, tmp_path):
+    (desk / "stars.tsv").write_text("text\tlabel\n" + "fine\t5\ndull\t1\n" * 4)
+    task = on("tests.support.plugin.task:Rating", "stars.tsv", tolerance=9, dev_share=0)
+    done = evaluate(desk, "./ours", {"stars": task}, store=tmp_path)
+    assert done.scores == {"stars": {"close_enough": 1}} and done.details["model"]["average"] == 1
+    assert predict(done, "fine")["prediction"] == pytest.approx(done.predictions("stars")[0]["prediction"], abs=1e-4)
+    assert {"a.tolerance", "a.code"} <= done.config.evaluate.tasks["stars"].identity("a").keys()
+    with pytest.raises(InputError, match="line 2: a rating is from 1 to 5"):
+        evaluate(desk, "./ours", {"stars": on(task["kind"], "similar.tsv")}, store=tmp_path)
+
+
+def test_no_task_kind_imports_an_engine_with_the_config():
+    code = "import sys; from orchestrator import registry as r; [r.find('task', k) for k in r.names('task')]"
+    printed = subprocess.check_output([sys.executable, "-c", f"{code}; print(*sys.modules)"], text=True)
+    assert not {"torch", "transformers", "ray", "numba"} & set(printed.split())

@@ -2,38 +2,59 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
+from pydantic import Field
 
+from orchestrator.config.training import Count
+from orchestrator.errors import InputError
 from orchestrator.evaluation import metrics
-from orchestrator.evaluation.data.examples import Example
 from orchestrator.evaluation.encoding import Row, windows
-from orchestrator.evaluation.kinds.base import Prediction, contexts_of, sides
-from orchestrator.evaluation.kinds.supervised import Call, Lesson, Supervised
-from orchestrator.evaluation.models import Head
+from orchestrator.evaluation.examples import (
+    Example,
+    Format,
+    TaskRow,
+    answers_of,
+    texts_of,
+)
+from orchestrator.evaluation.tasks.base import (
+    Call,
+    Features,
+    Prediction,
+    Setup,
+    SupervisedModel,
+    contexts_of,
+    sides,
+)
+from orchestrator.evaluation.tasks.text_to_text import TextToTextTask
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from orchestrator.evaluation.models import Head
+
 
 _LONGEST_QUESTION = 64
 
 
-class Window(NamedTuple):
+class PassageWindow(NamedTuple):
     row: Row
     offsets: list[tuple[int, int]]
     """Of the passage's pieces in the row, in characters."""
 
 
-class QuestionAnswering(Supervised):
+class QuestionAnsweringModel(SupervisedModel):
+    task: QuestionAnswering
     head: Head = "QuestionAnswering"
     outputs = ("start", "end")
-    usual_metrics = ("f1",)
     usual_length = usual_length_untrained = 384
 
-    def windows(self, examples: Sequence[Example]) -> list[list[Window]]:
+    def windows(self, examples: Sequence[Example]) -> list[list[PassageWindow]]:
         room, encode, found = self.framer.room(2), lru_cache(64)(self.framer.pieces_with_offsets), []
         for example, whole in zip(
             examples, self.framer.pieces([one.texts[0].strip() for one in examples]), strict=True
@@ -42,7 +63,7 @@ class QuestionAnswering(Supervised):
             parts = (
                 slice(part.start, part.stop) for part in windows(len(pieces), room - len(question), self.task.stride)
             )
-            found.append([Window(self.framer.frame(question, pieces[part]), offsets[part]) for part in parts])
+            found.append([PassageWindow(self.framer.frame(question, pieces[part]), offsets[part]) for part in parts])
         return found
 
     def calls(self, example: Example) -> list[Call]:
@@ -58,8 +79,8 @@ class QuestionAnswering(Supervised):
         """The token that stands for "not in this window": one that sees it all, as a decoder's first does not."""
         return 0 if row.starts[0] and row.ids[0] == self.tokenizer.cls_token_id else len(row.ids) - 1
 
-    def lessons(self, examples: Sequence[Example]) -> list[Lesson]:
-        lessons = []
+    def features(self, examples: Sequence[Example]) -> list[Features]:
+        items = []
         for example, own in zip(examples, self.windows(examples), strict=True):
             start, end = example.spans[0] if example.spans else (0, 0)
             covered = [
@@ -68,20 +89,19 @@ class QuestionAnswering(Supervised):
             whole = max(map(len, covered))
             for (row, _), inside in zip(own, covered, strict=True):
                 ends = [row.starts[1] + inside[0], row.starts[1] + inside[-1]] if 0 < whole == len(inside) else None
-                lessons.append(Lesson([row], ends or [self._nowhere(row)] * 2))
-        return lessons
+                items.append(Features([row], ends or [self._nowhere(row)] * 2))
+        return items
 
     def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        logits = scores.masked_fill(batch["attention_mask"][..., None] == 0, -torch.inf)
+        from torch.nn import functional
+
+        logits = scores.masked_fill(batch["attention_mask"][..., None] == 0, -math.inf)
         return functional.cross_entropy(logits, batch["targets"].long(), reduction="sum") / 2
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         return self._apply_threshold(self._best_spans(examples))
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> metrics.Metrics:
-        return metrics.of_answers(*sides(examples, predictions), contexts_of(examples))
-
-    def develop(self, examples: Sequence[Example]) -> metrics.Metrics:
+    def validate(self, examples: Sequence[Example]) -> metrics.Metrics:
         spans = self._best_spans(examples)
         if self.setup.threshold is not None:
             right, given = sides(examples, spans)
@@ -111,7 +131,7 @@ class QuestionAnswering(Supervised):
             spans.append({"prediction": text.strip(), "start": start, "no_answer_odds": nowhere - score})
         return spans
 
-    def _best_in(self, window: Window, logits: np.ndarray) -> tuple[float, int, int]:
+    def _best_in(self, window: PassageWindow, logits: np.ndarray) -> tuple[float, int, int]:
         starts, ends = logits[window.row.starts[1] :][: len(window.offsets)].T
         extent = np.arange(len(ends)) - np.arange(len(starts))[:, None]
         sums = np.where((extent >= 0) & (extent < self.task.max_answer_length), starts[:, None] + ends, -np.inf)
@@ -125,3 +145,65 @@ def best_threshold(odds: list[float], gains: list[float]) -> float:
     totals = np.concatenate([[0], np.bincount(which, gains).cumsum()])
     between = np.concatenate([levels[:1] - 1, (levels[:-1] + levels[1:]) / 2, levels[-1:] + 1])
     return float(between[totals.argmax()])
+
+
+class QuestionAnswering(TextToTextTask):
+    """The span of a passage that answers a question, if there is one."""
+
+    model_class = QuestionAnsweringModel
+    rates = ("exact_match", "f1")
+
+    stride: Annotated[int, Field(ge=0)] = 128
+    """The tokens that a window shares with the one before, up to half of it."""
+    max_answer_length: Count = 30
+    """The most tokens in an answer."""
+
+    def example(self, record: TaskRow, layout: Format) -> Example:
+        (question, passage), answers, spans = texts_of(record, layout, 2), answers_of(record, layout), []
+        if answers and record.find("is_impossible") is True:
+            raise record.spot.fault("the question is marked as impossible, and has an answer too")
+        for text, given in answers:
+            start = passage.find(text) if given is None else _offset(given)
+            if start < 0 or passage[start : start + len(text)] != text:
+                there = f"is not at offset {given}, where the passage has {passage[max(start, 0) :][: len(text)]!r:.60}"
+                raise record.spot.fault(
+                    f"the answer {text!r:.60} {'is not in the passage' if given is None else there}"
+                )
+            spans.append((start, start + len(text)))
+        return Example([question, passage], [text for text, _ in answers], spans=spans)
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+        return metrics.of_answers(*sides(examples, predictions), contexts_of(examples))
+
+    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+        return ("f1",)
+
+    def split_group(self, example: Example) -> tuple[str, ...]:
+        return (example.texts[1],)
+
+    def may_abstain(self, key: str, splits: Mapping[str, list[Example]]) -> bool:
+        """Whether questions may have no answer. The test sets say so only where no other split can."""
+        lacking = {name: any(not one.label for one in part) for name, part in splits.items()}
+        if taught := [lacking[name] for name in ("train", "dev") if name in splits]:
+            return any(taught)
+        if len(set(lacking.values())) > 1:
+            raise InputError(
+                "only some of these sets have questions with no answer: make them two tasks", f"{key}.test"
+            )
+        return any(lacking.values())
+
+    def to_text(self, example: Example) -> str:
+        return (example.label or [""])[0]
+
+    def typed_example(self, texts: list[str]) -> Example:
+        self.expect(len(texts) == 2, "a question and then a passage")
+        return Example(texts)
+
+    def describe(self, prediction: Prediction) -> str:
+        return prediction["prediction"] or "(no answer)"
+
+
+def _offset(given: Any) -> int:
+    """-1 for what is none. A spreadsheet or pandas may have made 7 into 7.0."""
+    whole = re.fullmatch(r"(\d{1,12})(\.0*)?", str(given))
+    return int(whole[1]) if whole else -1

@@ -1,0 +1,1 @@
+"""The task kinds. Their modules are imported with the config, so they import torch only inside methods."""

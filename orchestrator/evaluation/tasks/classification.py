@@ -1,0 +1,383 @@
+"""Task kinds with one answer for a whole input: classification, regression, multiple choice and relations."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from pydantic import Field
+
+from orchestrator.config.evaluate import Names
+from orchestrator.config.section import How, Pretrained, Section
+from orchestrator.errors import InputError
+from orchestrator.evaluation import metrics
+from orchestrator.evaluation.encoding import Row
+from orchestrator.evaluation.examples import (
+    Example,
+    Format,
+    TaskRow,
+    choice_example,
+    label_of,
+    name_of,
+    names_in,
+    texts_of,
+)
+from orchestrator.evaluation.tasks.base import (
+    Call,
+    Features,
+    LabelTask,
+    Prediction,
+    Setup,
+    SupervisedModel,
+    SupervisedTask,
+    probabilities,
+    sides,
+)
+from orchestrator.evaluation.tasks.text_to_text import TextToTextTask
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from orchestrator.evaluation.models import Head
+
+_SPAN = re.compile(r"\s*\[\s*(\d{1,12})\s*,\s*(\d{1,12})\s*\]\s*")
+_MARKERS = {1: ("[ENT]",), 2: ("[HD]", "[TL]")}
+_MENTION = re.compile(r"\[\[(.+?)\]\]")
+
+
+def _targets_by_row(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Each row's target, and its share of its item."""
+    rows = batch["rows"]
+    return batch["targets"].repeat_interleave(rows, 0), 1 / rows.repeat_interleave(rows)
+
+
+class SequenceModel(SupervisedModel):
+    def segments(self, example: Example) -> list[list[str]]:
+        """The one or two texts of each row."""
+        return [example.texts]
+
+    def rows(self, examples: Sequence[Example], both_orders: bool = False) -> list[list[Row]]:
+        groups = [self.segments(example) for example in examples]
+        if both_orders or self.setup.symmetric:
+            groups = [own + [texts[::-1] for texts in own if len(texts) == 2] for own in groups]
+        distinct = list({text: None for own in groups for texts in own for text in texts})
+        pieces = dict(zip(distinct, self.framer.pieces(distinct), strict=True))
+        return [[self.framer.frame(*(pieces[text] for text in texts)) for texts in own] for own in groups]
+
+    def calls(self, example: Example) -> list[Call]:
+        pairs = zip(self.rows([example])[0], self.segments(example), strict=False)
+        # A tokenizer in Python may take one piece more off the other text of a pair.
+        return [
+            Call(row, texts[0], (*texts, None)[1]) for row, texts in pairs if self.tokenizer.is_fast or not row.is_cut
+        ]
+
+    def predict(self, examples: Sequence[Example]) -> list[Prediction]:
+        groups = self.rows(examples)
+        return [
+            self.decide(np.stack(scores)) | ({"cut": True} if any(row.is_cut for row in rows) else {})
+            for rows, scores in zip(groups, self.score_groups(groups), strict=True)
+        ]
+
+    def features(self, examples: Sequence[Example]) -> list[Features]:
+        groups = self.rows(examples, self.learns_both_orders)
+        return [Features(rows, self.target(one)) for rows, one in zip(groups, examples, strict=True)]
+
+    def target(self, example: Example) -> Sequence[float]:
+        return [example.label]
+
+    def decide(self, scores: np.ndarray) -> Prediction:
+        raise NotImplementedError
+
+
+class ClassificationModel(SequenceModel):
+    def target(self, example: Example) -> Sequence[float]:
+        names = names_in(example)
+        return [label in names for label in self.setup.labels]
+
+    def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        from torch.nn import functional
+
+        targets, shares = _targets_by_row(batch)
+        compare = functional.binary_cross_entropy_with_logits if self.setup.many_labels else functional.cross_entropy
+        return (compare(scores, targets, reduction="none").view(len(shares), -1).sum(1) * shares).sum()
+
+    def decide(self, scores: np.ndarray) -> Prediction:
+        logits, labels = scores.sum(0), self.setup.labels
+        if self.setup.many_labels:
+            return {"prediction": [label for label, logit in zip(labels, logits, strict=True) if logit > 0]}
+        return {"prediction": labels[logits.argmax()], "probability": max(probabilities(logits))}
+
+
+class RegressionModel(SequenceModel):
+    outputs = ("score",)
+
+    def features(self, examples: Sequence[Example]) -> list[Features]:
+        from torch import nn
+
+        # Starting from the mean, the first steps need not bend the whole model to reach the scale of the labels.
+        items = super().features(examples)
+        last = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear) and layer.out_features == 1]
+        if last and last[-1].bias is not None:
+            nn.init.constant_(last[-1].bias, fmean(one.label for one in examples))
+        return items
+
+    def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        targets, shares = _targets_by_row(batch)
+        return ((scores - targets)[:, 0].square() * shares).sum()
+
+    def decide(self, scores: np.ndarray) -> Prediction:
+        return {"prediction": float(scores.sum())}
+
+
+class MultipleChoiceModel(SequenceModel):
+    head: Head = "MultipleChoice"
+    outputs = ("score",)
+
+    def segments(self, example: Example) -> list[list[str]]:
+        """The first text, and then each option after the second text, if there is one."""
+        return [[example.texts[0], " ".join([*example.texts[1:], option]).strip()] for option in example.options]
+
+    def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
+        from torch.nn import functional
+        from torch.nn.utils import rnn
+
+        logits = rnn.pad_sequence(list(scores[:, 0].split(batch["rows"].tolist())), True, -math.inf)
+        return functional.cross_entropy(logits, batch["targets"][:, 0].long(), reduction="sum")
+
+    def decide(self, scores: np.ndarray) -> Prediction:
+        return {"prediction": int(scores.argmax()), "probabilities": probabilities(scores[:, 0])}
+
+
+class RelationModel(ClassificationModel):
+    markers = (*_MARKERS[1], *_MARKERS[2])
+
+    def segments(self, example: Example) -> list[list[str]]:
+        """As in `[HD]Ada[HD] was born in[TL] London[TL].`"""
+        (text,), cuts = example.texts, []
+        for (start, end), marker in zip(example.spans, _MARKERS[len(example.spans)], strict=True):
+            # The space before a word belongs to its first piece. Where two mentions touch, one closes first.
+            cuts += [(start - (text[start - 1 : start] == " "), 1, marker), (end, 0, marker)]
+        for place, _, marker in sorted(cuts, reverse=True):
+            text = text[:place] + marker + text[place:]
+        return [[text]]
+
+    def rows(self, examples: Sequence[Example], both_orders: bool = False) -> list[list[Row]]:
+        known, markers = self.tokenizer.get_vocab(), _MARKERS[len(examples[0].spans)]
+        if missing := [marker for marker in markers if marker not in known]:
+            raise InputError(f"the model has no marker token {missing[0]}: give the task a `train` file")
+        texts = [self.segments(example)[0][0] for example in examples]
+        encoded = self.tokenizer(texts, add_special_tokens=False, split_special_tokens=False, verbose=False)
+        return [[self._row(ids, [known[one] for one in self.markers if one in known])] for ids in encoded["input_ids"]]
+
+    def calls(self, example: Example) -> list[Call]:
+        return [call for call in super().calls(example) if not call.row.is_cut]
+
+    def tokenizer_settings(self) -> dict[str, Any]:
+        return super().tokenizer_settings() | {"split_special_tokens": False}
+
+    def _row(self, ids: list[int], markers: list[int]) -> Row:
+        marked = np.flatnonzero(np.isin(ids, markers))
+        # A text that is too long loses what is furthest from the markers.
+        distances = np.abs(np.arange(len(ids))[:, None] - marked).min(1)
+        kept = np.sort(distances.argsort(kind="stable")[: self.framer.room()])
+        row = self.framer.frame([ids[index] for index in kept])
+        row.is_cut = len(kept) < len(ids)
+        return row
+
+
+class Distillation(Section):
+    teacher: Pretrained
+    """The model to learn the task from, as TinyBERT does. It is named as `model.pretrained` is."""
+    teacher_epochs: Annotated[int, Field(ge=0)] = 3
+    """The teacher is first fine-tuned on the task for so many epochs. 0 is for one that has been already."""
+    layer_epochs: Annotated[int, Field(ge=0)] = 10
+    """Epochs of learning the teacher's embeddings, states and attention, before `epochs` of its predictions."""
+    layer_learning_rate: Annotated[float, Field(gt=0)] = 5e-5
+    """The constant rate of those epochs."""
+    augment: Annotated[int, Field(ge=0, le=100)] = 0
+    """Copies of each example in which a masked model replaces 40% of the words. TinyBERT made 10 to 30."""
+    augment_with: Annotated[Pretrained | None, How] = None
+    """That masked model. By default, the teacher before its fine-tuning."""
+
+
+class PairTask(TextToTextTask):
+    """A task on one text or a pair, which can be learnt from a teacher."""
+
+    symmetric: bool | None = None
+    """Learns a pair in both orders, as a decoder does by default for similarity. With no `train`, adds their scores."""
+    distillation: Distillation | None = None
+    """Learns from a teacher. The baseline is fine-tuned without it."""
+
+    @property
+    def both_orders(self) -> bool | None:
+        return self.symmetric
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        yield from super().conflicts()
+        if self.distillation and (self.frozen or not self.train):
+            yield "distillation", "needs `train`, and a model that is not `frozen`"
+
+
+class _ClassLabels(LabelTask, SupervisedTask):
+    rates = metrics.OF_LABELS
+
+    @property
+    def has_named_labels(self) -> bool:
+        return True
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+        right, given = sides(examples, predictions)
+        if setup.many_labels:
+            return metrics.of_label_sets(right, given)
+        # Generated text that is no label counts as a wrong label.
+        wrong = [next((other for other in setup.labels if other != label), "") for label in right]
+        given = [mistake if label is None else label for label, mistake in zip(given, wrong, strict=True)]
+        return metrics.of_labels(right, given, setup.positive, self.negative)
+
+    def describe(self, prediction: Prediction) -> str:
+        if "probability" in prediction:
+            return f"{prediction['prediction']} ({prediction['probability']:.1%})"
+        return ", ".join(prediction["prediction"]) or "(none)"
+
+
+class Classification(_ClassLabels, PairTask):
+    """One label for a text or a pair."""
+
+    model_class = ClassificationModel
+
+    def example(self, record: TaskRow, layout: Format) -> Example:
+        return Example(texts_of(record, layout), name_of(label_of(record, layout), record))
+
+    def check_train(self, examples: Sequence[Example]) -> None:
+        """With `columns`, a title or a header that has other names would pass for an example of a class of its own."""
+        counts = Counter(name for example in examples for name in names_in(example))
+        first = examples[0]
+        once = [name for name, count in counts.items() if count == 1]
+        if (
+            self.columns
+            and once
+            and once == [one.label for one in examples[: len(once)]]
+            and len(examples) > 5 * len(counts)
+        ):
+            remedy = "If it is a title or a header, leave out `columns` and use its names; if not, move the row down"
+            raise first.spot.fault(f"only this first row has the label {first.label!r:.40}. {remedy}")
+
+
+class Regression(PairTask):
+    """A number for a text or a pair."""
+
+    model_class = RegressionModel
+    rates = ("pearson", "spearman")
+    is_similarity = True
+
+    def example(self, record: TaskRow, layout: Format) -> Example:
+        texts, spelling = texts_of(record, layout), name_of(label_of(record, layout), record)
+        try:
+            # A decimal comma, unless it may as well part thousands.
+            score = float(re.sub(r"^(-?\d+),(?!\d{3}$)(\d+)$", r"\1.\2", spelling))
+        except ValueError:
+            score = math.nan
+        if not math.isfinite(score):
+            raise record.spot.fault(f"the label {spelling!r:.40} is no number such as 2.5")
+        return Example(texts, score)
+
+    def own_columns(self, layout: Format) -> dict[str, Any]:
+        return ({"labels": (layout.score,)} if layout.score else {}) | super().own_columns(layout)
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+        right, given = sides(examples, predictions)
+        return metrics.of_numbers(right, [-1.0 if number is None else number for number in given])
+
+    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+        return self.rates
+
+    def to_text(self, example: Example) -> str:
+        return f"{round(example.label * 5) / 5:.1f}"
+
+    def from_text(self, text: str) -> float | None:
+        try:
+            return float(text) if math.isfinite(float(text)) else None
+        except ValueError:
+            return None
+
+    def describe(self, prediction: Prediction) -> str:
+        return f"{prediction['prediction']:.3f}"
+
+
+class MultipleChoice(TextToTextTask):
+    """The best of several options for a text."""
+
+    model_class = MultipleChoiceModel
+
+    options: Names = []
+    """The columns with the options, or one column with a list of them."""
+
+    def example(self, record: TaskRow, layout: Format) -> Example:
+        return choice_example(record, layout, texts_of(record, layout))
+
+    def own_columns(self, layout: Format) -> dict[str, Any]:
+        return super().own_columns(layout) | {"options": tuple(self.options) or layout.options}
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+        return {"accuracy": metrics.accuracy(*sides(examples, predictions))}
+
+    def to_text(self, example: Example) -> str:
+        return example.options[example.label]
+
+    def typed_example(self, texts: list[str]) -> Example:
+        self.expect(len(texts) >= 3, "a text and then two options or more, each as an argument of its own")
+        return Example(texts[:1], options=texts[1:])
+
+    def annotate(self, example: Example, prediction: Prediction, setup: Setup) -> Prediction:
+        return {} if prediction["prediction"] is None else {"option": example.options[prediction["prediction"]]}
+
+    def describe(self, prediction: Prediction) -> str:
+        return f"{prediction['option']} ({prediction['probabilities'][prediction['prediction']]:.1%})"
+
+
+class Relation(_ClassLabels):
+    """The relation of two mentions, or the types of one, with marker tokens round each (Zhang et al. 2019)."""
+
+    model_class = RelationModel
+    may_have_many_labels = True
+
+    mentions: Annotated[Names, Field(max_length=2)] = []
+    """One or two columns, each with a mention's words or its `[start, end]` in characters."""
+
+    def example(self, record: TaskRow, layout: Format) -> Example:
+        (text,), label, spans = texts_of(record, layout, 1), label_of(record, layout), []
+        for column in layout.mentions or ("head", "tail"):
+            mention = record[column]
+            if isinstance(mention, str) and mention not in text and (spelt := _SPAN.fullmatch(mention)):
+                mention = [int(spelt[1]), int(spelt[2])]
+            elif isinstance(mention, str):
+                whole = [found.span() for found in re.finditer(rf"(?<!\w){re.escape(mention)}(?!\w)", text)]
+                places = whole or [found.span() for found in re.finditer(re.escape(mention), text)]
+                if len(places) != 1:
+                    raise record.spot.fault(
+                        f"{mention!r:.40} is in the text {len(places)} times: give its [start, end]"
+                    )
+                mention = list(places[0])
+            is_span = isinstance(mention, list) and list(map(type, mention)) == [int, int]
+            if not (is_span and 0 <= mention[0] < mention[1] <= len(text)):
+                raise record.spot.fault(f"'{column}' is {mention!r:.40}, which is no span of {len(text)} characters")
+            spans.append((mention[0], mention[1]))
+        names = [name_of(one, record) for one in label] if isinstance(label, list) else name_of(label, record)
+        return Example([text], names, spans=spans)
+
+    def own_columns(self, layout: Format) -> dict[str, Any]:
+        return super().own_columns(layout) | {"mentions": tuple(self.mentions) or layout.mentions}
+
+    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+        return ("f1",)
+
+    def typed_example(self, texts: list[str]) -> Example:
+        marked = list(_MENTION.finditer(texts[0]))
+        self.expect(len(texts) == 1 and len(marked) in (1, 2), "one text, with [[two brackets]] round each mention")
+        spans = [(found.start() - 4 * at, found.end() - 4 * (at + 1)) for at, found in enumerate(marked)]
+        return Example([_MENTION.sub(r"\1", texts[0])], spans=spans)
