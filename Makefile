@@ -6,7 +6,7 @@ export SERVICES_BIN := $(abspath $(SERVICES))/bin
 CONDA_PACKAGES := seaweedfs=4.18 etcd=3.4 kubernetes-server=1.34 kubernetes-client=1.34
 DEBIAN_PACKAGES := slurm-wlm munge iproute2 chromium
 
-.PHONY: install demo test models test-cluster check services debian-packages bench bench-training bench-corpus reference
+.PHONY: install demo test test-slow models test-cluster check services debian-packages bench bench-training bench-corpus reference
 
 install: $(VENV)/.installed
 
@@ -21,7 +21,10 @@ demo: install
 	$(BIN)/orchestrator run quickstart
 
 test: install models
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not cluster'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not cluster and not slow'
+
+test-slow: install models
+	$(BIN)/pytest -n 2 --dist loadfile -m 'slow and not cluster'
 
 models: install
 	$(BIN)/python -m tests.support.hub

@@ -153,9 +153,9 @@ class TrainConfig(Section):
     skip_steps: list[Count] = []
     """Steps whose batches are passed over, such as those at a loss spike."""
     micro_batch_size: Annotated[Count, How] = 32
-    """The most sequences that a worker takes in one pass. Lower it when memory runs out."""
+    """The most sequences in one forward pass. Gradient accumulation makes up the rest of the batch."""
     workers: Annotated[Workers | None, How] = None
-    """The number of ranks, or a range. By default, one for each GPU, or else one with all of a machine's CPUs."""
+    """The data-parallel world size, or a range. By default, a rank for each GPU, or one with all of a machine's CPUs."""
     zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], How] = "auto"
     """ZeRO 1 shards the optimiser's state, 2 also gradients, 3 also weights. `auto` is the lowest that fits."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], How] = "auto"

@@ -1,4 +1,7 @@
-"""The one module that speaks to DeepSpeed. It hides how each ZeRO stage lays out weights and optimiser state."""
+"""The one module that imports DeepSpeed. It hides how each ZeRO stage lays out weights and optimiser state.
+
+That takes DeepSpeed's private attributes. The parity, accumulation and resume tests fail when one changes its meaning.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +38,7 @@ class Layout:
     precision: str
 
 
-class _Share(NamedTuple):
+class _Partition(NamedTuple):
     """`count` elements of a parameter from `start` on, which lie at `offset` in a tensor that the optimiser updates."""
 
     name: str
@@ -82,7 +85,7 @@ class DeepSpeedEngine:
         return self._engine({name: torch.from_numpy(value).to(device) for name, value in batch.items()})
 
     def backward(self, loss: Tensor) -> None:
-        """Adds this pass's gradient. Passes add up, and so do ranks."""
+        """Accumulates a micro-batch's gradient. Micro-batches are summed, and so are the data-parallel ranks."""
         factor = distributed.get_world_size() * self._own_loss_scale  # DeepSpeed averages over ranks.
         # A loss that is not finite spoils the gradient, so that all ranks skip the step.
         self._engine.backward(loss * torch.where(loss.isfinite(), factor, torch.nan))
@@ -113,7 +116,7 @@ class DeepSpeedEngine:
     @torch.no_grad()
     def load(self, read: Callable[[Slice], Tensor | None], updates: int, loss_scale: Mapping[str, float]) -> None:
         """Fills this rank's weights and optimiser state from `read`, where None means zeros. Then call `publish`."""
-        for master in {id(share.master): share.master for share in self._shares()}.values():
+        for master in {id(share.master): share.master for share in self._partitions()}.values():
             self._optimizer.state.pop(master, None)
             self._optimizer.state[master] = self._train.chosen_optimizer.initial_state(master, updates)
         for part, target in self._held():
@@ -132,7 +135,7 @@ class DeepSpeedEngine:
         elif self.layout.zero_stage > 0:
             self._zero.update_lp_params()
         elif not self._is_plain:
-            for share in self._shares():
+            for share in self._partitions():
                 self._parameters[share.name].copy_(share.master)
 
     def owned(self) -> list[tuple[Slice, Tensor]]:
@@ -144,7 +147,7 @@ class DeepSpeedEngine:
         return [(part._replace(start=start, stop=stop), view[start:stop]) for part, view, start, stop in cuts]
 
     def _held(self) -> Iterator[tuple[Slice, Tensor]]:
-        for name, shape, start, count, master, offset in self._shares():
+        for name, shape, start, count, master, offset in self._partitions():
             state = {key: value for key, value in self._optimizer.state[master].items() if key != "step"}
             for group, values in {WEIGHTS: master.detach(), **state}.items():
                 if values.shape == master.shape:
@@ -152,7 +155,7 @@ class DeepSpeedEngine:
                 else:  # Adafactor's rows and columns, which are never sharded.
                     yield Slice(group, name, tuple(values.shape), 0, values.numel()), values.view(-1)
 
-    def _shares(self) -> Iterator[_Share]:
+    def _partitions(self) -> Iterator[_Partition]:
         zero, stage = self._zero, self.layout.zero_stage
         masters: dict[int, Tensor] = {}
         if stage == 0 and not self._is_plain:
@@ -160,20 +163,20 @@ class DeepSpeedEngine:
                 masters |= {id(half): full for half, full in zip(halves, fulls, strict=True)}
         for name, weight in self._parameters.items():
             if stage == 0:
-                yield _Share(name, _shape(weight), 0, weight.numel(), masters.get(id(weight), weight), 0)
+                yield _Partition(name, _shape(weight), 0, weight.numel(), masters.get(id(weight), weight), 0)
             elif stage == 3:
                 index, offset, padded = zero.grad_position[zero.get_param_id(weight)]
                 start = min(distributed.get_rank() * padded, weight.ds_numel)
                 count = min(padded, weight.ds_numel - start)
-                yield _Share(name, _shape(weight), start, count, zero.fp32_partitioned_groups_flat[index], offset)
+                yield _Partition(name, _shape(weight), start, count, zero.fp32_partitioned_groups_flat[index], offset)
             elif (mapping := weight._hp_mapping) is not None:
                 place, master = mapping.lp_fragment_address, self._optimizer.param_groups[mapping.param_group_index]
                 offset = mapping.hp_fragment_address.start
-                yield _Share(name, _shape(weight), place.start, place.numel, master["params"][0], offset)
+                yield _Partition(name, _shape(weight), place.start, place.numel, master["params"][0], offset)
 
     @property
     def _own_loss_scale(self) -> float:
-        """At ZeRO 0 DeepSpeed divides gradients by fp16's scale, but neither scales the loss nor mends the norm."""
+        """At ZeRO 0 DeepSpeed divides gradients by fp16's scale, but neither scales the loss nor unscales the norm."""
         return self.loss_scale_state.get("cur_scale", 1) if self.layout.zero_stage == 0 else 1
 
     def _scaler(self) -> Any:
@@ -220,7 +223,7 @@ def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
     host = {"device": "cpu", "pin_memory": layout.device.type == "cuda"}
     is_plain = layout.zero_stage == 0 and layout.precision == "fp32"
     ours = {
-        # The loop weighs each pass itself and says where a step ends, so DeepSpeed must divide by nothing.
+        # The loop scales each micro-batch's loss and ends the step itself, so DeepSpeed must divide by nothing.
         "train_micro_batch_size_per_gpu": train.micro_batch_size,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,

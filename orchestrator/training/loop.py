@@ -26,7 +26,7 @@ from orchestrator.training.status import Request
 Item = TypeVar("Item")
 
 
-class Objective(Protocol):
+class CountsLabels(Protocol):
     def label_counts(self, batch: Batch) -> Mapping[str, float]: ...
 
 
@@ -74,7 +74,7 @@ class Logger(Protocol):
     def flush(self) -> None: ...
 
 
-# A loss this many times both the first step's and blind guessing's has diverged, unless it is a spike that passes.
+# A loss this many times both the first step's and blind guessing's has diverged, unless it is a brief spike.
 _DIVERGED_FACTOR, _LONGEST_SPIKE_STEPS = 1.5, 100
 
 
@@ -89,7 +89,7 @@ class TrainingLoop:
     checkpoint: CheckpointConfig
     seed: int
     schedule: Schedule
-    objective: Objective
+    objective: CountsLabels
     loader: Loader
     engine: Engine
     group: Group
@@ -105,12 +105,12 @@ class TrainingLoop:
         """Trains from `state` on. Returns whether it reached the end, or else left as the driver asked."""
         train, state = self.train, self.state
         skipped, bad_in_a_row, high_in_a_row, last_saved = set(train.skip_steps), 0, 0, time.monotonic()
-        for step, passes in self.metrics_logger.timed(prefetched(self._batches())):
+        for step, micro_batches in self.metrics_logger.timed(prefetched(self._batches())):
             segment, rate = self.schedule.at(step), self.schedule.learning_rate(step)
-            own_loss, norm = (math.nan, None) if step in skipped else self._learn(step, passes, rate)
+            local_loss, norm = (math.nan, None) if step in skipped else self._train_step(step, micro_batches, rate)
             # Only the first rank hears from the driver, and only its clock counts.
             overdue = self.group.rank == 0 and time.monotonic() - last_saved > 60 * self.checkpoint.every_minutes
-            loss, request, save_due = self.group.sum([own_loss, self.metrics_logger.request, overdue])
+            loss, request, save_due = self.group.sum([local_loss, self.metrics_logger.request, overdue])
 
             state.step, state.tokens = step, state.tokens + segment.tokens_per_step
             if norm is not None:
@@ -162,23 +162,23 @@ class TrainingLoop:
             yield step, self.loader.micro_batches(tokens, segment.batch_size, segment.sequence_length)
             tokens += segment.tokens_per_step
 
-    def _learn(self, step: int, passes: list[Batch], rate: float) -> tuple[float, float | None]:
+    def _train_step(self, step: int, micro_batches: list[Batch], rate: float) -> tuple[float, float | None]:
         """Returns this rank's share of the loss, and the gradient's norm if it was applied."""
-        # loss = Σ over terms (Σ over ranks and passes of the summed loss) / (the term's labels in the whole batch).
-        # Dividing each pass by that one global count makes the result the same however the batch is split.
-        counts = [self.objective.label_counts(batch) for batch in passes]
+        # loss = Σ over terms (Σ over ranks and micro-batches of the summed loss) / (the term's labels in the batch).
+        # Dividing by that one global count makes the result the same at any world size and gradient accumulation.
+        counts = [self.objective.label_counts(batch) for batch in micro_batches]
         totals = self.group.sum([sum(count[term] for count in counts) for term in counts[0]])
         torch.manual_seed(int(mix(self.seed, step, self.group.rank)[0]))
-        own_loss = torch.zeros((), device=self.engine.layout.device)
-        for batch in passes:
+        local_loss = torch.zeros((), device=self.engine.layout.device)
+        for batch in micro_batches:
             sums = self.engine(batch)
             loss = torch.stack(
                 [sums[term] / max(total, 1) for term, total in zip(counts[0], totals, strict=True)]
             ).sum()
             self.engine.backward(loss)
-            own_loss += loss.detach()
+            local_loss += loss.detach()
         norm = self.engine.step(rate)
-        return own_loss.item(), norm
+        return local_loss.item(), norm
 
 
 class SingleDeviceEngine:

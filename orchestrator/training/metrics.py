@@ -90,7 +90,7 @@ def _event(**fields: Any) -> bytes:
 Item = TypeVar("Item")
 
 
-def expect_progress(minutes: float) -> None:
+def reset_watchdog(minutes: float) -> None:
     """Ends this process, with every thread's stack in the log, unless called again in time. The driver restarts it."""
     faulthandler.dump_traceback_later(60 * minutes, exit=True, file=sys.__stderr__ or sys.stderr)
 
@@ -118,7 +118,7 @@ class MetricsLogger:
         asked = self._since = time.monotonic()
         for batch in batches:
             self._waited += time.monotonic() - asked
-            expect_progress(self._train.timeout_minutes)
+            reset_watchdog(self._train.timeout_minutes)
             yield batch
             asked = time.monotonic()
 

@@ -36,7 +36,7 @@ from orchestrator.training.deepspeed_engine import DeepSpeedEngine, Layout
 from orchestrator.training.devices import ProcessGroup
 from orchestrator.training.estimates import Estimates, planned_objective
 from orchestrator.training.loop import TrainingLoop
-from orchestrator.training.metrics import MetricsLogger, expect_progress
+from orchestrator.training.metrics import MetricsLogger, reset_watchdog
 from orchestrator.training.schedule import Schedule
 from orchestrator.training.status import Status
 
@@ -107,7 +107,7 @@ class Trainer:
         self.assignment, self.config = assignment, assignment.config
         self.tokenizer, self.tokens = assignment.needs["tokenizer"], assignment.needs["tokens"]
         self.train = train_settings(self.config)
-        expect_progress(max(self.train.timeout_minutes, _LEAST_MINUTES_TO_START))
+        reset_watchdog(max(self.train.timeout_minutes, _LEAST_MINUTES_TO_START))
         self.group = ProcessGroup(60 * self.train.timeout_minutes)
         self.objective = planned_objective(self.config, assignment.needs)
         self.model_config = self.objective.model_config

@@ -78,6 +78,7 @@ def test_the_tutorial(folder, capfd):
     [words for page, words in commands() if page not in (TUTORIAL, README) and words[0] != "doctor"],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_a_command_of_another_page(folder, capfd, words):
     if not (folder / "store/runs/mine").exists():
         status_of(in_fewer_steps(["run", "mine.yaml"]))

@@ -92,6 +92,7 @@ def overrides_of(name, site):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_an_example(folder, site, capfd, name):
     overrides = overrides_of(name, site)
     if any("runs/teacher" in override for override in overrides):
@@ -107,6 +108,7 @@ def test_an_example(folder, site, capfd, name):
 
 
 @pytest.mark.parametrize("words", [words for page, words in commands() if page == README], ids=" ".join)
+@pytest.mark.slow
 def test_a_command_of_the_readme(folder, capfd, words):
     overrides = [*FEW_STEPS, *TINY, *MIRROR, f"evaluate.baseline={hub_model(PUBLISHED)}", *few_examples("names")]
     assert status_of([*words, *overrides, *["--dry-run"] * (words[0] == "submit")]) == 0

@@ -26,6 +26,7 @@ def fill(url):
 
 
 @pytest.mark.parametrize(("pattern", "count"), [("data/*/*.jsonl", 2), ("data/**/*.jsonl", 3), ("data", 3)])
+@pytest.mark.slow
 def test_whichever_request_to_s3_fails_every_file_is_found(bucket, s3_server, monkeypatch, pattern, count):
     fill(bucket)
     monkeypatch.setattr("orchestrator.store.filesystem.random.uniform", lambda low, high: 0)

@@ -25,7 +25,7 @@ class AtStep:
     def __call__(self):
         from orchestrator.training.loop import TrainingLoop
 
-        learn = TrainingLoop._learn
+        learn = TrainingLoop._train_step
 
         def disturbed(loop, step, *arguments):
             if step in self.steps:
@@ -36,7 +36,7 @@ class AtStep:
                     self.action(loop, step)
             return learn(loop, step, *arguments)
 
-        TrainingLoop._learn = disturbed
+        TrainingLoop._train_step = disturbed
         self.function()
 
 

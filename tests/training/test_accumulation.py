@@ -10,6 +10,8 @@ from orchestrator.checkpoints.catalog import checkpoint_folder
 from orchestrator.checkpoints.reader import Checkpoint
 from tests.support.sampling import usually
 
+pytestmark = pytest.mark.slow
+
 ONE_STEP = (
     *("train.steps=1", "train.batch_size=128", "train.sequence_length=16", "train.max_grad_norm=0"),
     *("train.validation_sequences=0", "train.deepspeed.fp16.initial_scale_power=8"),

@@ -5,6 +5,8 @@ import pytest
 from orchestrator.config.compatibility import OBJECTIVES_OF
 from tests.support.resuming import resumes_as_unbroken
 
+pytestmark = pytest.mark.slow
+
 WITH_A_TASK = {"bert": "nsp", "albert": "sop", "roberta": "sop", "flaubert": "nsp"}
 FROM_SCRATCH = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] in ("mlm", "clm") and name != "reformer"]
 

@@ -5,6 +5,8 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.steps.step import Result, StoredRun
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("how", "finding"),

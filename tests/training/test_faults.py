@@ -17,6 +17,8 @@ from orchestrator.steps.step import StoredRun
 from orchestrator.training.status import Request
 from tests.support import faults
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def losses(workshop):

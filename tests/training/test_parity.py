@@ -93,12 +93,14 @@ def test_the_reference_learns_and_is_clipped(workshop):
 @pytest.mark.parametrize(
     ("architecture", "stage"), usually([("modernbert", 1), ("gpt2", 3)], product(["modernbert", "gpt2"], [1, 3]))
 )
+@pytest.mark.slow
 def test_other_architectures(workshop, architecture, stage):
     how = ("train.workers=2", f"train.zero_stage={stage}", "train.micro_batch_size=3")
     uneven = UNEVEN[1:] if architecture == "gpt2" else UNEVEN  # A decoder masks nothing.
     check(workshop, (*uneven, f"model.architecture={architecture}"), how)
 
 
+@pytest.mark.slow
 def test_a_rank_with_no_row_at_all(workshop):
     check(workshop, ("train.batch_size=1",), ("train.workers=2", "train.zero_stage=3"))
 
@@ -115,16 +117,19 @@ def test_a_rank_with_no_row_at_all(workshop):
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_saving_memory_changes_no_result(workshop, how):
     check(workshop, UNEVEN, ("train.workers=2", "train.micro_batch_size=3", *how))
 
 
 @pytest.mark.parametrize("optimizer", ["lamb", "adafactor"])
+@pytest.mark.slow
 def test_optimizers_that_need_whole_tensors_get_zero_0_and_equal_their_unsharded_selves(workshop, optimizer):
     outcome = check(workshop, (*UNEVEN, f"train.optimizer={optimizer}"), ("train.workers=2",))
     assert outcome.result("train").summary["zero_stage"] == 0
 
 
+@pytest.mark.slow
 def test_phases_and_a_ramp_change_the_number_of_passes_on_the_way(workshop):
     what = (
         "train.phases=[{share: 0.7, sequence_length: 16}, {share: 0.3, batch_size: 3}]",
@@ -138,6 +143,7 @@ def test_phases_and_a_ramp_change_the_number_of_passes_on_the_way(workshop):
     ("precision", "stage"),
     usually([("fp16", 0), ("bf16", 1), ("bf16", 2), ("fp16", 3)], product(["bf16", "fp16"], range(4))),
 )
+@pytest.mark.slow
 def test_half_precision_stays_near_fp32(workshop, precision, stage):
     # From a scale at which nothing overflows, so that no step is skipped.
     how = ("train.workers=2", "train.micro_batch_size=3", "train.deepspeed.fp16.initial_scale_power=8")

@@ -16,6 +16,8 @@ from tests.support import faults
 from tests.support.jobs import InProcess
 from tests.support.sampling import usually
 
+pytestmark = pytest.mark.slow
+
 SAVING = ("checkpoint.every_steps=4", "train.micro_batch_size=3")
 
 

@@ -9,6 +9,8 @@ from orchestrator.data.shards import Part, pack_shard
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import Folder
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_corpus_larger_than_the_cache_streams_and_starts_before_it_has_all_arrived(bucket, tmp_path):
     parts, flags = [], np.ones(40, bool)
