@@ -61,7 +61,7 @@ def making_rate(config, prepared):
 def consuming_rate(config, prepared):
     """Forward and backward passes alone, on the shortest sequences: a real step is slower still."""
     objective, loader = feed_of(config, prepared)
-    model, initial = empty_model(objective.model_config), objective.initial_weights(print)
+    model, initial = empty_model(objective.spec.model_config), objective.spec.initial_weights(print)
     speed_up_dropout(model)
     learner = objective.learner(model)
     for name, weight in learner.named_parameters():

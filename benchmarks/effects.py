@@ -86,14 +86,13 @@ def kagnet(store):
 def _pass_memory(architecture, length, attention):
     import torch
 
-    from orchestrator.models.building import empty_model
     from orchestrator.training.estimates import planned_objective
 
     torch.set_num_threads(1)
     overrides = [f"model={{architecture: {architecture}, size: mini, dropout: 0}}", f"train.sequence_length={length}"]
     chosen = [f"model.config.attn_implementation={attention}"] if attention else []
     objective = planned_objective(orchestrator.load("reformer", [*overrides, *chosen]), {})
-    learner, initial = objective.learner(empty_model(objective.model_config)), objective.initial_weights(print)
+    learner, initial = objective.spec.learner(), objective.spec.initial_weights(print)
     for name, weight in learner.named_parameters():
         weight.data = initial(name)
     ids, before = torch.randint(5, 320, (1, length)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

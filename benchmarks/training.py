@@ -41,7 +41,7 @@ def trainer_seconds(config, tokens, tuned_malloc):
     torch.distributed.destroy_process_group()  # Or else Trainer would pay for DistributedDataParallel.
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
-    train, model_config = config.train, planned_objective(config, {}).model_config
+    train, model_config = config.train, planned_objective(config, {}).spec.model_config
     stream = torch.tensor(view_tensors(tokens.files_under("train/")[0].read())["tokens"].astype("int64"))
     rows = stream[: train.steps * train.batch_size * LENGTH].view(-1, LENGTH)
     if config.objective_kind == "mlm":

@@ -37,7 +37,7 @@ def run(config: Config | str | os.PathLike[str], *, until: str | None = None, re
 
 
 def load_model(folder: str | os.PathLike[str]) -> Any:
-    """Loads a local export as the class that it was trained as, also where transformers has none, as for ELMo."""
+    """Loads a local export as the class that it was trained as, also where transformers has none."""
     from orchestrator.models.loading import load_export
 
     return load_export(os.fspath(folder))

@@ -25,6 +25,33 @@ _MODULES |= {"FileSource": "corpus.sources", "Document": "corpus.document", "Con
 _MODULES |= {"TokenizerKind": "tokenization.kinds"}
 
 # Architectures and objectives.
+_MODULES |= dict.fromkeys(("Architecture", "Decoder", "Keys", "Shape", "matrix_weights"), "models.architectures")
+_MODULES |= dict.fromkeys(("Objective", "Batch", "Problems"), "objectives.base")
+_MODULES |= dict.fromkeys(("EncoderObjective", "MaskingObjective", "MaskedLM"), "objectives.masked_lm")
+_MODULES |= {"CausalLM": "objectives.causal_lm"}
+_MODULES |= {"Learner": "models.forward"}
+_MODULES |= {"register_model": "models.loading"}
+_MODULES |= dict.fromkeys(("Cut", "PackedSequences", "Rows"), "data.packing")
+_MODULES |= dict.fromkeys(("Examples", "compiled", "mix"), "data.sampling")
+_MODULES |= {"Vocabulary": "tokenization.text"}
+_MODULES |= dict.fromkeys(("Config", "KnowledgeConfig"), "config.schema")
+_MODULES |= dict.fromkeys(("How", "Location"), "config.section")
+_MODULES |= {"InputError": "errors"}
+
+# An objective's own steps, and the files that they read.
+_MODULES |= dict.fromkeys(("Result", "Step", "check_format"), "steps.step")
+_MODULES |= dict.fromkeys(("WORK", "Job"), "steps.job")
+_MODULES |= dict.fromkeys(("FORMAT", "SAMPLES", "Part"), "data.shards")
+_MODULES |= dict.fromkeys(("Folder", "StoredFile", "downloaded"), "store.folder")
+_MODULES |= dict.fromkeys(("FileCache", "view_tensors"), "store.cache")
+_MODULES |= dict.fromkeys(("Input", "opened", "read_text"), "corpus.inputs")
+_MODULES |= {"choose_files": "corpus.sources.choosing"}
+_MODULES |= dict.fromkeys(("FORMATS", "Options", "open_content", "records_of"), "corpus.sources.formats")
+_MODULES |= {"Damage": "corpus.sources.records"}
+_MODULES |= dict.fromkeys(("find_layout", "read_rows"), "corpus.sources.tables")
+_MODULES |= {"open_encoder": "tokenization.encoder"}
+_MODULES |= {"Framer": "evaluation.encoding"}
+_MODULES |= {"read_dataset": "evaluation.dataset"}
 
 # Task kinds.
 _MODULES |= {"Task": "config.evaluate"}

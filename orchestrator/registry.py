@@ -68,9 +68,38 @@ BUILT_IN["tokenizer"] = {
     "byte_bpe": "tokenization.kinds:ByteBpe",
 }
 
-BUILT_IN["architecture"] = {}
+BUILT_IN["architecture"] = {
+    "bert": "models.architectures:Bert",
+    "roberta": "models.architectures:Roberta",
+    "albert": "models.architectures:Albert",
+    "camembert": "models.architectures:Camembert",
+    "xlm-roberta": "models.architectures:XlmRoberta",
+    "flaubert": "models.architectures:Flaubert",
+    "modernbert": "models.architectures:ModernBert",
+    "distilbert": "models.architectures:DistilBert",
+    "electra": "models.architectures:Electra",
+    "gpt1": "models.architectures:Gpt1",
+    "gpt2": "models.architectures:Gpt2",
+    "gpt3": "models.architectures:Gpt3",
+    "llama": "models.architectures:Llama",
+    "reformer": "models.architectures:Reformer",
+    "t5": "models.architectures:T5",
+    "xlnet": "models.architectures:XLNet",
+    "elmo": "contrib.elmo:Elmo",
+}
 
-BUILT_IN["objective"] = {}
+BUILT_IN["objective"] = {
+    "mlm": "objectives.masked_lm:MaskedLM",
+    "clm": "objectives.causal_lm:CausalLM",
+    "replaced_tokens": "objectives.replaced_tokens:ReplacedTokenDetection",
+    "distillation": "objectives.distillation:Distillation",
+    "layer_distillation": "objectives.distillation:LayerDistillation",
+    "span_corruption": "objectives.span_corruption:SpanCorruption",
+    "permutation": "objectives.permutation:PermutationLM",
+    "both_ways": "contrib.elmo:BidirectionalLM",
+    "entities": "contrib.knowledge.ernie:EntityPrediction",
+    "reasoning": "contrib.knowledge.kagnet:PathReasoning",
+}
 
 BUILT_IN["optimizer"] = {
     "adamw": "training.optimizers:AdamW",

@@ -186,8 +186,8 @@ def _summary(config: Config) -> dict[str, str]:
         "model": model.pretrained or f"{model.architecture} {model.size}",
         "tokenizer": f"{tokenizer.kind} {tokenizer.vocab_size}{' uncased' * tokenizer.lowercase}" if tokenizer else "-",
         "objective": kind,
-        "masking": f"{objective.masking} {objective.unit}" if config.masks_tokens else "-",
-        "sentence_task": objective.sentence_task if config.masks_tokens else "-",
+        "masking": "{masking} {unit}".format(**objective.model_dump()) if config.objective.masks_tokens else "-",
+        "sentence_task": getattr(objective, "sentence_task", "none") if config.objective.masks_tokens else "-",
         "input_format": objective.format,
     }
 

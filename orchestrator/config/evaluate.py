@@ -92,13 +92,6 @@ Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 Seeds = Annotated[int, Field(ge=1, le=100)]
 
 
-ONLY_FROZEN = {
-    "reformer": "a Reformer trains only on sequences of its one full length",
-    "elmo": "ELMo is used through a mix of its layers",
-}
-"""By architecture, why it cannot be fine-tuned."""
-
-
 class Task(Component):
     """A kind of task: its settings, how a row becomes an example, its metrics, and the model class that predicts."""
 

@@ -247,12 +247,12 @@ def choices_of(config: Config) -> dict[str, Any]:
     """The settings that shape the model, by dotted key."""
     choices: dict[str, Any] = {
         "model.pretrained": config.model.pretrained,
-        "objective.teacher": config.objective.teacher,
+        "objective.teacher": config.objective.other_models().get("teacher"),
     }
     for name in _SECTIONS:
         if section := getattr(config, name):
             choices |= section.identity(name, without=["sources"])
-    if config.model.pretrained or config.objective.teacher:  # Its tokenizer comes with it.
+    if config.model.pretrained or config.objective.other_models().get("teacher"):  # Its tokenizer comes with it.
         choices = {key: value for key, value in choices.items() if not key.startswith("tokenizer.")}
     if config.corpus:
         for key in ("filters", "dedup"):

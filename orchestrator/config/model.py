@@ -1,18 +1,18 @@
-"""The `model` section."""
+"""The `model` section, and the base of the `objective` section."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, JsonValue
 
-from orchestrator.config.section import How, Pretrained, Section
+from orchestrator import registry
+from orchestrator.config.section import Component, How, Pretrained, Section, name_in
 
-ArchitectureName = Literal[
-    "bert", "roberta", "albert", "camembert", "xlm-roberta", "flaubert", "modernbert", "distilbert", "electra",
-    "gpt1", "gpt2", "gpt3", "llama", "reformer", "t5", "xlnet", "elmo",
-]  # fmt: skip
+if TYPE_CHECKING:
+    from orchestrator.models.architectures import Architecture
+
 Size = Literal[
     "tiny", "mini", "small", "base", "medium", "large", "xlarge", "xxlarge",
     "14m", "125m", "350m", "760m", "1.3b", "1.5b", "2.7b", "3b", "6.7b", "7b", "11b", "13b", "70b", "175b",
@@ -24,7 +24,7 @@ class ModelConfig(Section):
     """A model to start from or to evaluate: a Hugging Face name, a folder, an export, a run or a checkpoint.
     It brings its own architecture, size and tokenizer.
     """
-    architecture: ArchitectureName = "bert"
+    architecture: Annotated[str, name_in("architecture")] = "bert"
     """The transformers model to train from scratch."""
     size: Size = "base"
     """Layers × width: `tiny` is 2 × 128, `mini` 4 × 256 and `small` 4 × 512. The others are published shapes."""
@@ -33,5 +33,27 @@ class ModelConfig(Section):
     config: dict[str, JsonValue] = {}
     """Keys for the transformers config, such as `num_hidden_layers`. They win over `size` and `dropout`."""
 
+    @property
+    def chosen_architecture(self) -> Architecture:
+        return registry.find("architecture", self.architecture)(kind=self.architecture)
+
     def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
-        return super().identity(prefix, without=[*without, *(("architecture", "size") if self.pretrained else ())])
+        if self.pretrained:
+            return super().identity(prefix, without=[*without, "architecture", "size"])
+        return super().identity(prefix, without=without) | self.chosen_architecture.identity(prefix, without=["kind"])
+
+
+class ObjectiveConfig(Component):
+    """`objectives.base.Objective` has the rest of the interface."""
+
+    group = "objective"
+    also_chosen_by = ("model.architecture",)
+
+    kind: str | None = None
+    """What the model learns. By default, the objective that the architecture is made for."""
+
+    def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
+        # While the kind is open, the settings of other kinds may yet count.
+        undecided = self.ignored_settings() if self.kind is None else {}
+        others = {f"{prefix}.{key}".lstrip("."): self._ignored[key] for key in undecided}
+        return super().identity(prefix, without=without) | others

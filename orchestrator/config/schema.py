@@ -5,19 +5,21 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import AfterValidator, Field, PrivateAttr, SerializeAsAny
+from pydantic import AfterValidator, Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator
 
-from orchestrator.config.compatibility import MASKING, OBJECTIVES_OF
-from orchestrator.config.corpus import CorpusConfig
+from orchestrator.config.corpus import CorpusConfig, Files
 from orchestrator.config.evaluate import EvaluateConfig
-from orchestrator.config.knowledge import KnowledgeConfig
-from orchestrator.config.model import ModelConfig
-from orchestrator.config.objective import ObjectiveConfig
+from orchestrator.config.model import ModelConfig, ObjectiveConfig
 from orchestrator.config.section import How, Location, Section, by_kind
 from orchestrator.config.tokenizer import DEFAULT_KIND, TokenizerConfig, TokensConfig
 from orchestrator.config.training import CheckpointConfig, TrainConfig
+
+if TYPE_CHECKING:
+    from orchestrator.objectives.base import Objective
+else:
+    Objective = ObjectiveConfig
 
 
 @dataclass
@@ -59,6 +61,25 @@ class PublishedConfig(Section):
     """Where the recipe knowingly departs from them."""
 
 
+class KnowledgeConfig(Section):
+    """A knowledge graph, for the objectives that read one."""
+
+    triples: Files = []
+    """Text files with a head, a relation and a tail on each line, separated by tabs."""
+    aliases: Files = []
+    """Text files with a name and its entity on each line, separated by a tab, or FewRel's files. With none, an entity's
+    own spelling is its name.
+    """
+    anchors: Files = []
+    """Wikipedia dumps. The text of a link becomes a name of the entity whose name is the title that it leads to."""
+    dimensions: Annotated[int, Field(ge=4, multiple_of=4)] = 100
+    """The size of TransE's vectors."""
+    epochs: Annotated[int, Field(ge=1)] = 30
+    """TransE's passes over the triples."""
+    shuffle: bool = False
+    """Shuffles the triples' tails: the control that shows whether the graph's facts matter."""
+
+
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
@@ -87,7 +108,7 @@ class Config(Section):
     tokens: TokensConfig | None = None
     knowledge: KnowledgeConfig | None = None
     model: ModelConfig = ModelConfig.model_construct()
-    objective: ObjectiveConfig = ObjectiveConfig.model_construct()
+    objective: SerializeAsAny[Objective] = Field(default_factory=dict)  # type: ignore[assignment]
     train: TrainConfig | None = None
     checkpoint: CheckpointConfig = CheckpointConfig.model_construct()
     evaluate: EvaluateConfig | None = None
@@ -97,14 +118,20 @@ class Config(Section):
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
 
+    @field_validator("objective", mode="before")
+    @classmethod
+    def _choose_objective(cls, data: Any, info: ValidationInfo) -> Any:
+        """A pretrained model has yet to be looked up, so its objective is checked as the default's, with no kind."""
+        if not isinstance(data, dict):
+            return data
+        model = info.data.get("model") or ModelConfig()
+        kind = data.get("kind") or model.chosen_architecture.objective
+        return Objective.choose(kind, data | {"kind": data.get("kind") if model.pretrained else kind})
+
     @property
     def objective_kind(self) -> str | None:
         """None where it follows from a pretrained model, which has to be looked up."""
-        return self.objective.kind or (None if self.model.pretrained else OBJECTIVES_OF[self.model.architecture][0])
-
-    @property
-    def masks_tokens(self) -> bool:
-        return self.objective_kind in (None, *MASKING)
+        return self.objective.kind
 
     @property
     def run_url(self) -> str:
@@ -128,8 +155,5 @@ def source_weights(config: Config) -> list[float]:
 
 def models_named(config: Config) -> dict[str, tuple[str, str]]:
     """The models from elsewhere that training reads, by the name of their step: the source, and the key that has it."""
-    sources = {
-        "pretrained": (config.model.pretrained, "model.pretrained"),
-        "teacher": (config.objective.teacher, "objective.teacher"),
-    }
-    return {name: (source, key) for name, (source, key) in sources.items() if source}
+    start = {"pretrained": (config.model.pretrained, "model.pretrained")} if config.model.pretrained else {}
+    return start | {name: (source, f"objective.{name}") for name, source in config.objective.other_models().items()}

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from orchestrator.config.compatibility import MASKING, recipe_conflicts
-from orchestrator.config.evaluate import ONLY_FROZEN, EvaluateConfig
-from orchestrator.config.schema import Config
+from orchestrator import registry
+from orchestrator.config.evaluate import EvaluateConfig
+from orchestrator.config.schema import Config, models_named
 from orchestrator.config.section import Section
 from orchestrator.config.training import TrainConfig
+from orchestrator.errors import InputError, did_you_mean
+
+if TYPE_CHECKING:
+    from orchestrator.models.architectures import Architecture
+    from orchestrator.objectives.base import Objective
 
 ALTERNATIVES = {
     "corpus": ("from", "sources"),
@@ -38,7 +43,7 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
         yield Conflict("corpus", "is required: it says where the text comes from", ("evaluate",))
     elif config.corpus and not config.corpus.sources and not config.corpus.from_ and not config.published:
         yield Conflict("corpus.sources", "needs at least one source", ("corpus.from",))
-    yield from (Conflict(*finding) for finding in recipe_conflicts(config))
+    yield from _objective_conflicts(config)
     if config.evaluate:
         yield from _evaluation_conflicts(config, config.evaluate)
     if config.train:
@@ -48,12 +53,72 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
 
 
 def _needs_corpus(config: Config) -> bool:
-    learns_from_questions = config.objective.kind == "reasoning" and config.model.pretrained
-    if (config.train and not learns_from_questions) or config.tokens:
+    needs_no_text = not config.objective.reads_corpus and config.model.pretrained
+    if (config.train and not needs_no_text) or config.tokens:
         return True
     if config.tokenizer:
         return not config.tokenizer.pretrained
     return not (config.evaluate or config.train)
+
+
+def _objective_conflicts(config: Config) -> Iterator[Conflict]:
+    objective = config.objective
+    yield from (Conflict(key, message, ("objective",)) for key, message in objective.conflicts(config))
+    if config.knowledge and not objective.reads_knowledge:
+        users = [name for name, kind in _objectives().items() if kind.reads_knowledge]
+        yield Conflict("knowledge", f"is for the objectives {_either(users)}", ("objective.kind",))
+    if not config.published:  # A recipe loads without its files, so that it can be looked at.
+        yield from missing_files(config)
+    if not config.model.pretrained:
+        yield from architecture_conflicts(config, objective, config.model.chosen_architecture)
+
+
+def missing_files(config: Config) -> Iterator[Conflict]:
+    if config.corpus and not config.corpus.sources and not config.corpus.from_ and config.published:
+        message = "needs at least one source: a recipe brings no text. Try corpus.sources=[FILE]"
+        yield Conflict("corpus.sources", message)
+    yield from (Conflict(key, message) for key, message in config.objective.missing_files(config))
+
+
+def require_files(config: Config) -> None:
+    """A bare recipe loads and plans, but cannot run."""
+    for key, message, _ in missing_files(config):
+        raise InputError(config.blame(key, message))
+
+
+def architecture_conflicts(config: Config, objective: Objective, architecture: Architecture) -> Iterator[Conflict]:
+    """A pretrained model's architecture is known, and so checked, only once the model has been looked up."""
+    name, kind, rests_on = architecture.kind, objective.kind, ("model.architecture", "objective.kind")
+    if not objective.suits(architecture):
+        suiting = [other for other, component in _objectives().items() if component.suits(architecture)]
+        yield Conflict("objective.kind", f"{name} trains with {_either(suiting)}, not '{kind}'", rests_on)
+        return
+    for key, users in _never_ignored(objective).items():
+        default = _objectives()[users[0]].model_fields[key].default or "null"
+        yield Conflict(f"objective.{key}", f"is for {_either(users)}; with '{kind}' it must be {default}", rests_on)
+    for term in objective.loss_weights.keys() - (terms := objective.default_weights).keys():
+        hint = did_you_mean(term, terms) if terms else "it has no weights"
+        yield Conflict(f"objective.loss_weights.{term}", f"is no term of '{kind}'; {hint}", rests_on)
+    if train := config.train:
+        if train.isolate_documents and not (architecture.isolates_documents and objective.isolates_documents):
+            yield Conflict("train.isolate_documents", f"is not possible for {name} with '{kind}'", rests_on)
+        highest, reason = architecture.highest_zero_stage
+        if min(train.allowed_zero_stages, default=0) > highest:
+            key = "train.zero_stage" if train.zero_stage != "auto" else "train.offload"
+            yield Conflict(key, f"{name} takes ZeRO {highest} at most, since {reason}", rests_on)
+
+
+def _never_ignored(objective: Objective) -> dict[str, list[str]]:
+    ignored = objective.ignored_settings()
+    return {key: users for key, users in ignored.items() if key in _objectives()[users[0]].never_ignored}
+
+
+def _objectives() -> dict[str, type[Objective]]:
+    return {name: registry.find("objective", name) for name in registry.BUILT_IN["objective"]}
+
+
+def _either(kinds: list[str]) -> str:
+    return " or ".join(map(repr, kinds))
 
 
 def _evaluation_conflicts(config: Config, evaluate: EvaluateConfig) -> Iterator[Conflict]:
@@ -64,10 +129,10 @@ def _evaluation_conflicts(config: Config, evaluate: EvaluateConfig) -> Iterator[
     for name, task in evaluate.tasks.items():
         prefix = f"evaluate.tasks.{name}"
         yield from (Conflict(f"{prefix}.{key}", message, (prefix,)) for key, message in task.conflicts())
-        if task.trains and not task.frozen and (reason := ONLY_FROZEN.get(config.model.architecture)):
+        if task.trains and not task.frozen and (reason := config.model.chosen_architecture.only_frozen):
             yield Conflict(f"{prefix}.frozen", f"{reason}: set `frozen: true`", (prefix, "model"))
-        if task.trains and task.kind == "relation" and config.model.architecture == "elmo":
-            yield Conflict(f"{prefix}.kind", "needs marker tokens, and ELMo's vocabulary cannot grow", ("model",))
+        if task.trains and task.kind == "relation" and (reason := config.model.chosen_architecture.fixed_vocabulary):
+            yield Conflict(f"{prefix}.kind", f"needs marker tokens, and {reason}", ("model",))
 
 
 def _training_conflicts(train: TrainConfig) -> Iterator[Conflict]:
@@ -110,16 +175,6 @@ class Unused(NamedTuple):
     because_of: tuple[str, ...]
 
 
-_CHOOSING_TOKENS = (*MASKING, "permutation")
-_OBJECTIVE_KEYS = {
-    **dict.fromkeys(("masking", "copies", "unit", "longest_ngram"), _CHOOSING_TOKENS),
-    **dict.fromkeys(("masked_share", "random_share"), MASKING),
-    "mask_rate": (*_CHOOSING_TOKENS, "span_corruption"),
-    "generator_share": ("replaced_tokens",),
-    **dict.fromkeys(("start_from_teacher", "temperature"), ("distillation",)),
-    "mean_span": ("span_corruption",),
-    "memory_share": ("permutation",),
-}
 _ONLY_WITH = {
     "objective.copies": ("masking", ("static",)),
     "objective.longest_ngram": ("unit", ("ngram",)),
@@ -132,21 +187,21 @@ def unused_settings(config: Config) -> Iterator[Unused]:
     yield from _beside_results(config)
     for prefix, component in config.components().items():
         for key, users in component.ignored_settings().items():
+            if prefix == "objective" and (
+                not (config.train and component.kind) or key in _never_ignored(config.objective)
+            ):
+                continue
             reason = f"it is for {' or '.join(map(repr, users))}, not {component.kind!r}"
             yield Unused(f"{prefix}.{key}", reason, (f"{prefix}.kind", *component.also_chosen_by))
     if config.train is None:
         return
-    for name, kinds in _OBJECTIVE_KEYS.items():
-        if config.objective_kind not in (None, *kinds) and _is_changed(config.objective, name):
-            reason = f"the objective is '{config.objective_kind}'"
-            yield Unused(f"objective.{name}", reason, ("objective.kind", "model.architecture"))
     for name in ("betas", "epsilon"):
         if name not in config.train.chosen_optimizer.uses and _is_changed(config.train, name):
             yield Unused(f"train.{name}", f"{config.train.optimizer} does not read it", ("train.optimizer",))
     for key, (other, values) in _ONLY_WITH.items():
         prefix, _, name = key.partition(".")
         section = getattr(config, prefix)
-        if getattr(section, other) not in values and _is_changed(section, name):
+        if hasattr(section, name) and getattr(section, other) not in values and _is_changed(section, name):
             yield Unused(key, f"it needs `{prefix}.{other}: {' or '.join(values)}`", (f"{prefix}.{other}",))
 
 
@@ -159,8 +214,7 @@ def _beside_results(config: Config) -> Iterator[Unused]:
     bringers = {
         "tokenizer.from": tokenizer and tokenizer.from_,
         "tokenizer.pretrained": tokenizer and tokenizer.pretrained,
-        "model.pretrained": model.pretrained,
-        "objective.teacher": config.objective.teacher,
+        **{key: source for source, key in models_named(config).values()},
     }
     if bringing := tuple(key for key, value in bringers.items() if value):
         keys = _given(tokenizer, "tokenizer", but=("from_", "pretrained"))

@@ -1,4 +1,4 @@
-"""Makes one rank's batches, a few steps ahead of the loop."""
+"""The `DataLoader`: makes one data parallel rank's micro-batches, a few steps ahead of the loop."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ Item = TypeVar("Item")
 
 class DataLoader:
     def __init__(
-        self, config: Config, objective: Objective, tokens: Result, cache: FileCache, rank: int = 0, ranks: int = 1
+        self, config: Config, objective: Objective, tokens: Result, cache: FileCache, rank: int = 0, world_size: int = 1
     ) -> None:
         self._train, self._seed, self._objective, self._cache = train_settings(config), config.seed, objective, cache
-        self._rank, self._ranks = rank, ranks
+        self._rank, self._world_size = rank, world_size
         self._parts, self._held_out = parts_of(tokens, "train"), parts_of(tokens, "validation")
         self._weights = part_weights(self._parts, source_weights(config), self._train.language_exponent)
         self._by_length: dict[int, PackedSequences] = {}
@@ -41,7 +41,7 @@ class DataLoader:
     def micro_batches(self, tokens_before: int, batch_size: int, length: int) -> list[Batch]:
         """This rank's share of the step that follows `tokens_before` tokens of training."""
         sequences, first = self._sequences(length), tokens_before // length
-        batches = [self._objective.batch(rows) for rows in self._share(sequences, first, batch_size)]
+        batches = [self._objective.batch(rows) for rows in self._own_rows(sequences, first, batch_size)]
         sequences.fetch_ahead(first + batch_size)
         return batches
 
@@ -50,7 +50,7 @@ class DataLoader:
         weights, cut = np.ones(len(self._held_out)), self._objective.cut(length)
         if most and count_sequences(self._held_out, cut).any():
             sequences = PackedSequences(self._held_out, weights, cut, seed=0, cache=self._cache)
-            for rows in self._share(sequences, 0, min(most, sequences.epoch_size)):
+            for rows in self._own_rows(sequences, 0, min(most, sequences.epoch_size)):
                 yield self._objective.batch(rows, validation=True)
 
     def _sequences(self, length: int) -> PackedSequences:
@@ -59,13 +59,13 @@ class DataLoader:
             self._by_length[length] = sequences
         return self._by_length[length]
 
-    def _share(self, sequences: PackedSequences, first: int, count: int) -> Iterator[Rows]:
+    def _own_rows(self, sequences: PackedSequences, first: int, count: int) -> Iterator[Rows]:
         examples = sequences.examples(np.arange(first, first + count))
-        # Under ZeRO 2 and 3 each pass is a collective, so every rank makes as many as the busiest.
-        passes = max(1, -(-len(examples.parts) // (self._ranks * self._train.micro_batch_size)))
-        own = np.array_split(np.arange(len(examples.parts)), self._ranks)[self._rank]
+        # Under ZeRO 2 and 3 each micro-batch is a collective, so every rank makes as many as the busiest.
+        accumulation_steps = max(1, -(-len(examples.parts) // (self._world_size * self._train.micro_batch_size)))
+        own = np.array_split(np.arange(len(examples.parts)), self._world_size)[self._rank]
         rows = sequences.rows(Examples(*(values[own] for values in examples)))
-        for chosen in np.array_split(np.arange(len(own)), passes):
+        for chosen in np.array_split(np.arange(len(own)), accumulation_steps):
             empty_row = type(rows)(*(np.zeros((1, *values.shape[1:]), values.dtype) for values in rows))
             yield type(rows)(*(values[chosen] for values in rows)) if len(chosen) else empty_row
 

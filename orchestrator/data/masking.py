@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import numba
 import numpy as np
 
-from orchestrator.data.sampling import mix
+from orchestrator.data.sampling import compiled, mix
 
 _CHOICE, _FATE, _REPLACEMENT = range(3)
 
@@ -22,7 +21,7 @@ def choose(
     return _take_units(maskable, unit_starts, draws, rate, chances / chances[-1])
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _take_units(
     maskable: np.ndarray, unit_starts: np.ndarray, draws: np.ndarray, rate: float, chances: np.ndarray
 ) -> np.ndarray:

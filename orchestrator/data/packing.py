@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,12 @@ from orchestrator.data.shards import Part, Shard
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import StoredFile
 
+if TYPE_CHECKING:
+    from orchestrator.tokenization.text import Vocabulary
+
 logger = logging.getLogger(__name__)
+
+_WIDTH_MULTIPLE = 8  # It keeps a GPU's tensor cores at work.
 
 
 class Cut(NamedTuple):
@@ -33,6 +38,23 @@ class Rows(NamedTuple):
     """The rest of a row is padding."""
     keys: np.ndarray
     """Random bits for each row, a function of the seed, the example and the epoch."""
+
+
+def frame(rows: Rows, ids: Vocabulary, trim: bool = False) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tokens between [CLS] and [SEP], where words start among them, and which are not padding.
+
+    With `trim`, the rows are only as wide as the longest needs.
+    """
+    width = rows.tokens.shape[1] + 2
+    if trim:
+        width = min(width, _WIDTH_MULTIPLE * -(-(int(rows.lengths.max()) + 2) // _WIDTH_MULTIPLE))
+    tokens, word_starts = np.zeros((len(rows.keys), width), np.int64), np.zeros((len(rows.keys), width), bool)
+    tokens[:, 1:-1], word_starts[:, 1:-1] = rows.tokens[:, : width - 2], rows.word_starts[:, : width - 2]
+    present = np.arange(width) < rows.lengths[:, None] + 2
+    tokens[:, 0] = ids.cls
+    tokens[np.arange(len(tokens)), rows.lengths + 1] = ids.sep
+    tokens[~present] = ids.pad
+    return tokens, word_starts, present
 
 
 def count_sequences(parts: Sequence[Part], cut: Cut) -> np.ndarray:

@@ -7,14 +7,25 @@ batch mixes 16 shards from anywhere in the corpus, and a node needs only those a
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 
 from orchestrator.data.shards import Part
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`numba.njit`, put off until the first call: objectives import this package when a config is loaded."""
+
+    @cache
+    def kernel() -> Any:
+        import numba
+
+        return numba.njit(cache=True, nogil=True)(function)
+
+    return lambda *arguments: kernel()(*arguments)
 
 
 def mix(*keys: int | np.ndarray) -> np.ndarray:
@@ -26,7 +37,7 @@ def mix(*keys: int | np.ndarray) -> np.ndarray:
     return state
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _scramble(states: np.ndarray) -> np.ndarray:
     """SplitMix64's step, in place."""
     for place in range(len(states)):

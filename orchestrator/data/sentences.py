@@ -11,18 +11,27 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
-from orchestrator.config.objective import ObjectiveConfig
 from orchestrator.data.packing import Cut, PackedSequences, Rows, count_sequences
-from orchestrator.data.sampling import SHARDS_PER_WINDOW, Examples, mix, permutation
+from orchestrator.data.sampling import SHARDS_PER_WINDOW, Examples, compiled, mix, permutation
 from orchestrator.data.shards import Part, Shard
 from orchestrator.errors import InputError
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import StoredFile
 
 _SHORT, _SHORT_LENGTH, _ORDER = range(3)
+
+
+class SentenceFormat(NamedTuple):
+    format: str
+    """A value of `objective.input_format` other than `packed`."""
+    short_share: float
+    sentence_task: str
+
+    @property
+    def has_pairs(self) -> bool:
+        return self.format.endswith("_pair")
 
 
 class Chunks(NamedTuple):
@@ -45,7 +54,7 @@ class Chunks(NamedTuple):
         return self.edges[stops] - (self.document_ends[stops - 1] == stops)
 
 
-def chunks_of(shard: Shard, part: Part, settings: ObjectiveConfig, room: int, *keys: int) -> Chunks:
+def chunks_of(shard: Shard, part: Part, settings: SentenceFormat, room: int, *keys: int) -> Chunks:
     """`room` is the number of tokens of text in a sequence, and `keys` seed the draws."""
     edges = _edges(shard, part, room)
     documents = np.searchsorted(shard.document_starts, edges[:-1], side="right")
@@ -74,7 +83,7 @@ def _edges(shard: Shard, part: Part, longest: int) -> np.ndarray:
     return np.append(starts[sentences] + lengths[sentences] * within // counts[sentences], part.stop)
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _fitting(edges: np.ndarray, limits: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
     """RoBERTa's chunks: as many whole sentences as fit, up to each first sentence's limit."""
     cuts, count = np.zeros(len(limits) + 1, np.int64), 0
@@ -88,7 +97,7 @@ def _fitting(edges: np.ndarray, limits: np.ndarray, room: int) -> tuple[np.ndarr
     return cuts[:count], cuts[1 : count + 1]
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _reaching(edges: np.ndarray, ends: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """BERT's chunks: two sentences of a document, and more until they reach the first one's entry of `lengths`."""
     firsts, stops = np.empty(len(ends), np.int64), np.empty(len(ends), np.int64)
@@ -125,7 +134,7 @@ class SentenceSequences(PackedSequences):
         cut: Cut,
         seed: int,
         cache: FileCache,
-        settings: ObjectiveConfig,
+        settings: SentenceFormat,
         separator: int,
     ) -> None:
         super().__init__(parts, weights, cut, seed, cache)
@@ -155,7 +164,7 @@ class SentenceSequences(PackedSequences):
         spans = self._spans(examples, keys)
         widths = spans.stops - spans.starts + 1  # A separator stays in the gap between two spans.
         lengths, places = widths.sum(axis=1) - 1, widths.cumsum(axis=1) - widths
-        # Rows of a like length share a pass, which is then only as wide as they need.
+        # Rows of a like length share a micro-batch, which is then only as wide as they need.
         order = np.argsort(lengths, kind="stable")
         targets = np.broadcast_to(np.argsort(order)[:, None], places.shape)
         copies = np.stack([targets, places, spans.starts, spans.stops], axis=-1).reshape(-1, 4)
@@ -193,7 +202,7 @@ def rows_by_part(parts: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     return ((index, np.flatnonzero(parts == index)) for index in np.unique(parts).tolist())
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _copy(tokens: np.ndarray, bits: np.ndarray, spans: np.ndarray, rows: np.ndarray, word_starts: np.ndarray) -> None:
     for row, first, start, stop in spans:
         for place in range(start, stop):
@@ -267,7 +276,7 @@ def _split(shard: Shard, chunks: Chunks, chosen: np.ndarray, draws: np.ndarray) 
     return cuts
 
 
-@numba.njit(cache=True, nogil=True)
+@compiled
 def _cut_between_words(cuts: np.ndarray, rows: np.ndarray, bits: np.ndarray, draws: np.ndarray) -> None:
     for row in rows:
         start, _, end = cuts[row]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.numpy
@@ -15,9 +15,9 @@ from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.step import Result, check_format
 from orchestrator.store.cache import view_tensors
 from orchestrator.store.folder import Folder, StoredFile
-from orchestrator.tokenization.build import read_documents
-from orchestrator.tokenization.encoder import Marker, count_words
-from orchestrator.tokenization.text import Vocabulary
+
+if TYPE_CHECKING:
+    from orchestrator.tokenization.encoder import Marker
 
 FORMAT = 1
 
@@ -89,6 +89,9 @@ _SAMPLE_DOCUMENTS, _SAMPLE_CHARACTERS = 40, 2000
 
 
 def build(job: Job) -> dict[str, Any]:
+    from orchestrator.tokenization.encoder import Marker
+    from orchestrator.tokenization.text import Vocabulary
+
     corpus, tokenizer = job.needs["corpus"], job.needs["tokenizer"]
     settings, vocabulary = job.config.tokens or TokensConfig(), Vocabulary(**tokenizer.summary["vocabulary"])
     marker = Marker(tokenizer.files, vocabulary, settings.word_segmenter)
@@ -128,6 +131,8 @@ class Encoder:
     seed: int
 
     def __call__(self, task: _Task, output: Folder) -> dict[str, list[dict[str, Any]]]:
+        from orchestrator.tokenization.build import read_documents
+
         documents = read_documents(task.documents, "text", "language")
         texts, languages = documents["text"], documents["language"]
         held_out = self._hold_out(texts, task.is_fullest)
@@ -164,6 +169,8 @@ class Encoder:
     def _write(
         self, task: _Task, split: str, rows: list[tuple[str, int]], texts: list[str], output: Folder
     ) -> list[dict[str, Any]]:
+        from orchestrator.tokenization.encoder import count_words
+
         size = self.marker.vocabulary.size
         documents, spelt = [], np.zeros(size)
         for language, row in rows:

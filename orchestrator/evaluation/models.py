@@ -18,14 +18,15 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 from transformers.models.auto import modeling_auto
 
-import orchestrator.models.own  # noqa: F401  (It registers the models that transformers lacks.)
-from orchestrator.config.evaluate import ONLY_FROZEN
 from orchestrator.errors import InputError
 from orchestrator.evaluation.encoding import SETUP, with_backend
-from orchestrator.models.architectures import ARCHITECTURES
+from orchestrator.models.architectures import architectures_by_type
+from orchestrator.models.loading import register_models
 from orchestrator.steps.step import Result
 from orchestrator.store.filesystem import connect, is_local
 from orchestrator.store.folder import downloaded
+
+register_models()
 
 START, DELIMITER, EXTRACT = "<|start|>", "<|delimiter|>", "<|extract|>"
 
@@ -176,7 +177,8 @@ class FeatureHead(nn.Module):
 Head = Literal["SequenceClassification", "MultipleChoice", "TokenClassification", "QuestionAnswering"]
 
 _PER_TOKEN = ("TokenClassification", "QuestionAnswering")
-_POINTWISE_FROM = {one.model_type: one.pointwise_from for one in ARCHITECTURES.values() if not one.causal}
+_ARCHITECTURES = architectures_by_type()
+_POINTWISE_FROM = {kind: one.pointwise_from for kind, one in _ARCHITECTURES.items() if not one.causal}
 _UNLABELLED = ("MultipleChoice", "QuestionAnswering")
 _OWN_HEAD = "task_head."
 """Starts the names of a head's weights where transformers has no class for it, and so passes over them."""
@@ -259,7 +261,7 @@ def _ending_on_the_first_token(model: Any) -> AbstractContextManager[Any]:
 
 def new_network(folder: str, config: Any, head: Head, outputs: list[str], frozen: bool) -> Network:
     """For fine-tuning. A head that the model has already is kept only if it has these very outputs."""
-    if not frozen and (reason := ONLY_FROZEN.get(config.model_type)):
+    if not frozen and (known := _ARCHITECTURES.get(config.model_type)) and (reason := known.only_frozen):
         raise InputError(f"{reason}: set `frozen: true`")
     head = _available(head, config)
     keeps_head = _has_head(config, head) and (head in _UNLABELLED or outputs == outputs_of(config))

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from orchestrator import registry
 from orchestrator.config.reference import json_schema
 from orchestrator.config.section import is_hub_name
+from orchestrator.export.run_facts import component_named
 from orchestrator.store.filesystem import is_local
 
 WITHHELD = "(withheld)"
@@ -58,7 +60,8 @@ def _choices() -> frozenset[Any]:
         for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
             yield from offered(inner)
 
-    return frozenset(offered(json_schema()))
+    objectives = [registry.find("objective", name).model_json_schema() for name in registry.BUILT_IN["objective"]]
+    return frozenset(offered([json_schema(), *objectives])).union(*registry.BUILT_IN.values())
 
 
 _TITLES = {
@@ -183,14 +186,15 @@ _CHECKS = {
     "checksums": "Its token ids were checked against those of training. It was too large to load on one worker, so its "
     "tensors were compared by checksum, and its logits were not compared.",
 }
-_PIPELINES = {"mlm": "fill-mask", "distillation": "fill-mask", "clm": "text-generation"}
-_OWN_CLASSES = ("both_ways", "entities", "reasoning")
 _LEAST_LANGUAGE_SHARE = 0.01
 
 
 def model_card(facts: Mapping[str, Any]) -> str:
+    objective = component_named("objective", facts.get("objective", {}).get("kind"))
+    architecture = component_named("architecture", (facts["model"] or {}).get("architecture"))
+    has_own_class = any(component and component.modeling for component in (objective, architecture))
     facts = for_publishing(facts)
-    task, recipe = _PIPELINES.get(facts.get("objective", {}).get("kind"), "feature-extraction"), facts["recipe"]
+    task, recipe = (objective and objective.pipeline) or "feature-extraction", facts["recipe"]
     origin = "Trained further" if (facts["model"] or {}).get("pretrained") else "Pretrained from scratch"
     following = f" Its config starts from the recipe of {_text(recipe['citation'])}." if recipe else ""
     config = config_text(facts)
@@ -200,7 +204,7 @@ def model_card(facts: Mapping[str, Any]) -> str:
         f"# {_text(title_of(facts))}",
         f"{origin} with orchestrator.{following} {_CHECKS[facts['export']['checked']]}",
         *(f"**Warning:** {_text(warning)}." for warning in facts["warnings"]),
-        f"```python\n{_usage(facts, task)}\n```",
+        f"```python\n{_usage(task, has_own_class)}\n```",
         *map(_table, tables_of(facts)),
         "## Config",
         f"With each {WITHHELD} filled in, this repeats the run under `orchestrator run`. Other keys are defaults.",
@@ -209,11 +213,11 @@ def model_card(facts: Mapping[str, Any]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _usage(facts: Mapping[str, Any], task: str) -> str:
+def _usage(task: str, has_own_class: bool) -> str:
     folder = '"path/to/this/folder"'
-    if facts.get("objective", {}).get("kind") in _OWN_CLASSES:
+    if has_own_class:
         return f"import orchestrator\n\nmodel = orchestrator.load_model({folder})  # transformers has no class for it."
-    if task in _PIPELINES.values():
+    if task != "feature-extraction":
         return f'from transformers import pipeline\n\nmodel = pipeline("{task}", model={folder})'
     return f"from transformers import AutoModel\n\nmodel = AutoModel.from_pretrained({folder})"
 

@@ -27,8 +27,6 @@ _OPTIMISER = (
     *("optimizer", "learning_rate", "schedule", "warmup_share", "weight_decay", "betas", "epsilon", "max_grad_norm"),
     *("batch_size", "sequence_length", "phases", "batch_ramp", "isolate_documents", "continue_from"),
 )
-_MASKING = ("masking", "unit", "mask_rate", "sentence_task", "input_format")
-_UNMASKED = ("clm", "both_ways", "reasoning")
 _COMPUTE = ("steps", "tokens", "flops", "workers", "device", "zero_stage", "precision", "non_finite_steps")
 _LOSSES = ("loss", "validation_loss", "unigram_loss", "bits_per_byte")
 _LEAST_GAIN = 0.01
@@ -64,6 +62,14 @@ def facts_of(run: StoredRun) -> dict[str, Any]:
         "reasons": config.get("reasons", {}),
         "config": _reproducing(config),
     }
+
+
+def component_named(group: str, name: str | None) -> Any:
+    """None for one that this machine lacks: a run can be reported on from anywhere."""
+    try:
+        return registry.find(group, name)
+    except ValueError:
+        return None
 
 
 def warnings_of(train: Mapping[str, Any]) -> list[str]:
@@ -140,19 +146,16 @@ def _training(
     objective = {
         key.removeprefix("objective."): value for key, value in settings.items() if key.startswith("objective.")
     }
-    objective = {"input_format": "packed"} | objective | {"teacher": config["objective"].get("teacher")}
+    objective |= {"teacher": config["objective"].get("teacher")}
+    if component := component_named("objective", kind):  # The kind may have been open when the lock was written.
+        objective = {key: value for key, value in objective.items() if key in component.model_fields and value != {}}
     counts = [0, *(line["tokens"] for line in lines)]
     if lines and config["train"]["continue_from"]:  # Its count of tokens does not start at 0.
         counts[0] = counts[1]
     seconds = sum((counts[at + 1] - counts[at]) / line["tokens_per_second"] for at, line in enumerate(lines))
     reached = {"steps": lines[-1]["step"], "tokens": lines[-1]["tokens"], **lines[-1]} if lines else {}
     return {
-        "objective": {"kind": kind}
-        | {
-            key: value
-            for key, value in objective.items()
-            if key != "kind" and (kind not in _UNMASKED or key not in _MASKING)
-        },
+        "objective": {"kind": kind} | {key: value for key, value in objective.items() if key != "kind"},
         "optimiser": {key: config["train"][key] for key in _OPTIMISER} | {"seed": config["seed"]},
         "compute": {key: train.get(key, reached.get(key)) for key in _COMPUTE} | {"seconds": seconds or None},
         "losses": {key: train.get(key, reached.get(key)) for key in _LOSSES},

@@ -10,7 +10,7 @@ from orchestrator.checkpoints.reader import Checkpoint, write_model_folder
 from orchestrator.data.shards import SAMPLES
 from orchestrator.errors import DamagedError
 from orchestrator.export.model_card import CARD, model_card
-from orchestrator.export.run_facts import facts_of
+from orchestrator.export.run_facts import component_named, facts_of
 from orchestrator.steps.job import Job
 from orchestrator.steps.process import heavy_imports
 from orchestrator.steps.step import MANIFEST, Result, Step, StoredRun
@@ -48,6 +48,8 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
 
     train, tokens = needs
     training, facts = Folder(train.url), train.summary
+    for group in ("architecture", "objective"):  # A user's component may define the model's class.
+        component_named(group, facts.get(group))
     try:
         checkpoint = Checkpoint(checkpoint_folder(training, facts["steps"]))
         write_model_folder(training, checkpoint, output)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from orchestrator.config.compatibility import require_files
 from orchestrator.config.schema import Config
+from orchestrator.config.validation import require_files
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.launch.launcher import Handle, JobSpec, launcher_of
 from orchestrator.launch.profile_loading import Profile

@@ -1,1 +1,1 @@
-"""transformers' models as we train them: their sizes, their first weights and a forward pass without wasted work."""
+"""Architectures, building and loading their models, and a forward pass without wasted work."""

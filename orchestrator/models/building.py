@@ -1,11 +1,13 @@
-"""From the `model` section to a transformers config, a model and its initial weights."""
+"""Builds the model to train: its transformers config, its modules and its initial weights."""
 
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import threading
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -15,11 +17,83 @@ from transformers import Conv1D, PreTrainedModel
 from transformers.initialization import no_init_weights
 
 from orchestrator.config.model import ModelConfig
+from orchestrator.config.schema import Config
+from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.models.architectures import ARCHITECTURES
-from orchestrator.models.architectures.base import SIZES, Architecture, Keys, Shape
-from orchestrator.models.own import class_named
+from orchestrator.models.architectures import SIZES, Architecture, Keys, Shape, architectures_by_type
+from orchestrator.models.forward import Learner
+from orchestrator.models.loading import ContinuedWeights, StoredModel, class_named, register_models
+from orchestrator.steps.step import Result
 from orchestrator.tokenization.text import Vocabulary
+
+if TYPE_CHECKING:
+    from orchestrator.objectives.base import Objective
+
+
+@dataclasses.dataclass
+class ModelSpec:
+    """The model that an objective trains: its architecture, its transformers config and its initial weights."""
+
+    objective: Objective
+    config: Config
+    architecture: Architecture
+    vocabulary: Vocabulary
+    models: Mapping[str, StoredModel]
+    """The models from elsewhere that training reads, by the name of their step."""
+    needs: Mapping[str, Result | None]
+    """The results of the steps before training, by name. For `plan`, they may not exist yet."""
+
+    @property
+    def longest_sequence(self) -> int:
+        return (self.config.train or TrainConfig()).longest_sequence
+
+    @property
+    def frozen_parameters(self) -> int:
+        """Those of the objective's other models, such as a teacher, which every rank holds whole."""
+        return sum(count_parameters(self.models[name].config) or 0 for name in self.objective.other_models())
+
+    @cached_property
+    def model_config(self) -> Any:
+        start, train = self.models.get("pretrained"), self.config.train or TrainConfig()
+        published, model_class = start.config if start else None, self.objective.model_class()
+        if self.objective.modeling:
+            importlib.import_module(self.objective.modeling)
+        config = transformers_config(self.config.model, self.vocabulary, self.longest_sequence, published, model_class)
+        for key in self.architecture.chunk_lengths:
+            for length in (train.sequence_length, *(phase.length_in(train) for phase in train.phases)):
+                if length % getattr(config, key):
+                    message = f"{length} is no multiple of model.config.{key}, which is {getattr(config, key)}"
+                    raise InputError(message, "train.sequence_length")
+        self.objective.configure(config)
+        return config
+
+    def learner(self) -> Learner:
+        """The module to train. Its weights are allocated but not yet filled."""
+        return Learner(empty_model(self.model_config), self.objective)
+
+    def skeleton(self) -> Learner:
+        """The learner, with shapes and no memory."""
+        with torch.device("meta"):
+            return self.learner()
+
+    def initial_weights(self, note: Callable[[str], None]) -> Callable[[str], torch.Tensor]:
+        """Gives the initial value of each of the learner's weights, by name."""
+        learner = self.skeleton()
+        drawn = InitialWeights(learner, self.config.seed)
+        inherited: Callable[[str], torch.Tensor | None]
+        if start := self.models.get("pretrained"):
+            inherited = continued = ContinuedWeights(start, learner.model)
+            if missing := continued.missing():
+                note(f"{start.key} lacks {len(missing)} weights, which start at random: {', '.join(missing):.300}")
+        else:
+            inherited = self.objective.inherited_weights(learner.model, note).get
+
+        def initial(name: str) -> torch.Tensor:
+            holder, _, inner = name.partition(".")
+            found = inherited(inner) if holder == "model" else None
+            return drawn(name) if found is None else found
+
+        return initial
 
 
 class InitialWeights:
@@ -58,19 +132,20 @@ BUILDING = threading.RLock()
 a sweep's do, would put back each other's, and every later model would start from uninitialised memory.
 """
 
-# Read by configs on their way in, without being fields.
-_UNDECLARED_KEYS = {"modernbert": ["global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"]}
 _SHAPE_KEYS = ("num_hidden_layers", "hidden_size", "num_attention_heads")
 # What a published config says of its file, or of a task that it was tuned for.
 _NOT_INHERITED = ("_name_or_path", "dtype", "torch_dtype", "transformers_version", "model_type", "id2label", "label2id")
 
 
-def architecture_name(published: Mapping[str, Any], key: str) -> str:
-    """The name in our table of the model whose config.json is `published`."""
-    names = {architecture.model_type: name for name, architecture in ARCHITECTURES.items()}
-    if (kind := published.get("model_type")) not in names:
-        raise InputError(f"is a '{kind}' model, and those that can be trained are {', '.join(names)}", key)
-    return names[kind]
+def architecture_of(settings: ModelConfig, published: Mapping[str, Any] | None) -> Architecture:
+    """`published` is the config.json of `model.pretrained`."""
+    if not published:
+        return settings.chosen_architecture
+    known = architectures_by_type()
+    if (kind := published.get("model_type")) not in known:
+        names = ", ".join(known)
+        raise InputError(f"is a '{kind}' model, and those that can be trained are {names}", "model.pretrained")
+    return known[kind]
 
 
 def transformers_config(
@@ -81,12 +156,13 @@ def transformers_config(
     model_class: str | None = None,
 ) -> Any:
     """`published` is the config.json of `model.pretrained`, and `model_class` stands in for the architecture's."""
-    name = architecture_name(published, "model.pretrained") if published else settings.architecture
-    architecture = ARCHITECTURES[name]
+    architecture = architecture_of(settings, published)
+    if architecture.modeling:
+        importlib.import_module(architecture.modeling)
     config_class = class_named(model_class or architecture.model_class).config_class
     aliases = config_class.attribute_map
     known = [field.name for field in dataclasses.fields(config_class)]
-    known += [*_SHAPE_KEYS, *aliases, *_UNDECLARED_KEYS.get(name, ()), "attn_implementation"]
+    known += [*_SHAPE_KEYS, *aliases, *architecture.undeclared_keys, "attn_implementation"]
     for key in settings.config:
         if key not in known:
             raise InputError(f"is no key of {config_class.__name__}; {did_you_mean(key, known)}", f"model.config.{key}")
@@ -98,7 +174,7 @@ def transformers_config(
             shape = {**SIZES, **architecture.sizes}[settings.size]
             ours = _from_scratch(architecture, shape, vocabulary, sequence_length)
             final: list[Any] = [given.get(aliases.get(key, key), ours[key]) for key in _SHAPE_KEYS]
-            ours |= architecture.dependent(Shape(*final), sequence_length)
+            ours |= architecture.derived(Shape(*final), sequence_length)
         ours["architectures"] = [model_class or architecture.model_class]
         if settings.dropout is not None:
             ours |= dict.fromkeys(architecture.dropouts, settings.dropout)
@@ -113,9 +189,9 @@ def transformers_config(
 def _from_scratch(architecture: Architecture, shape: Shape, ids: Vocabulary, sequence_length: int) -> Keys:
     keys: Keys = {"vocab_size": ids.size, "pad_token_id": ids.pad, **dict(zip(_SHAPE_KEYS, shape, strict=True))}
     if architecture.positions:
-        unused = ids.pad + 1 if architecture.counts_from_padding else 0
+        unused = architecture.first_position(ids.pad)
         keys["max_position_embeddings"] = max(architecture.positions, unused + sequence_length)
-    return keys | architecture.settings(shape, ids)
+    return keys | architecture.defaults(shape, ids)
 
 
 def _check_room(config: Any, architecture: Architecture, ids: Vocabulary, sequence_length: int, key: str) -> None:
@@ -141,6 +217,7 @@ def skeleton(config: Any) -> Any:
 
 def count_parameters(published: Mapping[str, Any]) -> int | None:
     """Of any transformers model, with the head that its config.json names. None for one that transformers lacks."""
+    register_models()
     if published.get("model_type") not in transformers.CONFIG_MAPPING:
         return None
     config = transformers.CONFIG_MAPPING[published["model_type"]].from_dict(dict(published))
@@ -148,9 +225,3 @@ def count_parameters(published: Mapping[str, Any]) -> int | None:
         return skeleton(config).num_parameters()
     with BUILDING, torch.device("meta"):
         return transformers.AutoModel.from_config(config).num_parameters()
-
-
-def matrix_weights(module: Any) -> int:
-    """The weights that are multiplied with, and not looked up."""
-    tables = {id(inner.weight) for inner in module.modules() if hasattr(inner, "num_embeddings")}
-    return sum(weight.numel() for weight in module.parameters() if weight.dim() > 1 and id(weight) not in tables)

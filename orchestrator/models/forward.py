@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,7 +14,10 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from orchestrator.models.architectures.base import Architecture
+from orchestrator.models.architectures import Architecture, matrix_weights
+
+if TYPE_CHECKING:
+    from orchestrator.objectives.base import Objective
 
 
 class _CrossEntropyInPlace(torch.autograd.Function):
@@ -119,12 +122,18 @@ def has_segments(config: Any) -> bool:
 
 
 class Predictor(nn.Module):
-    def __init__(self, model: Any, architecture: Architecture) -> None:
+    """Runs a model's backbone on a whole batch, and its head only where a token is predicted."""
+
+    def __init__(self, model: Any, architecture: Architecture, all_positions: bool = False) -> None:
+        """With `all_positions`, the last layer too computes every position."""
         super().__init__()
-        self.model, self.architecture = model, architecture
+        self.model, self.architecture, self.head = model, architecture, architecture.head
+        self.drops_positions = bool(architecture.pointwise_from) and not all_positions
         self._positions: Tensor | None = None
+        self.rows = 0
+        """The number of sequences in the latest batch."""
         architecture.adapt(model)
-        if architecture.pointwise_from:
+        if architecture.pointwise_from and not all_positions:
             path = architecture.pointwise_from.format(last=model.config.num_hidden_layers - 1)
             model.base_model.get_submodule(path).register_forward_pre_hook(self._drop_unpredicted)
 
@@ -151,12 +160,13 @@ class Predictor(nn.Module):
         if token_type_ids is not None and has_segments(self.model.config):
             inputs["token_type_ids"] = token_type_ids
         self._positions = positions  # Still needed in the backward pass, when activations are computed again.
+        self.rows = len(input_ids)
         output = self.model.base_model(input_ids=input_ids, **inputs, **others)
         hidden = output.last_hidden_state.flatten(0, 1)
-        return hidden if positions is None or self.architecture.pointwise_from else hidden[positions], output
+        return hidden if positions is None or self.drops_positions else hidden[positions], output
 
     def logits(self, hidden: Tensor) -> Tensor:
-        for name in self.architecture.head:
+        for name in self.head:
             hidden = self.model.get_submodule(name)(hidden)
         return hidden
 
@@ -169,7 +179,7 @@ class Predictor(nn.Module):
         config, places = self.model.config, torch.arange(documents.shape[1], device=documents.device)
         visible = documents[:, None, :, None] == documents[:, None, None, :]
         # Each document counts from 0, so that it is treated the same wherever it lies in the sequence.
-        position_ids = places - visible[:, 0].int().argmax(-1) + self.architecture.first_position(config)
+        position_ids = places - visible[:, 0].int().argmax(-1) + self.architecture.first_position(config.pad_token_id)
         distance = places[:, None] - places[None, :]
         if self.architecture.causal:
             visible = visible & (distance >= 0)
@@ -183,3 +193,43 @@ class Predictor(nn.Module):
             near = distance.abs() <= config.sliding_window
             mask = {"full_attention": mask, "sliding_attention": as_bias(visible & near)}
         return {"attention_mask": mask, "position_ids": position_ids}
+
+
+class Learner(Predictor):
+    """The module that is trained: the exported `model`, and whatever its objective adds for training."""
+
+    cross_entropy = staticmethod(summed_cross_entropy)
+
+    if TYPE_CHECKING:  # Objectives add modules.
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __init__(self, model: Any, objective: Objective) -> None:
+        super().__init__(model, objective.spec.architecture, objective.needs_all_positions)
+        self.objective = objective
+        objective.prepare(self)
+
+    def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
+        """Each term of the loss, summed over the batch. In evaluation, a batch without labels gets logits."""
+        if self.training:
+            weights, terms = self.objective.weights, self.objective.loss(self, batch)
+            return {term: weights[term] * value if term in weights else value for term, value in terms.items()}
+        if "labels" in batch:
+            return self.objective.loss(self, batch)
+        return {"logits": self.objective.logits(self, batch)}
+
+    def predict(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """One row of logits for each of the batch's `positions`."""
+        return super().forward(**{name: value for name, value in batch.items() if not name.endswith("labels")})
+
+    def active_weights(self, predicted_share: float) -> float:
+        """The weights that a token is multiplied with, on average. FLOPs are counted from them."""
+        model, layers = self.model, self.model.config.num_hidden_layers
+        backbone = matrix_weights(model.base_model)
+        if shared := self.architecture.shared_layers:
+            groups = model.base_model.get_submodule(shared)
+            backbone += matrix_weights(groups) * (layers // len(groups) - 1)
+        # Work that is left out is not counted, so that utilisation cannot be inflated by it.
+        skippable = backbone / layers - 3 * model.config.hidden_size**2 if self.architecture.pointwise_from else 0
+        head = model.get_input_embeddings().embedding_dim * model.config.vocab_size
+        return backbone - (1 - predicted_share) * skippable + predicted_share * head

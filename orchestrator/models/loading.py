@@ -1,18 +1,19 @@
-"""Loads an export, or a pretrained model in the store one tensor at a time."""
+"""Finds a model's class, and loads an export, or a pretrained model in the store one tensor at a time."""
 
 from __future__ import annotations
 
+import importlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 import transformers
 
+from orchestrator import registry
 from orchestrator.errors import DamagedError, InputError, OrchestratorError
-from orchestrator.models.own import class_named
 from orchestrator.steps.step import recorded_files
 from orchestrator.store.cache import Entry, read_header
 from orchestrator.store.folder import StoredFile, downloaded
@@ -21,7 +22,34 @@ from orchestrator.store.inputs import open_input
 _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The first BERTs came from TensorFlow, and their files keep its names.
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
-_OPTIONAL = (".pooler.", ".aggregators.")
+
+OWN_MODELS: dict[str, Any] = {}
+"""The registered classes that transformers lacks, by name."""
+
+
+def register_model(auto_class: str) -> Callable[[Any], Any]:
+    """Decorates a `PreTrainedModel`, so that components can name it and transformers' `auto_class` loads it."""
+
+    def register(model: Any) -> Any:
+        transformers.AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
+        getattr(transformers, auto_class).register(model.config_class, model, exist_ok=True)
+        return OWN_MODELS.setdefault(model.__name__, model)
+
+    return register
+
+
+@cache
+def register_models() -> None:
+    """Imports the model classes of every built-in and installed component. Call it before using an Auto class."""
+    for group in ("architecture", "objective"):
+        for name in registry.names(group):
+            if module := registry.find(group, name).modeling:
+                importlib.import_module(module)
+
+
+def class_named(name: str) -> Any:
+    register_models()
+    return OWN_MODELS.get(name) or getattr(transformers, name)
 
 
 @dataclass(frozen=True)
@@ -54,6 +82,7 @@ class StoredModel:
 
     def load(self, auto_class: str, **options: Any) -> tuple[Any, list[str]]:
         """The whole model, and the names of the weights that its files lack."""
+        register_models()
         with downloaded(self.files) as scratch:
             load = getattr(transformers, auto_class).from_pretrained
             model, report = load(scratch, output_loading_info=True, **options)
@@ -88,10 +117,11 @@ class ContinuedWeights:
         return self._stored.tensor(self._names[id(weight)], weight.shape)
 
     def missing(self) -> list[str]:
-        """The weights that the stored model lacks. Only heads and what we add may be among them."""
+        """The weights that the stored model lacks. Only heads and a class's `added_modules` may be among them."""
         missing = [names[0] for names in self._names.values() if not any(map(self._stored.has, names))]
+        optional = (".pooler.", *getattr(self._model, "added_modules", ()))
         for name in missing:
-            if name.startswith(self._prefix) and not any(part in name for part in _OPTIONAL):
+            if name.startswith(self._prefix) and not any(part in name for part in optional):
                 raise InputError(f"has no {name}, which the model in its config.json needs", self._stored.key)
         return missing
 
@@ -103,6 +133,7 @@ def load_export(folder: str) -> Any:
             file.verify()
     if not os.path.isfile(os.path.join(folder, "config.json")):
         raise InputError(f"{folder} is no export: it has no config.json. `checkpoints pull` fetches one from a store")
+    register_models()
     config = transformers.AutoConfig.from_pretrained(folder)
     model, report = class_named(config.architectures[0]).from_pretrained(folder, output_loading_info=True)
     if faults := {kind: keys for kind, keys in report.items() if keys}:

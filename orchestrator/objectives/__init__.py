@@ -1,1 +1,1 @@
-"""What a model is trained to do. An objective owns its examples and its loss."""
+"""The objectives that `objective.kind` names. They are imported with the config, so torch is imported late."""

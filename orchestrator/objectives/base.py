@@ -1,92 +1,132 @@
-"""What training asks of an objective."""
+"""The base class of objectives, and binding one to the model that it trains."""
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from pydantic import Field, PrivateAttr, ValidationError
 
-from orchestrator.config.compatibility import OBJECTIVES_OF
-from orchestrator.config.objective import LOSS_WEIGHTS
-from orchestrator.config.schema import Config
-from orchestrator.config.training import TrainConfig
+from orchestrator.config.model import ObjectiveConfig
+from orchestrator.config.validation import architecture_conflicts
 from orchestrator.data.packing import Cut, PackedSequences, Rows
-from orchestrator.data.shards import Part
 from orchestrator.errors import InputError
-from orchestrator.models.architectures import ARCHITECTURES
-from orchestrator.models.building import (
-    InitialWeights,
-    architecture_name,
-    count_parameters,
-    empty_model,
-    matrix_weights,
-    transformers_config,
-)
-from orchestrator.models.forward import Predictor, summed_cross_entropy
-from orchestrator.models.loading import ContinuedWeights, StoredModel
-from orchestrator.steps.step import Result
-from orchestrator.store.cache import FileCache
-from orchestrator.tokenization.text import Vocabulary
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from orchestrator.config.schema import Config
+    from orchestrator.data.shards import Part
+    from orchestrator.models.architectures import Architecture
+    from orchestrator.models.building import ModelSpec
+    from orchestrator.models.forward import Learner
+    from orchestrator.models.loading import StoredModel
+    from orchestrator.steps.step import Result, Step
+    from orchestrator.store.cache import FileCache
+    from orchestrator.tokenization.text import Vocabulary
 
 Batch = dict[str, np.ndarray]
-Models = Mapping[str, StoredModel]
-"""The models from elsewhere that a training reads, by the name of their step."""
-Needs = Mapping[str, Result | None]
-"""The results of the steps before training, by name. For `plan`, they may not exist yet."""
+Problems = Iterator[tuple[str, str]]
+"""Each is a dotted key, and what is wrong with it."""
 
 
-def architecture_of(config: Config, models: Models) -> str:
-    start = models.get("pretrained")
-    return architecture_name(start.config, start.key) if start else config.model.architecture
+class Objective(ObjectiveConfig):
+    """Makes micro-batches from rows of tokens, and computes their loss. Its fields are the keys of `objective`.
 
+    A subclass implements `cut` and `batch`, and overrides `loss` unless that is the cross-entropy of `labels` at
+    `positions`.
+    """
 
-def is_text(batch: Mapping[str, Any]) -> Any:
-    """Which tokens of an encoder's batch, of arrays or of tensors, have weight. A row that pads a pass has none."""
-    if (present := batch.get("attention_mask")) is None:
-        return batch["input_ids"] >= 0
-    return present & present[:, 2:3]  # Such a row is [CLS] [SEP].
+    family: ClassVar[str | None] = None
+    """It trains the architectures that have this as their default objective. None: any."""
+    only_architectures: ClassVar[tuple[str, ...]] = ()
+    """Where it trains only some of those."""
+    default_weights: ClassVar[Mapping[str, float]] = {}
+    """The weights of the terms of its loss in training, which `loss_weights` can change."""
+    never_ignored: ClassVar[tuple[str, ...]] = ()
+    """Its keys that an objective without them refuses even when they are only inherited."""
+    predicts_pieces: ClassVar[bool] = True
+    """Whether its labels are the text's own tokens, so that its loss compares with a unigram model's."""
+    masks_tokens: ClassVar[bool] = False
+    isolates_documents: ClassVar[bool] = False
+    """Whether its batches honour `train.isolate_documents`."""
+    needs_all_positions: ClassVar[bool] = False
+    """Whether the last layer must also compute the positions that are not predicted."""
+    reads_corpus: ClassVar[bool] = True
+    """If not, one of its `steps` is named `tokens`, and makes its examples."""
+    reads_knowledge: ClassVar[bool] = False
+    """Whether it uses the `knowledge` section."""
+    pipeline: ClassVar[str | None] = None
+    """The transformers pipeline that runs its export."""
+    modeling: ClassVar[str | None] = None
+    """The module that defines and registers its `model_class`, where transformers has none."""
 
+    loss_weights: dict[str, Annotated[float, Field(ge=0)]] = {}
+    """Other weights than the published ones for the terms of a loss, such as `{replaced: 25}`."""
 
-def text_tokens(batch: Batch) -> int:
-    return int(is_text(batch).sum())
+    _spec: ModelSpec = PrivateAttr()
 
+    # What loading and planning ask. `spec` is not there yet.
 
-class TokenLoss(Predictor):
-    def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
-        """Each term of the loss, summed over the batch. A batch without labels gets the exported model's logits."""
-        logits = super().forward(**{name: value for name, value in batch.items() if name != "labels"})
-        return {"tokens": summed_cross_entropy(logits, batch["labels"])} if "labels" in batch else {"logits": logits}
+    @classmethod
+    def suits(cls, architecture: Architecture) -> bool:
+        is_listed = not cls.only_architectures or architecture.kind in cls.only_architectures
+        return is_listed and cls.family in (None, architecture.objective)
 
+    def conflicts(self, config: Config) -> Problems:
+        """The settings that cannot go together."""
+        return iter(())
 
-class Objective(ABC):
-    predicts_pieces = True
-    """Whether its labels are the text's own pieces, so that its loss compares with that of guessing by frequency."""
+    def missing_files(self, config: Config) -> Problems:
+        """The files that it cannot run without. A recipe still loads and plans."""
+        return iter(())
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, models: Models, needs: Needs) -> None:
-        self.config, self.settings, self.vocabulary = config, config.objective, vocabulary
-        self.models, self.needs = models, needs
-        self.longest_sequence = (config.train or TrainConfig()).longest_sequence
-        self.architecture_name = architecture_of(config, models)
-        self.architecture = ARCHITECTURES[self.architecture_name]
-        self.isolate = bool(config.train and config.train.isolate_documents) and not self.settings.has_pairs
+    def check(self, config: Config) -> None:
+        """Raises InputError for what takes a look into the store. It runs before any work starts."""
+
+    def other_models(self) -> dict[str, str]:
+        """The pretrained models that it reads, by the key that names each. They turn up in `spec.models`."""
+        return {}
+
+    def steps(self, config: Config, tokenizer: Step) -> list[Step]:
+        """Further steps that training needs. Their results turn up in `spec.needs`."""
+        return []
 
     @property
-    @abstractmethod
-    def predicted_share(self) -> float:
-        """The share of tokens that go through the output head."""
+    def format(self) -> str:
+        return "packed"
 
-    @abstractmethod
+    @property
+    def reads_pairs(self) -> bool:
+        return self.format.endswith("_pair")
+
+    # The examples.
+
+    def bound_to(self, spec: ModelSpec) -> Self:
+        bound = self.model_copy()
+        bound._spec = spec
+        return bound
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self._spec
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._spec.vocabulary
+
+    def check_vocabulary(self) -> None:
+        """Raises InputError if the tokenizer lacks a token that it needs."""
+
+    @property
+    def isolate(self) -> bool:
+        train = self.spec.config.train
+        return bool(train and train.isolate_documents) and not self.reads_pairs
+
     def cut(self, sequence_length: int) -> Cut:
         """How the text is cut for sequences of this length."""
-
-    @abstractmethod
-    def batch(self, rows: Rows, validation: bool = False) -> Batch:
-        """The arguments of the learner. Rows of length 0 pad a pass, and carry no label."""
+        raise NotImplementedError
 
     def sequences(
         self, parts: Sequence[Part], weights: np.ndarray, length: int, seed: int, cache: FileCache
@@ -94,94 +134,96 @@ class Objective(ABC):
         """The training examples. Validation always takes packed text."""
         return PackedSequences(parts, weights, self.cut(length), seed, cache)
 
-    def learner(self, model: Any) -> nn.Module:
-        """The module to train. It keeps the exported model as `.model`, and maps a batch to summed losses by term."""
-        return TokenLoss(model, self.architecture)
-
-    def label_counts(self, batch: Batch) -> dict[str, int]:
-        """What each term's sum is divided by, once it is added up over all ranks and passes."""
-        return {"tokens": len(batch["labels"])}
-
-    def active_weights(self, learner: Any) -> float:
-        """The weights that a token is multiplied with in training. A pass with no gradient counts as a third."""
-        model, layers = learner.model, self.model_config.num_hidden_layers
-        met = matrix_weights(model.base_model)
-        if shared := self.architecture.shared_layers:
-            groups = model.base_model.get_submodule(shared)
-            met += matrix_weights(groups) * (layers // len(groups) - 1)
-        # Work that is left out is not counted, so that utilisation cannot be inflated by it.
-        after_attention = met / layers - 3 * model.config.hidden_size**2 if self.architecture.pointwise_from else 0
-        head = model.get_input_embeddings().embedding_dim * model.config.vocab_size
-        return met - (1 - self.predicted_share) * after_attention + self.predicted_share * head
+    def batch(self, rows: Rows, validation: bool = False) -> Batch:
+        """One micro-batch. Rows of length 0 are padding, and get no label. Randomness must come from `rows.keys`."""
+        raise NotImplementedError
 
     def reference_objective(self) -> Objective:
-        """An objective whose validation batches suit this one's learner, and are the same under any settings."""
+        """An objective whose validation batches suit this one's loss, and are the same under any settings."""
         return self
 
     def probe(self, input_ids: np.ndarray) -> Batch:
         """The exported model's arguments for one short text."""
         return {"input_ids": input_ids}
 
+    # The loss.
+
+    def prepare(self, learner: Learner) -> None:
+        """Adds the modules that only training needs, as attributes. They are in checkpoints, and not in the export."""
+
+    def logits(self, learner: Learner, batch: Mapping[str, Tensor]) -> Tensor:
+        """For a batch without labels, they must be the exported model's."""
+        return learner.predict(batch)
+
+    def loss(self, learner: Learner, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Each term, summed over the micro-batch. Validation reports the term `tokens`."""
+        return {"tokens": learner.cross_entropy(self.logits(learner, batch), batch["labels"])}
+
+    def label_counts(self, batch: Batch) -> dict[str, int]:
+        """What each term's sum is divided by, once it is added up over all ranks and micro-batches."""
+        return {"tokens": len(batch["labels"])}
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {**self.default_weights, **self.loss_weights}
+
+    # Where it departs from the architecture's own model.
+
+    def model_class(self) -> str:
+        return self.spec.architecture.model_class
+
+    def configure(self, model_config: Any) -> None:
+        """Adds to the transformers config."""
+
+    def inherited_weights(self, model: Any, note: Callable[[str], None]) -> Mapping[str, Tensor]:
+        """The weights, by name, that do not start at random when there is no `model.pretrained`."""
+        return {}
+
     def model_files(self) -> dict[str, bytes]:
         """What the export needs beside its weights, its config and its tokenizer."""
         return {}
 
     @property
-    def frozen_parameters(self) -> int:
-        """Those of a model that every rank holds whole, beside the learner."""
-        return (count_parameters(self.models["teacher"].config) or 0) if "teacher" in self.models else 0
+    def predicted_share(self) -> float:
+        """The share of tokens that go through the output head. With 0, there is no validation loss."""
+        return 1.0
 
-    @property
-    def reads_pairs(self) -> bool:
-        return self.settings.has_pairs
+    def active_weights(self, learner: Learner) -> float:
+        """The weights that a token is multiplied with in training. A forward pass alone counts as a third."""
+        return learner.active_weights(self.predicted_share)
 
-    @property
-    def kind(self) -> str:
-        return self.settings.kind or OBJECTIVES_OF[self.architecture_name][0]
 
-    @property
-    def weights(self) -> dict[str, float]:
-        return LOSS_WEIGHTS.get(self.kind, {}) | self.settings.loss_weights
+def objective_of(
+    config: Config,
+    vocabulary: Vocabulary,
+    models: Mapping[str, StoredModel] | None = None,
+    needs: Mapping[str, Result | None] | None = None,
+) -> Objective:
+    """The config's objective, bound to its model. With `model.pretrained`, only now is its kind certain."""
+    from orchestrator.models.building import ModelSpec, architecture_of
 
-    @property
-    def model_class(self) -> str:
-        return self.architecture.model_class
+    start, objective = (models or {}).get("pretrained"), config.objective
+    architecture = architecture_of(config.model, start.config if start else None)
+    if objective.kind is None:
+        try:
+            objective = objective.choose(architecture.objective, objective.model_dump(exclude={"kind"}))
+        except ValidationError as failure:
+            error = failure.errors()[0]
+            raise InputError(error["msg"], f"objective.{error['loc'][0]}") from None
+    for key, message, _ in architecture_conflicts(config, objective, architecture):
+        raise InputError(message, key)
+    spec = ModelSpec(objective, config, architecture, vocabulary, models or {}, needs or {})
+    spec.objective = objective.bound_to(spec)
+    spec.objective.check_vocabulary()
+    return spec.objective
 
-    @cached_property
-    def model_config(self) -> Any:
-        start, train = self.models.get("pretrained"), self.config.train or TrainConfig()
-        published = start.config if start else None
-        config = transformers_config(
-            self.config.model, self.vocabulary, self.longest_sequence, published, self.model_class
-        )
-        for key in self.architecture.chunk_lengths:
-            for length in (train.sequence_length, *(phase.length_in(train) for phase in train.phases)):
-                if length % getattr(config, key):
-                    message = f"{length} is no multiple of model.config.{key}, which is {getattr(config, key)}"
-                    raise InputError(message, "train.sequence_length")
-        return config
 
-    def skeleton(self) -> Any:
-        """The learner, with shapes and no memory."""
-        with torch.device("meta"):
-            return self.learner(empty_model(self.model_config))
+def is_text(batch: Mapping[str, Any]) -> Any:
+    """Which tokens of an encoder's batch, of arrays or of tensors, count in the loss. A padding row has none."""
+    if (present := batch.get("attention_mask")) is None:
+        return batch["input_ids"] >= 0
+    return present & present[:, 2:3]  # Such a row is [CLS] [SEP].
 
-    def initial_weights(self, note: Callable[[str], None]) -> Callable[[str], Tensor]:
-        """Gives the first value of each of the learner's weights, by name."""
-        learner = self.skeleton()
-        drawn, inherited = InitialWeights(learner, self.config.seed), self._inherited(learner.model, note)
 
-        def initial(name: str) -> Tensor:
-            holder, _, inner = name.partition(".")
-            found = inherited(inner) if holder == "model" else None
-            return drawn(name) if found is None else found
-
-        return initial
-
-    def _inherited(self, model: Any, note: Callable[[str], None]) -> Callable[[str], Tensor | None]:
-        if (start := self.models.get("pretrained")) is None:
-            return lambda name: None
-        weights = ContinuedWeights(start, model)
-        if missing := weights.missing():
-            note(f"{start.key} lacks {len(missing)} weights, which start at random: {', '.join(missing):.300}")
-        return weights
+def text_tokens(batch: Batch) -> int:
+    return int(is_text(batch).sum())

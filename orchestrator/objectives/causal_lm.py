@@ -9,7 +9,9 @@ from orchestrator.objectives.base import Batch, Objective
 
 
 class CausalLM(Objective):
-    predicted_share = 1.0
+    """Causal language modelling, as in GPT."""
+
+    family, pipeline, isolates_documents = "clm", "text-generation", True
 
     def cut(self, sequence_length: int) -> Cut:
         return Cut(sequence_length + 1, overlap=1)

@@ -5,20 +5,24 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from pydantic import Field
 
+from orchestrator.config.section import How, Pretrained
 from orchestrator.data.packing import Rows
 from orchestrator.errors import InputError
-from orchestrator.models.architectures.base import Architecture
-from orchestrator.models.building import matrix_weights
-from orchestrator.models.forward import has_segments, summed_cross_entropy
-from orchestrator.models.loading import StoredModel
-from orchestrator.objectives.base import Batch, TokenLoss, is_text, text_tokens
-from orchestrator.objectives.masked_lm import MaskedLM
+from orchestrator.models.architectures import architectures_by_type, matrix_weights
+from orchestrator.objectives.base import Batch, Objective, Problems, is_text, text_tokens
+from orchestrator.objectives.masked_lm import EncoderObjective, MaskingObjective
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from orchestrator.config.schema import Config
+    from orchestrator.models.forward import Learner
+    from orchestrator.models.loading import StoredModel
 
 # DistilBERT's names for BERT's modules.
 _BERT_NAMES = {
@@ -42,6 +46,8 @@ _LAYER = re.compile(r"(?<=layer\.)\d+|(?<=layers\.)\d+")
 
 def inputs_for(model: Any, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """A teacher and its student need not both tell the segments of a pair apart."""
+    from orchestrator.models.forward import has_segments
+
     names = ["input_ids", "attention_mask", *["token_type_ids"] * has_segments(model.config)]
     return {name: batch[name] for name in names if name in batch}
 
@@ -61,14 +67,16 @@ class Teacher:
         return transformers.CONFIG_MAPPING[kind].from_dict(dict(self._stored.config))
 
     def check_length(self, length: int) -> None:
-        # RoBERTa and its kin count positions from after their padding token.
-        first = self.config.pad_token_id + 1 if self.config.model_type.endswith(("roberta", "camembert")) else 0
+        known = architectures_by_type().get(self.config.model_type)
+        first = known.first_position(self.config.pad_token_id) if known else 0
         if (most := getattr(self.config, "max_position_embeddings", length) - first) < length:
             raise InputError(f"reads at most {most} tokens, and the sequences have {length}", self._stored.key)
 
     @cached_property
     def model(self) -> Any:
         """It is loaded at its first use, whole on every rank."""
+        import torch
+
         with torch.random.fork_rng(devices=[]):  # Loading may draw numbers, which would shift a step's dropout.
             model, missing = self._stored.load(self._auto_class, dtype=torch.float32)
         if missing := [name for name in missing if "pooler" not in name]:
@@ -83,7 +91,7 @@ class Teacher:
                 weight.data = weight.data.to(student_states.dtype)
         return self.model
 
-    def weights_for(self, student: Any, note: Callable[[str], None]) -> Callable[[str], Tensor | None]:
+    def weights_for(self, student: Any, note: Callable[[str], None]) -> dict[str, Tensor]:
         """The embeddings, the head, and evenly spaced layers from the first to the last, by the student's names."""
         layers = np.linspace(0, self.config.num_hidden_layers - 1, student.config.num_hidden_layers).round().astype(int)
         theirs, found = self.model.state_dict(), {}
@@ -96,9 +104,9 @@ class Teacher:
                 found[name] = value
         if not any(_LAYER.search(name) and value.dim() > 1 for name, value in found.items()):
             note("the teacher's layers have another shape or kind than the student's, so the student starts at random")
-            return lambda name: None
+            return {}
         note(f"the student starts from the teacher's layers {', '.join(map(str, layers))}")
-        return found.get
+        return found
 
     def _names_for(self, name: str, student: Any) -> list[str]:
         first, _, rest = name.partition(".")
@@ -110,60 +118,80 @@ class Teacher:
         return [f"{self.model.base_model_prefix}.{inner}" for inner in (rest, renamed)]
 
 
-class Distillation(MaskedLM):
-    predicted_share = 1.0
+class TeacherObjective(Objective):
+    """Learns from a frozen model."""
+
+    teacher: Annotated[Pretrained | None, How] = None
+    """The model to learn from, named as in `model.pretrained`. It brings its tokenizer."""
+
+    def conflicts(self, config: Config) -> Problems:
+        yield from super().conflicts(config)
+        if not self.teacher:
+            yield "objective.teacher", f"is required for '{self.kind}'"
+
+    def other_models(self) -> dict[str, str]:
+        return {"teacher": self.teacher} if self.teacher else {}
+
+
+class Distillation(TeacherObjective, MaskingObjective):
+    """DistilBERT's (Sanh et al. 2019): masked tokens, the teacher's soft targets, and the direction of its states."""
+
+    pipeline = "fill-mask"
+    default_weights = {"tokens": 2.0, "predictions": 5.0, "cosine": 1.0}
+    never_ignored = ("input_format", "teacher")
+
+    start_from_teacher: bool = True
+    """The student starts from the teacher's embeddings and some of its layers, where they fit."""
+    temperature: Annotated[float, Field(gt=0)] = 2.0
+    """What both models' logits are divided by."""
 
     @cached_property
-    def teacher(self) -> Teacher:
-        return Teacher(self.models["teacher"], "AutoModelForMaskedLM")
+    def frozen(self) -> Teacher:
+        return Teacher(self.spec.models["teacher"], "AutoModelForMaskedLM")
 
-    def learner(self, model: Any) -> nn.Module:
-        self.teacher.check_length(self.longest_sequence)
-        return DistillationLoss(model, self.architecture, self.teacher, self.settings.temperature, self.weights)
+    @property
+    def predicted_share(self) -> float:
+        return 1.0
 
-    def active_weights(self, learner: Any) -> float:
-        return super().active_weights(learner) + self.frozen_parameters / 3
+    def active_weights(self, learner: Learner) -> float:
+        return super().active_weights(learner) + self.spec.frozen_parameters / 3
+
+    def inherited_weights(self, model: Any, note: Callable[[str], None]) -> Mapping[str, Tensor]:
+        return self.frozen.weights_for(model, note) if self.start_from_teacher else {}
 
     def label_counts(self, batch: Batch) -> dict[str, int]:
         return super().label_counts(batch) | dict.fromkeys(("predictions", "cosine"), text_tokens(batch))
 
-    def _inherited(self, model: Any, note: Callable[[str], None]) -> Callable[[str], Tensor | None]:
-        if "pretrained" in self.models or not self.settings.start_from_teacher:
-            return super()._inherited(model, note)
-        return self.teacher.weights_for(model, note)
+    def prepare(self, learner: Learner) -> None:
+        from torch import nn
 
+        self.frozen.check_length(self.spec.longest_sequence)
+        widths = learner.model.config.hidden_size, self.frozen.config.hidden_size
+        learner.projection = nn.Identity() if widths[0] == widths[1] else nn.Linear(*widths)
 
-class DistillationLoss(TokenLoss):
-    def __init__(
-        self, model: Any, architecture: Architecture, teacher: Teacher, temperature: float, weights: Mapping[str, float]
-    ) -> None:
-        super().__init__(model, architecture)
-        self._teacher, self._temperature, self._weights = teacher, temperature, weights
-        widths = model.config.hidden_size, teacher.config.hidden_size
-        self.projection = nn.Identity() if widths[0] == widths[1] else nn.Linear(*widths)
+    def loss(self, learner: Learner, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        import torch
 
-    def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
-        if not self.training:
-            return super().forward(batch)
+        if not learner.training:
+            return super().loss(learner, batch)
         text = is_text(batch).flatten()
-        hidden = self.encode(positions=text.nonzero()[:, 0], **inputs_for(self.model, batch))[0]
-        logits = self.logits(hidden).float()
+        hidden = learner.encode(positions=text.nonzero()[:, 0], **inputs_for(learner.model, batch))[0]
+        logits = learner.logits(hidden).float()
         with torch.no_grad():
-            frozen = self._teacher.beside(hidden)
+            frozen = self.frozen.beside(hidden)
             taught = frozen(**inputs_for(frozen, batch), output_hidden_states=True)
-            targets = (taught.logits.flatten(0, 1)[text, : logits.shape[1]].float() / self._temperature).log_softmax(-1)
-        softened = (logits[:, : targets.shape[1]] / self._temperature).log_softmax(-1)
-        divergence = nn.functional.kl_div(softened, targets, reduction="sum", log_target=True)
+            targets = (taught.logits.flatten(0, 1)[text, : logits.shape[1]].float() / self.temperature).log_softmax(-1)
+        softened = (logits[:, : targets.shape[1]] / self.temperature).log_softmax(-1)
+        divergence = torch.nn.functional.kl_div(softened, targets, reduction="sum", log_target=True)
         similarity = torch.cosine_similarity(
-            self.projection(hidden).float(), taught.hidden_states[-1].flatten(0, 1)[text].float()
+            learner.projection(hidden).float(), taught.hidden_states[-1].flatten(0, 1)[text].float()
         )
-        terms = {
-            "tokens": summed_cross_entropy(logits[text.cumsum(0)[batch["positions"]] - 1], batch["labels"]),
+        return {
+            "tokens": learner.cross_entropy(logits[text.cumsum(0)[batch["positions"]] - 1], batch["labels"]),
             # Softening shrinks the gradient by the temperature's square, which this gives back.
-            "predictions": self._temperature**2 * divergence,
+            "predictions": self.temperature**2 * divergence,
             "cosine": (1 - similarity).sum(),
         }
-        return {term: self._weights[term] * value for term, value in terms.items()}
 
 
 _QUERIES, _KEYS = ("query", "q_lin"), ("key", "k_lin")
@@ -206,6 +234,8 @@ def layer_losses(
     student: Inside, teacher: Inside, projection: nn.Module, heads: int, text: Tensor
 ) -> dict[str, Tensor]:
     """Squared errors, averaged over widths and heads. They are summed over layers, and over tokens or their pairs."""
+    import torch
+
     depth, teacher_depth = len(student.states) - 1, len(teacher.states) - 1
     taught = [layer * teacher_depth // depth for layer in range(depth + 1)]
     projected = projection(torch.stack(student.states)).float()
@@ -229,50 +259,54 @@ def check_pairing(student: Any, teacher: Any) -> None:
         )
 
 
-class LayerDistillation(MaskedLM):
-    """The general phase, on plain text. Nothing is masked or predicted, so the export has no head."""
+class LayerDistillation(TeacherObjective, EncoderObjective):
+    """TinyBERT's general distillation (Jiao et al. 2020). Nothing is masked or predicted, so the export has no head."""
 
-    predicted_share = 0.0
-    model_class = "BertModel"
+    only_architectures = ("bert",)
+    default_weights = {"embeddings": 1.0, "states": 1.0, "attention": 1.0}
+    never_ignored = ("input_format", "teacher")
+    needs_all_positions = True
 
     @cached_property
-    def teacher(self) -> Teacher:
-        return Teacher(self.models["teacher"], "AutoModel")
+    def frozen(self) -> Teacher:
+        return Teacher(self.spec.models["teacher"], "AutoModel")
 
-    def learner(self, model: Any) -> nn.Module:
-        check_pairing(model.config, self.teacher.config)
-        self.teacher.check_length(self.longest_sequence)
-        return LayerLoss(model, self.teacher, self.weights)
+    @property
+    def predicted_share(self) -> float:
+        return 0.0
 
-    def active_weights(self, learner: Any) -> float:
-        table = self.teacher.config.vocab_size * self.teacher.config.hidden_size
-        return matrix_weights(learner) + (self.frozen_parameters - table) / 3
+    def model_class(self) -> str:
+        return "BertModel"
 
-    def reference_objective(self) -> LayerDistillation:
-        return self
+    def active_weights(self, learner: Learner) -> float:
+        table = self.frozen.config.vocab_size * self.frozen.config.hidden_size
+        return matrix_weights(learner) + (self.spec.frozen_parameters - table) / 3
 
     def batch(self, rows: Rows, validation: bool = False) -> Batch:
-        tokens, _, present = self._frame(rows)
-        segments = {"token_type_ids": self._segments(tokens, present)} if self.settings.has_pairs else {}
+        tokens, _, present = self.frame(rows)
+        segments = {"token_type_ids": self.token_types(tokens, present)} if self.reads_pairs else {}
         return {"input_ids": tokens, "attention_mask": present, **segments}
 
     def label_counts(self, batch: Batch) -> dict[str, int]:
         pairs = int(np.square(is_text(batch).sum(1)).sum())
         return dict.fromkeys(("embeddings", "states"), text_tokens(batch)) | {"attention": pairs}
 
+    def prepare(self, learner: Learner) -> None:
+        from torch import nn
 
-class LayerLoss(nn.Module):
-    def __init__(self, model: Any, teacher: Teacher, weights: Mapping[str, float]) -> None:
-        super().__init__()
-        self.model, self._teacher, self._weights = model, teacher, weights
-        self.projection = nn.Linear(model.config.hidden_size, teacher.config.hidden_size)
+        check_pairing(learner.model.config, self.frozen.config)
+        self.frozen.check_length(self.spec.longest_sequence)
+        learner.projection = nn.Linear(learner.model.config.hidden_size, self.frozen.config.hidden_size)
 
-    def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        student, output = look_inside(self.model, **inputs_for(self.model, batch))
-        if not self.training:
-            return {"logits": output.last_hidden_state.flatten(0, 1)}
+    def logits(self, learner: Learner, batch: Mapping[str, Tensor]) -> Tensor:
+        return learner.model(**batch).last_hidden_state.flatten(0, 1)
+
+    def loss(self, learner: Learner, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        import torch
+
+        student, output = look_inside(learner.model, **inputs_for(learner.model, batch))
         with torch.no_grad():
-            frozen = self._teacher.beside(output.last_hidden_state)
+            frozen = self.frozen.beside(output.last_hidden_state)
             teacher, _ = look_inside(frozen, **inputs_for(frozen, batch))
-        terms = layer_losses(student, teacher, self.projection, self.model.config.num_attention_heads, is_text(batch))
-        return {term: self._weights[term] * value for term, value in terms.items()}
+        heads = learner.model.config.num_attention_heads
+        return layer_losses(student, teacher, learner.projection, heads, is_text(batch))

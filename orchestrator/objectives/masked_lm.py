@@ -1,124 +1,137 @@
-"""Masked language modelling on `[CLS] text [SEP]`, with or without a sentence task."""
+"""Masked language modelling, and the parts of it that other encoders' objectives share."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from pydantic import Field
 
-from orchestrator.config.objective import ObjectiveConfig
-from orchestrator.config.schema import Config
-from orchestrator.data import masking
-from orchestrator.data.packing import Cut, PackedSequences, Rows
-from orchestrator.data.sentences import PairSequences, SentenceSequences, is_negative
+from orchestrator.data.masking import choose, hide
+from orchestrator.data.packing import Cut, PackedSequences, Rows, frame
+from orchestrator.data.sentences import PairSequences, SentenceFormat, SentenceSequences, is_negative
 from orchestrator.data.shards import Part
 from orchestrator.errors import InputError
-from orchestrator.models.architectures.base import Architecture
-from orchestrator.models.forward import Predictor, summed_cross_entropy
-from orchestrator.objectives.base import Batch, Models, Needs, Objective
+from orchestrator.objectives.base import Batch, Objective, Problems
+from orchestrator.steps.step import Result
 from orchestrator.store.cache import FileCache
-from orchestrator.tokenization.text import Vocabulary
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from orchestrator.config.schema import Config
+    from orchestrator.models.forward import Learner
 
 NO_LABEL = -100
+Share = Annotated[float, Field(ge=0, le=1)]
+
+_LINES_SHUFFLED = "needs sentences in their order, and the lines of this corpus are shuffled: no two are related"
 
 
-class SentenceLoss(Predictor):
-    def __init__(self, model: Any, architecture: Architecture) -> None:
-        super().__init__(model, architecture)
-        self._rows = 0
-        if architecture.sentence_head is None:  # BERT's pooler and classifier. They lie outside the exported model.
-            width = model.config.hidden_size
-            self.sentence_head = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
-        elif architecture.pointwise_from:
-            model.base_model.pooler.register_forward_pre_hook(self._restore_rows)
+class EncoderObjective(Objective):
+    """Reads `[CLS] text [SEP]`, or a pair of segments."""
 
-    def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
-        return self.losses(batch)[0]
+    family = "mlm"
+    never_ignored = ("input_format",)
 
-    def losses(self, batch: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
-        """The terms, and the backbone's output."""
-        inputs = dict(batch)
-        labels, sentence_labels = inputs.pop("labels", None), inputs.pop("sentence_labels", None)
-        self._rows, width = batch["input_ids"].shape
-        every = torch.arange(self._rows * width, device=batch["input_ids"].device)
-        inputs["positions"] = torch.cat([every[::width], batch.get("positions", every)])
-        hidden, output = self.encode(**inputs)
-        logits = self.logits(hidden[self._rows :])
-        if labels is None:
-            return {"logits": logits}, output
-        terms = {"tokens": summed_cross_entropy(logits, labels)}
-        if sentence_labels is not None:
-            own = self.architecture.sentence_head
-            choice = (
-                self.model.get_submodule(own.module)(output.pooler_output)
-                if own
-                else self.sentence_head(hidden[: self._rows])
-            )
-            terms["sentences"] = nn.functional.cross_entropy(
-                choice.float(), sentence_labels, ignore_index=NO_LABEL, reduction="sum"
-            )
-        return terms, output
-
-    def _restore_rows(self, module: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
-        """The last layer has left one row of predicted positions, which each sequence's [CLS] opens."""
-        return (inputs[0][0, : self._rows, None],)
-
-
-# Short passes are cut down to a multiple of this, which keeps a GPU's tensor cores at work.
-_WIDTH_MULTIPLE = 8
-
-
-class MaskedLM(Objective):
-    def __init__(self, config: Config, vocabulary: Vocabulary, models: Models, needs: Needs) -> None:
-        super().__init__(config, vocabulary, models, needs)
-        if vocabulary.mask is None:
-            raise InputError("has no mask token, which masked language modelling needs", "tokenizer.pretrained")
-        self._mask, self._has_task = vocabulary.mask, self.settings.sentence_task != "none"
-        self._is_ordinary = np.ones(vocabulary.size, bool)
-        self._is_ordinary[list(vocabulary.special)] = False
-        self._ordinary = np.flatnonzero(self._is_ordinary)
+    input_format: Literal["packed", "full_sentences", "doc_sentences", "segment_pair", "sentence_pair"] = "packed"
+    """Documents end to end and cut anywhere, or one of RoBERTa's four formats. A sentence task needs pairs, so with
+    one, all but `sentence_pair` mean `segment_pair`.
+    """
+    short_share: Share = 0.1
+    """`segment_pair`: the share of sequences that get a random shorter length, as in BERT."""
 
     @property
-    def predicted_share(self) -> float:
-        return self.settings.mask_rate
-
-    @property
-    def model_class(self) -> str:
-        own = self.architecture.sentence_head
-        return own.model_class if own and self._has_task else self.architecture.model_class
-
-    def learner(self, model: Any) -> nn.Module:
-        return SentenceLoss(model, self.architecture) if self._has_task else super().learner(model)
-
-    def label_counts(self, batch: Batch) -> dict[str, int]:
-        pairs = {"sentences": int((batch["sentence_labels"] != NO_LABEL).sum())} if self._has_task else {}
-        return super().label_counts(batch) | pairs
-
-    def reference_objective(self) -> Objective:
-        fixed = self.config.model_copy(update={"objective": ObjectiveConfig(unit="word"), "train": None})
-        return MaskedLM(fixed, self.vocabulary, self.models, self.needs)
+    def format(self) -> str:
+        return self.input_format
 
     def cut(self, sequence_length: int) -> Cut:
-        return Cut(sequence_length - 2, copies=self.settings.copies if self.settings.masking == "static" else None)
+        return Cut(sequence_length - 2)
 
     def sequences(
         self, parts: Sequence[Part], weights: np.ndarray, length: int, seed: int, cache: FileCache
     ) -> PackedSequences:
-        if self.settings.format == "packed":
+        if self.format == "packed":
             return super().sequences(parts, weights, length, seed, cache)
-        kind = PairSequences if self.settings.has_pairs else SentenceSequences
-        return kind(parts, weights, self.cut(length), seed, cache, self.settings, self.vocabulary.sep)
+        kind = PairSequences if self.reads_pairs else SentenceSequences
+        return kind(parts, weights, self.cut(length), seed, cache, self.sentence_format(), self.vocabulary.sep)
+
+    def sentence_format(self) -> SentenceFormat:
+        return SentenceFormat(self.format, self.short_share, "none")
+
+    def frame(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The tokens, where words start among them, and which are not padding."""
+        return frame(rows, self.vocabulary, trim=self.format != "packed")
+
+    def token_types(self, tokens: np.ndarray, present: np.ndarray) -> np.ndarray:
+        ends = tokens == self.vocabulary.sep
+        return ((np.cumsum(ends, axis=1) - ends > 0) & present).astype(np.int64)
+
+
+class TokenSelection(Objective):
+    """Chooses the tokens to predict."""
+
+    masking: Literal["dynamic", "static"] = "dynamic"
+    """Masks are drawn afresh each time that an example is seen, or recur after `copies` epochs."""
+    copies: Annotated[int, Field(ge=1)] = 10
+    """`static`: the number of masks that an example has, as if the corpus had been written out this often."""
+    unit: Literal["subword", "word", "ngram"] = "subword"
+    """Mask single pieces, all the pieces of a word together, or runs of whole words."""
+    longest_ngram: Annotated[int, Field(ge=1, le=100)] = 3
+    """`ngram`: the most words in a run. A run of n words is drawn in proportion to 1/n."""
+    mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
+    """The share of tokens to predict."""
+
+    @property
+    def predicted_share(self) -> float:
+        return self.mask_rate
+
+    @cached_property
+    def is_ordinary(self) -> np.ndarray:
+        """For each id, whether it is not a special token."""
+        return ~np.isin(np.arange(self.vocabulary.size), self.vocabulary.special)
+
+    def select(self, tokens: np.ndarray, word_starts: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        unit_starts = np.ones_like(word_starts) if self.unit == "subword" else word_starts
+        longest = self.longest_ngram if self.unit == "ngram" else 1
+        return choose(self.is_ordinary[tokens], unit_starts, keys, self.mask_rate, longest)
+
+
+class MaskingObjective(EncoderObjective, TokenSelection):
+    """Hides the chosen tokens as BERT does, and has them as its labels."""
+
+    masks_tokens = True
+
+    masked_share: Share = 0.8
+    """The share of the predicted tokens that become `[MASK]`."""
+    random_share: Share = 0.1
+    """The share of them that become a random piece. The rest stay as they are."""
+
+    def conflicts(self, config: Config) -> Problems:
+        if self.masked_share + self.random_share > 1 + 1e-9:
+            yield "objective.random_share", "and objective.masked_share add up to more than 1"
+
+    def check_vocabulary(self) -> None:
+        if self.vocabulary.mask is None:
+            raise InputError("has no mask token, which masked language modelling needs", "tokenizer.pretrained")
+
+    def cut(self, sequence_length: int) -> Cut:
+        return Cut(sequence_length - 2, copies=self.copies if self.masking == "static" else None)
+
+    @cached_property
+    def ordinary_ids(self) -> np.ndarray:
+        return np.flatnonzero(self.is_ordinary)
 
     def batch(self, rows: Rows, validation: bool = False) -> Batch:
-        settings, (tokens, word_starts, present) = self.settings, self._frame(rows)
-        chosen = self._choose(tokens, word_starts, rows.keys)
-        shares = settings.masked_share, settings.random_share
-        shown = masking.hide(tokens, chosen, rows.keys, self._mask, self._ordinary, shares)
+        mask, (tokens, word_starts, present) = self.vocabulary.mask, self.frame(rows)
+        assert mask is not None
+        chosen = self.select(tokens, word_starts, rows.keys)
+        shown = hide(tokens, chosen, rows.keys, mask, self.ordinary_ids, (self.masked_share, self.random_share))
         # A token that was left as it is can be copied, which would flatter the validation loss.
-        positions = np.flatnonzero(shown == self._mask if validation else chosen)
+        positions = np.flatnonzero(shown == mask if validation else chosen)
 
         batch = {"input_ids": shown, "positions": positions, "labels": tokens.ravel()[positions]}
         if self.isolate:
@@ -126,30 +139,98 @@ class MaskedLM(Objective):
             batch["documents"] = np.cumsum(ends, axis=1) - ends
         elif not present.all():
             batch["attention_mask"] = present
-        if settings.has_pairs and not validation:
-            batch["token_type_ids"] = self._segments(tokens, present)
-        if self._has_task and not validation:
+        if self.reads_pairs and not validation:
+            batch["token_type_ids"] = self.token_types(tokens, present)
+        return batch
+
+    def reference_objective(self) -> Objective:
+        without_isolation = self.spec.config.model_copy(update={"train": None})
+        return MaskedLM(unit="word").bound_to(replace(self.spec, config=without_isolation))
+
+
+class MaskedLM(MaskingObjective):
+    """Masked language modelling, as in BERT, with or without a sentence task."""
+
+    pipeline, isolates_documents = "fill-mask", True
+    never_ignored = ("input_format", "sentence_task")
+
+    sentence_task: Literal["none", "nsp", "sop"] = "none"
+    """Also predict whether the second segment is from another document, or whether the two are swapped."""
+
+    @property
+    def has_task(self) -> bool:
+        return self.sentence_task != "none"
+
+    @property
+    def format(self) -> str:
+        return "segment_pair" if self.has_task and self.input_format != "sentence_pair" else self.input_format
+
+    def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
+        return super().identity(prefix, without=without) | {f"{prefix}.input_format".lstrip("."): self.format}
+
+    def conflicts(self, config: Config) -> Problems:
+        yield from super().conflicts(config)
+        if self.has_task and config.train and config.corpus and config.corpus.shuffle_lines:
+            yield "objective.sentence_task", f"{_LINES_SHUFFLED}. Set it to none, or corpus.shuffle_lines to false"
+
+    def check(self, config: Config) -> None:
+        if self.has_task and config.corpus and config.corpus.from_:
+            corpus = Result.open(config.corpus.from_.rstrip("/"))
+            if corpus and corpus.summary.get("lines_shuffled"):
+                raise InputError(_LINES_SHUFFLED, "objective.sentence_task")
+
+    def sentence_format(self) -> SentenceFormat:
+        return SentenceFormat(self.format, self.short_share, self.sentence_task)
+
+    def batch(self, rows: Rows, validation: bool = False) -> Batch:
+        batch = super().batch(rows, validation)
+        if self.has_task and not validation:
             batch["sentence_labels"] = np.where(rows.lengths > 0, is_negative(rows.keys), NO_LABEL)
         return batch
 
-    def _segments(self, tokens: np.ndarray, present: np.ndarray) -> np.ndarray:
-        ends = tokens == self.vocabulary.sep
-        return ((np.cumsum(ends, axis=1) - ends > 0) & present).astype(np.int64)
+    def label_counts(self, batch: Batch) -> dict[str, int]:
+        pairs = {"sentences": int((batch["sentence_labels"] != NO_LABEL).sum())} if self.has_task else {}
+        return super().label_counts(batch) | pairs
 
-    def _choose(self, tokens: np.ndarray, word_starts: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        unit, longest = self.settings.unit, self.settings.longest_ngram if self.settings.unit == "ngram" else 1
-        unit_starts = np.ones_like(word_starts) if unit == "subword" else word_starts
-        return masking.choose(self._is_ordinary[tokens], unit_starts, keys, self.settings.mask_rate, longest)
+    def model_class(self) -> str:
+        own = self.spec.architecture.sentence_head
+        return own.model_class if own and self.has_task else super().model_class()
 
-    def _frame(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The tokens between [CLS] and [SEP], where words start among them, and which are no padding."""
-        ids, width = self.vocabulary, rows.tokens.shape[1] + 2
-        if self.settings.format != "packed":
-            width = min(width, _WIDTH_MULTIPLE * -(-(int(rows.lengths.max()) + 2) // _WIDTH_MULTIPLE))
-        tokens, word_starts = np.zeros((len(rows.keys), width), np.int64), np.zeros((len(rows.keys), width), bool)
-        tokens[:, 1:-1], word_starts[:, 1:-1] = rows.tokens[:, : width - 2], rows.word_starts[:, : width - 2]
-        present = np.arange(width) < rows.lengths[:, None] + 2
-        tokens[:, 0] = ids.cls
-        tokens[np.arange(len(tokens)), rows.lengths + 1] = ids.sep
-        tokens[~present] = ids.pad
-        return tokens, word_starts, present
+    def prepare(self, learner: Learner) -> None:
+        from torch import nn
+
+        if self.has_task and learner.architecture.sentence_head is None:  # BERT's pooler and classifier.
+            width = learner.model.config.hidden_size
+            learner.sentence_head = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 2))
+        elif self.has_task and learner.drops_positions:
+            # The last layer leaves one row of predicted positions, which starts with each sequence's [CLS].
+            pooler = learner.model.base_model.pooler
+            pooler.register_forward_pre_hook(lambda module, inputs: (inputs[0][0, : learner.rows, None],))
+
+    def loss(self, learner: Learner, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if self.has_task:
+            return self.loss_and_output(learner, batch)[0]
+        return {"tokens": self.token_loss(learner, learner.predict(batch), batch["labels"])}
+
+    def token_loss(self, learner: Learner, logits: Tensor, labels: Tensor) -> Tensor:
+        """The sum over the predicted tokens."""
+        return learner.cross_entropy(logits, labels)
+
+    def loss_and_output(self, learner: Learner, batch: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], Any]:
+        """The terms for tokens and sentences, and the backbone's output."""
+        import torch
+
+        inputs = {name: value for name, value in batch.items() if not name.endswith("labels")}
+        rows, width = batch["input_ids"].shape
+        firsts = torch.arange(rows, device=batch["input_ids"].device) * width
+        hidden, output = learner.encode(**inputs | {"positions": torch.cat([firsts, batch["positions"]])})
+        terms = {"tokens": self.token_loss(learner, learner.logits(hidden[rows:]), batch["labels"])}
+        if (labels := batch.get("sentence_labels")) is not None:
+            if own := learner.architecture.sentence_head:
+                choice = learner.model.get_submodule(own.module)(output.pooler_output)
+            else:
+                choice = learner.sentence_head(hidden[:rows])
+            terms["sentences"] = torch.nn.functional.cross_entropy(
+                choice.float(), labels, ignore_index=NO_LABEL, reduction="sum"
+            )
+        return terms, output

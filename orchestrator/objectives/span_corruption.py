@@ -4,28 +4,40 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
-from torch import Tensor, nn
+from pydantic import Field
 
-from orchestrator.config.schema import Config
 from orchestrator.data.packing import Cut, Rows
 from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError
-from orchestrator.models.building import matrix_weights
-from orchestrator.models.forward import summed_cross_entropy
-from orchestrator.objectives.base import Batch, Models, Needs, Objective
-from orchestrator.tokenization.text import Vocabulary
+from orchestrator.models.architectures import matrix_weights
+from orchestrator.objectives.base import Batch, Objective
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from orchestrator.models.forward import Learner
 
 
 class SpanCorruption(Objective):
-    predicts_pieces = False
+    """T5's span corruption (Raffel et al. 2020)."""
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, models: Models, needs: Needs) -> None:
-        super().__init__(config, vocabulary, models, needs)
-        # Our tokenizers open a text with [CLS], so training does too. T5's own has no such token.
-        self._opening = [vocabulary.cls] if vocabulary.cls != vocabulary.sep else []
+    family, predicts_pieces = "span_corruption", False
+
+    mask_rate: Annotated[float, Field(gt=0, lt=1)] = 0.15
+    """The share of tokens to hide."""
+    mean_span: Annotated[float, Field(ge=1)] = 3.0
+    """The mean number of tokens in a hidden span."""
+
+    @property
+    def _opening(self) -> int:
+        """The number of [CLS] tokens. Our tokenizers open a text with one, so training does too. T5's own has none."""
+        return int(self.vocabulary.cls != self.vocabulary.sep)
+
+    def check_vocabulary(self) -> None:
+        config, vocabulary, models, needs = self.spec.config, self.vocabulary, self.spec.models, self.spec.needs
         needed = self._noise(self.cut(config.train.longest_sequence).width)[1] if config.train else 0
         is_brought = models or (config.tokenizer and (config.tokenizer.from_ or config.tokenizer.pretrained))
         if vocabulary.sentinels < needed and (needs.get("tokenizer") or not is_brought):  # Else it is not known yet.
@@ -33,22 +45,24 @@ class SpanCorruption(Objective):
 
     @property
     def predicted_share(self) -> float:
-        return self.settings.mask_rate * (1 + 1 / self.settings.mean_span)
+        return self.mask_rate * (1 + 1 / self.mean_span)
 
     def cut(self, sequence_length: int) -> Cut:
         """The most text whose input, once corrupted, still fits."""
 
         def input_length(width: int) -> int:
             noise, spans = self._noise(width)
-            return len(self._opening) + width - noise + spans + 1
+            return self._opening + width - noise + spans + 1
 
         widths = range(2, 100 * sequence_length)
         return Cut(widths[bisect.bisect_right(widths, sequence_length, key=input_length) - 1])
 
-    def learner(self, model: Any) -> nn.Module:
-        return TargetLoss(model)
+    def logits(self, learner: Learner, batch: Mapping[str, Tensor]) -> Tensor:
+        inputs = {name: value for name, value in batch.items() if name not in ("labels", "positions")}
+        logits = learner.model(**inputs, use_cache=False).logits.flatten(0, 1)
+        return logits[batch["positions"]] if "positions" in batch else logits
 
-    def active_weights(self, learner: Any) -> float:
+    def active_weights(self, learner: Learner) -> float:
         model = learner.model
         decoding = matrix_weights(model.decoder) + model.lm_head.weight.numel()
         return matrix_weights(model.encoder) + self.predicted_share * decoding
@@ -70,7 +84,7 @@ class SpanCorruption(Objective):
         target, is_target = self._compact(both, np.stack([opens_span, is_noise], axis=-1).reshape(both.shape))
         is_target &= is_noise.any(1, keepdims=True)
 
-        opening = ((0, 0), (len(self._opening), 0))
+        opening = ((0, 0), (self._opening, 0))
         batch = {
             "input_ids": np.pad(shown, opening, constant_values=ids.cls),
             "decoder_input_ids": np.pad(target, ((0, 0), (1, 0)), constant_values=ids.pad)[:, :-1].copy(),
@@ -81,8 +95,8 @@ class SpanCorruption(Objective):
 
     def _noise(self, length: int) -> tuple[int, int]:
         """The number of tokens to hide, and of the spans that they make."""
-        noise = min(max(round(length * self.settings.mask_rate), 1), length - 1)
-        return noise, min(max(round(noise / self.settings.mean_span), 1), noise, length - noise)
+        noise = min(max(round(length * self.mask_rate), 1), length - 1)
+        return noise, min(max(round(noise / self.mean_span), 1), noise, length - noise)
 
     def _choose(self, rows: Rows) -> np.ndarray:
         """Clean and hidden runs in turn, clean first. Every way to cut each kind into that many runs is as likely."""
@@ -105,15 +119,3 @@ class SpanCorruption(Objective):
         compact = np.where(places == counts, self.vocabulary.sep, self.vocabulary.pad)
         compact[places < counts] = values[kept]
         return compact, places <= counts
-
-
-class TargetLoss(nn.Module):
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        inputs = dict(batch)
-        labels, positions = inputs.pop("labels", None), inputs.pop("positions", None)
-        logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)
-        return {"logits": logits} if labels is None else {"tokens": summed_cross_entropy(logits[positions], labels)}

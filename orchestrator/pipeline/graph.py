@@ -6,10 +6,8 @@ from collections.abc import Iterator
 
 from orchestrator.config.schema import Config, models_named
 from orchestrator.corpus.steps import corpus_step
-from orchestrator.evaluation.questions import questions_step
 from orchestrator.evaluation.steps import evaluate_step
 from orchestrator.export.steps import export_step
-from orchestrator.knowledge.steps import knowledge_step
 from orchestrator.pretrained import pretrained_step
 from orchestrator.report.build import report_step
 from orchestrator.steps.step import Step
@@ -49,19 +47,15 @@ def _goals(config: Config, until: str | None) -> Iterator[Step]:
         yield corpus
     if corpus or config.tokenizer or config.train:
         tokenizer = tokenizer_step(config, corpus, vocabulary)
-        knowledge = [knowledge_step(config, tokenizer)] if config.knowledge else []
         if config.tokenizer or until == "tokenizer":
             yield tokenizer
-        if config.train and config.objective.kind == "reasoning":
-            tokens: Step | None = questions_step(config, tokenizer, *knowledge)
-        else:
-            tokens = tokens_step(config, corpus, tokenizer) if corpus else None
+        own = {step.name: step for step in config.objective.steps(config, tokenizer)} if config.train else {}
+        tokens = own.pop("tokens", None) or (tokens_step(config, corpus, tokenizer) if corpus else None)
         if tokens and (config.tokens or until == "tokens"):
             yield tokens
         if tokens and config.train:
-            yield (
-                subject := export_step(train_step(config, tokenizer, tokens, [*models.values(), *knowledge]), tokens)
-            )
+            train = train_step(config, tokenizer, tokens, [*models.values(), *own.values()])
+            yield (subject := export_step(train, tokens))
 
     if config.evaluate and subject:
         name = config.evaluate.baseline

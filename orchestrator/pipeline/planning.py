@@ -10,8 +10,8 @@ from math import inf
 from typing import Any, NamedTuple
 
 from orchestrator.checkpoints.catalog import list_steps
-from orchestrator.config.compatibility import missing_files
 from orchestrator.config.schema import Config
+from orchestrator.config.validation import missing_files
 from orchestrator.errors import InputError, OrchestratorError, did_you_mean
 from orchestrator.pipeline.fingerprints import Record, differences, inputs_of, record_of
 from orchestrator.pipeline.graph import steps_of

@@ -11,8 +11,8 @@ from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any
 
-from orchestrator.config.compatibility import require_files
 from orchestrator.config.schema import Config
+from orchestrator.config.validation import require_files
 from orchestrator.errors import DamagedError, InputError
 from orchestrator.pipeline.checks import check_cluster, find_damage, withdraw
 from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone, remarks_on

@@ -85,7 +85,7 @@ def _published() -> list[dict[str, Any]]:
         {
             "objective": config.objective_kind or "mlm",
             "vocab_size": config.tokenizer.vocab_size if config.tokenizer and not config.model.pretrained else None,
-            **config.objective.model_dump(include={"masking", "unit", "sentence_task"}),
+            **{key: getattr(config.objective, key, "none") for key in ("masking", "unit", "sentence_task")},
             **config.published.model_dump(include={"title", "data", "parameters", "scores"}),
         }
         for config in recipes().values()

@@ -8,10 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from orchestrator.config.compatibility import OBJECTIVES_OF
-from orchestrator.models.architectures import ARCHITECTURES
-from orchestrator.models.building import architecture_name
-from orchestrator.models.own import OWN_MODELS
+from orchestrator.models.architectures import architectures_by_type
+from orchestrator.models.loading import register_models
 
 _COUNT, _GUESSES, _NEW_TOKENS = 3, 3, 12
 _WORDS = range(7, 15)
@@ -25,13 +23,13 @@ def examples_of(folder: str, samples: list[dict[str, Any]]) -> list[dict[str, An
 
 def load_language_model(folder: str) -> Any:
     """The export as a model that fills masks or continues text, or None where it does neither."""
+    register_models()
     config = transformers.AutoConfig.from_pretrained(folder)
-    if config.architectures[0] in OWN_MODELS:
+    architecture = architectures_by_type().get(config.model_type)
+    if architecture is None or architecture.modeling:
         return None
-    name = architecture_name(config.to_dict(), "model")
-    architecture = ARCHITECTURES[name]
     headed = (architecture.model_class, architecture.sentence_head and architecture.sentence_head.model_class)
-    if OBJECTIVES_OF[name][0] not in ("mlm", "clm") or config.architectures[0] not in headed:
+    if architecture.objective not in ("mlm", "clm") or config.architectures[0] not in headed:
         return None
     return getattr(transformers, architecture.model_class).from_pretrained(folder)
 

@@ -87,7 +87,7 @@ def _is_per_token(task: Task) -> bool:
 
 def _brings_tokenizer(config: Config) -> str | None:
     own = config.tokenizer.pretrained if config.tokenizer else None
-    return own or config.model.pretrained or config.objective.teacher
+    return own or config.model.pretrained or config.objective.other_models().get("teacher")
 
 
 def _validation(config: Config) -> Any:
@@ -106,10 +106,10 @@ def _cleaning(config: Config) -> Any:
 def confounders(study: Study) -> Iterator[str]:
     """What the configs alone show. `analysis.py` adds what shows only once the arms have run."""
     first, *others = study.variants
-    reference = _settings(first.config)
+    reference = first.config.identity("")
     expected = [*study.protocol.varied_keys, *BUDGET_KEYS]
     for variant in others:
-        settings = _settings(variant.config)
+        settings = variant.config.identity("")
         for key in sorted(reference.keys() & settings.keys()):
             is_expected = any(fnmatchcase(f"{key}.", f"{each}.*") or each.startswith(f"{key}.") for each in expected)
             if reference[key] != settings[key] and not is_expected:
@@ -117,7 +117,7 @@ def confounders(study: Study) -> Iterator[str]:
     seen: dict[str, str] = {}
     for variant in study.variants:
         config = variant.config
-        twin = seen.setdefault(repr((_settings(config), config.places(), config.corpus)), variant.label)
+        twin = seen.setdefault(repr((config.identity(""), config.places(), config.corpus)), variant.label)
         if twin != variant.label:
             yield f"'{variant.label}' is the same training as '{twin}', so they share one result"
     if len({variant.config.objective.format for variant in study.variants}) > 1:
@@ -129,12 +129,6 @@ def confounders(study: Study) -> Iterator[str]:
         tokenizers = [variant.config.tokenizer or TokenizerConfig.default() for variant in study.variants]
         if any(not each.keeps_spaces or each.lowercase or each.strip_accents for each in tokenizers):
             yield "a tokenizer drops spaces, case or rare characters, which lowers its bits per byte for free"
-
-
-def _settings(config: Config) -> dict[str, Any]:
-    # A setting at its old value is left out of an identity, so the objective's are spelt out.
-    objective = config.objective.model_dump() | {"input_format": config.objective.format, "kind": config.objective_kind}
-    return config.identity("") | {f"objective.{key}": value for key, value in objective.items()}
 
 
 MOST_RUNS = 1000

@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
-from orchestrator.config.compatibility import require_files
 from orchestrator.config.schema import Config, train_settings
+from orchestrator.config.validation import require_files
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.pipeline.planning import blaming
 from orchestrator.pipeline.running import Run, _ray_cluster

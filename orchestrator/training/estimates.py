@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from orchestrator.config.compatibility import HIGHEST_ZERO_STAGE
 from orchestrator.config.schema import Config, models_named, source_weights, train_settings
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.config.training import TrainConfig
@@ -19,8 +18,7 @@ from orchestrator.data.shards import parts_of
 from orchestrator.errors import InputError
 from orchestrator.models.building import count_parameters
 from orchestrator.models.loading import StoredModel
-from orchestrator.objectives.base import Objective
-from orchestrator.objectives.table import objective_of
+from orchestrator.objectives.base import Objective, objective_of
 from orchestrator.pretrained import config_of
 from orchestrator.steps.step import Result
 from orchestrator.tokenization.text import Vocabulary
@@ -67,8 +65,8 @@ _USABLE_SHARE = 0.9
 
 class Estimates:
     def __init__(self, objective: Objective, train: TrainConfig) -> None:
-        self.train, self._objective, self._shape = train, objective, objective.model_config
-        learner = objective.skeleton()
+        self.train, self._objective, self._shape = train, objective, objective.spec.model_config
+        learner = objective.spec.skeleton()
         self.parameters = sum(weight.numel() for weight in learner.model.parameters())
         """Those of the export. An objective may train more."""
         self._sizes = [weight.numel() for weight in learner.parameters()]
@@ -77,12 +75,12 @@ class Estimates:
     def flops_per_token(self, length: int) -> float:
         """Forward and backward: 6 for each weight that a token meets, and 12 for each pair of tokens and width."""
         shape = self._shape
-        pairs = self._attended(length) / (2 if self._objective.architecture.causal else 1)
+        pairs = self._attended(length) / (2 if self._objective.spec.architecture.causal else 1)
         return 6 * self._active_weights + 12 * shape.num_hidden_layers * shape.hidden_size * pairs
 
     def _attended(self, length: int) -> int:
         """Attention in chunks looks at a token's own chunk and the one before."""
-        chunks = [getattr(self._shape, key) for key in self._objective.architecture.chunk_lengths]
+        chunks = [getattr(self._shape, key) for key in self._objective.spec.architecture.chunk_lengths]
         return min(length, 2 * max(chunks, default=length))
 
     def flops(self, schedule: Schedule) -> float:
@@ -118,7 +116,7 @@ class Estimates:
         on_device = (
             _RUNTIME_BYTES[device]
             + weights
-            + width * self._objective.frozen_parameters
+            + width * self._objective.spec.frozen_parameters
             + gradients
             + state
             + max(flattened, self._activations(ranks, width, device))
@@ -131,7 +129,7 @@ class Estimates:
 
     def choose_stage(self, ranks: int, precision: str, device: str, available: float) -> int:
         """The allowed stage with the least communication that fits, or else the most frugal one."""
-        highest, _ = HIGHEST_ZERO_STAGE.get(self._objective.architecture_name, (3, ""))
+        highest, _ = self._objective.spec.architecture.highest_zero_stage
         stages = [stage for stage in self.train.allowed_zero_stages if stage <= highest]
         # ZeRO 1 communicates no more than ZeRO 0, so 0 wins only where there is nothing to shard or to cast.
         if len(stages) > 1 and stages[0] == 0 and (ranks > 1 or precision != "fp32"):
@@ -146,7 +144,7 @@ class Estimates:
         # Korthikanti et al. 2022 count 17 values for each token and width. A CPU also keeps the attention's weights.
         layer = 17 * hidden + (3 * shape.num_attention_heads * self._attended(length) if device == "cpu" else 0)
         layers = shape.num_hidden_layers
-        is_recomputed = train.activation_checkpointing or self._objective.architecture.reversible
+        is_recomputed = train.activation_checkpointing or self._objective.spec.architecture.reversible
         kept = layers * hidden + layer if is_recomputed else layers * layer
         return tokens * (width * kept + (4 if width == 4 else 6) * self._objective.predicted_share * shape.vocab_size)
 
@@ -202,7 +200,7 @@ def _budget(objective: Objective, estimates: Estimates, tokens: Result | None) -
     if tokens:
         parts = parts_of(tokens, "train")
         sizes = count_sequences(parts, objective.cut(train.sequence_length))
-        weights = part_weights(parts, source_weights(objective.config), train.language_exponent)
+        weights = part_weights(parts, source_weights(objective.spec.config), train.language_exponent)
         epoch_tokens = int(epoch_slots(sizes, weights).sum()) * train.sequence_length
     elif not train.steps and not train.tokens:
         return {"steps": None, "tokens": None, "flops": None}
@@ -216,7 +214,7 @@ def _budget(objective: Objective, estimates: Estimates, tokens: Result | None) -
 
 def _remedies(objective: Objective, workers: int, precision: str, device: str, available: int) -> Iterator[str]:
     """Sets of overrides that fit, the mildest first."""
-    train = train_settings(objective.config)
+    train = train_settings(objective.spec.config)
     sharded: dict[str, Any] = {"zero_stage": "auto"}
     recomputed = sharded | {"activation_checkpointing": True}
     frugal = recomputed | {"micro_batch_size": 1}

@@ -7,15 +7,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
-from orchestrator.config.compatibility import LINES_SHUFFLED
 from orchestrator.config.schema import Config, models_named, source_weights, train_settings
 from orchestrator.errors import InputError
 from orchestrator.steps.process import heavy_imports
-from orchestrator.steps.step import Result, Step, StoredRun
+from orchestrator.steps.step import Step, StoredRun
 from orchestrator.store.inputs import InputFile
-
-# The check loads transformers, which takes seconds, so it is made only where it can fail.
-_WITH_OWN_LIMITS = ("reformer", "t5")
 
 
 def train_step(config: Config, tokenizer: Step, tokens: Step, others: Sequence[Step] = ()) -> Step:
@@ -28,7 +24,6 @@ def train_step(config: Config, tokenizer: Step, tokens: Step, others: Sequence[S
         settings={
             **config.model.identity("model"),
             **config.objective.identity("objective"),
-            "objective.kind": config.objective_kind,
             **train.identity("train"),
             "corpus.sources.weight": source_weights(config),
             "seed": config.seed,
@@ -61,12 +56,10 @@ def _check(config: Config) -> None:
     train = train_settings(config)
     if train.wandb and importlib.util.find_spec("wandb") is None:
         raise InputError("needs the wandb package: pip install wandb", "train.wandb")
-    if config.objective.sentence_task != "none" and config.corpus and config.corpus.from_:
-        corpus = Result.open(config.corpus.from_.rstrip("/"))
-        if corpus and corpus.summary.get("lines_shuffled"):
-            raise InputError(LINES_SHUFFLED, "objective.sentence_task")
-    if config.model.config or models_named(config) or config.model.architecture in _WITH_OWN_LIMITS:
+    config.objective.check(config)
+    # Building the model loads transformers, which takes seconds, so it is tried only where it can fail.
+    if config.model.config or models_named(config) or config.model.chosen_architecture.has_limits:
         with heavy_imports():
             from orchestrator.training.estimates import planned_objective
 
-        planned_objective(config, {}).skeleton()
+        planned_objective(config, {}).spec.skeleton()

@@ -24,7 +24,6 @@ from orchestrator.data.loader import DataLoader
 from orchestrator.data.sampling import mix
 from orchestrator.data.shards import STATISTICS
 from orchestrator.errors import InputError
-from orchestrator.models.building import empty_model
 from orchestrator.models.forward import has_segments, layers_of, models_in, recompute_activations, speed_up_dropout
 from orchestrator.objectives.base import Objective
 from orchestrator.store.cache import FileCache, view_tensors
@@ -110,7 +109,7 @@ class Trainer:
         reset_watchdog(max(self.train.timeout_minutes, _LEAST_MINUTES_TO_START))
         self.group = ProcessGroup(60 * self.train.timeout_minutes)
         self.objective = planned_objective(self.config, assignment.needs)
-        self.model_config = self.objective.model_config
+        self.model_config = self.objective.spec.model_config
         self.estimates = Estimates(self.objective, self.train)
         self.layout = self._agree_on_layout()
         devices.tune_allocator(self.layout.device, self.layout.zero_stage)
@@ -195,7 +194,7 @@ class Trainer:
         )
 
     def _make_learner(self) -> nn.Module:
-        learner = self.objective.learner(empty_model(self.model_config))
+        learner = self.objective.spec.learner()
         for model in models_in(learner):
             if self.train.activation_checkpointing:
                 recompute_activations(model)
@@ -213,7 +212,7 @@ class Trainer:
         if state := resume(self.engine, self.group, self.assignment.output, fresh, self.status.notes.append):
             return state, state.step
         if self.assignment.parent is None:
-            start_fresh(self.engine, self.objective.initial_weights(self.status.notes.append))
+            start_fresh(self.engine, self.objective.spec.initial_weights(self.status.notes.append))
             return fresh, None
         state = restore(self.engine, self.group, Folder(self.assignment.parent), fresh)
         if state.step >= self.schedule.steps:
@@ -225,7 +224,7 @@ class Trainer:
 
     def _write_model_files(self) -> None:
         files = {name: file.read() for name, file in self.tokenizer.files.items()}
-        architecture = self.objective.architecture
+        architecture = self.objective.spec.architecture
         longest = architecture.longest_input(self.model_config) or self.train.longest_sequence
         segments = self.objective.reads_pairs and has_segments(self.model_config)
         files = files_for_model(files, architecture.causal, longest, segments)
@@ -238,7 +237,7 @@ class Trainer:
         return {
             "steps": state.step,
             "tokens": state.tokens,
-            "architecture": self.objective.architecture_name,
+            "architecture": self.objective.spec.architecture.kind,
             "objective": self.objective.kind,
             "pretrained": bool(self.config.model.pretrained),
             "parameters": self.estimates.parameters,

@@ -6,11 +6,11 @@ import torch
 from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError
 from orchestrator.models import forward
-from orchestrator.models.architectures import ARCHITECTURES
 from orchestrator.models.building import InitialWeights, skeleton, transformers_config
 from orchestrator.models.forward import Predictor, summed_cross_entropy
-from orchestrator.models.own import class_named
+from orchestrator.models.loading import class_named
 from orchestrator.tokenization.text import Vocabulary
+from tests.objectives.helpers import ARCHITECTURES
 
 # The others have a forward pass of their own, which the tests of their objectives cover.
 PREDICTORS = sorted(set(ARCHITECTURES) - {"t5", "xlnet", "reformer", "elmo"})

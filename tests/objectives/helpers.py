@@ -3,10 +3,13 @@ import copy
 import torch
 
 import orchestrator
+from orchestrator import registry
 from orchestrator.data.loader import DataLoader
 from orchestrator.models.building import empty_model
 from orchestrator.store.cache import FileCache
 from orchestrator.training.estimates import planned_objective
+
+ARCHITECTURES = {name: registry.find("architecture", name)(kind=name) for name in registry.BUILT_IN["architecture"]}
 
 
 class Lesson:
@@ -16,12 +19,12 @@ class Lesson:
         self._workshop = workshop
         self.config = orchestrator.load(workshop.file, [f"store={workshop.folder}/unused", *overrides])
         self.objective = planned_objective(self.config, finished or {})
-        self.learner = self.objective.learner(empty_model(self.objective.model_config))
-        initial = self.objective.initial_weights(print)
+        self.learner = self.objective.spec.learner()
+        initial = self.objective.spec.initial_weights(print)
         for name, weight in self.learner.named_parameters():
             weight.data = initial(name)
         # The same weights, without the hooks by which the learner skips unpredicted positions.
-        self.model = empty_model(copy.deepcopy(self.objective.model_config))
+        self.model = empty_model(copy.deepcopy(self.objective.spec.model_config))
         self.model.load_state_dict(self.learner.model.state_dict(keep_vars=True), assign=True)
         (self.arrays,) = self.feed_of(self.objective).micro_batches(0, 8, self.config.train.sequence_length)
         self.batch = {name: torch.from_numpy(values) for name, values in self.arrays.items()}

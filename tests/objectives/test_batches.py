@@ -7,7 +7,7 @@ import orchestrator
 from orchestrator.data.packing import PackedSequences, Rows
 from orchestrator.data.sampling import mix
 from orchestrator.data.shards import Shard, parts_of
-from orchestrator.objectives.table import objective_of
+from orchestrator.objectives.base import objective_of
 from orchestrator.store.cache import FileCache
 from orchestrator.tokenization.text import Vocabulary
 

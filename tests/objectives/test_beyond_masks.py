@@ -12,9 +12,9 @@ import orchestrator
 from orchestrator.data.packing import Rows
 from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError
+from orchestrator.objectives.base import objective_of
 from orchestrator.objectives.permutation import blocked
 from orchestrator.objectives.replaced_tokens import sample
-from orchestrator.objectives.table import objective_of
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import StoredFile, checksum
 from orchestrator.tokenization.text import Vocabulary
@@ -201,11 +201,11 @@ def test_an_xlnet_target_sees_the_context_and_earlier_targets_but_never_itself_o
     targets, ranks = batch["targets"][0], batch["ranks"][0]
     batch["positions"] = torch.arange(len(targets))
     assert len(set(targets.tolist())) == 5
-    before = lesson.learner.logits(batch)
+    before = lesson.objective.logits(lesson.learner, batch)
     for place in range(32):
         changed = batch["input_ids"].clone()
         changed[0, place] = (changed[0, place] + 1) % 600
-        moved = (lesson.learner.logits(batch | {"input_ids": changed}) != before).any(1)
+        moved = (lesson.objective.logits(lesson.learner, batch | {"input_ids": changed}) != before).any(1)
         assert moved.tolist() == (ranks[place] < ranks[targets]).tolist()
 
 

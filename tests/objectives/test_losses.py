@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from orchestrator.config.compatibility import OBJECTIVES_OF
 from orchestrator.models.building import empty_model
 from orchestrator.models.forward import has_segments
-from tests.objectives.helpers import Lesson
+from tests.objectives.helpers import ARCHITECTURES, Lesson
 
-ENCODERS = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] == "mlm"]
-DECODERS = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] == "clm" and name != "reformer"]
+ENCODERS = [name for name, one in ARCHITECTURES.items() if one.objective == "mlm"]
+DECODERS = [name for name, one in ARCHITECTURES.items() if one.objective == "clm" and name != "reformer"]
 
 
 def masked_inputs(lesson):
@@ -84,7 +83,7 @@ def test_the_yardstick_does_not_depend_on_how_a_run_masks(workshop):
     assert held_out() == held_out(other, "seed=3") == held_out("train.isolate_documents=true")
 
 
-@pytest.mark.parametrize("architecture", sorted(set(OBJECTIVES_OF) - {"elmo"}))
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - {"elmo"}))
 def test_a_pass_in_bf16_with_the_buffers_left_in_fp32_as_deepspeed_leaves_them(workshop, architecture):
     lesson = Lesson(
         workshop, f"model.architecture={architecture}", "tokenizer.sentinels=20", "train.sequence_length=16"

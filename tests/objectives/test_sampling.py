@@ -9,7 +9,7 @@ import orchestrator
 from orchestrator.data.masking import choose
 from orchestrator.data.shards import Part, pack_shard
 from orchestrator.errors import InputError
-from orchestrator.objectives.table import objective_of
+from orchestrator.objectives.base import objective_of
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import Folder
 from orchestrator.tokenization.text import Vocabulary

@@ -50,7 +50,7 @@ MILLIONS = {
 @pytest.mark.parametrize("name", MILLIONS)
 def test_plan_gives_the_published_number_of_parameters(name, tmp_path):
     config = orchestrator.load(name, {"store": tmp_path})
-    if published := config.model.pretrained or config.objective.teacher:
+    if published := config.model.pretrained or config.objective.other_models().get("teacher"):
         hub_model(published)
     # With no network, `plan` itself would want the weights in the cache. Its figure comes from this function.
     planned = size_up(config, {}) if published else forecast(config)
@@ -121,7 +121,7 @@ def test_continued_training_starts_from_the_published_weights(name, tmp_path):
     file = StoredFile(str(weights), weights.stat().st_size, checksum(weights.read_bytes()))
     vars(stored)["files"] = {"model.safetensors": file}
     objective = planned_objective(config, {"pretrained": stored})
-    model, initial = empty_model(objective.model_config).eval(), objective.initial_weights(print)
+    model, initial = empty_model(objective.spec.model_config).eval(), objective.spec.initial_weights(print)
     for key, weight in model.named_parameters("model"):
         weight.data = initial(key)
     ids = torch.arange(1000, 1016)[None]

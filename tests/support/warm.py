@@ -18,10 +18,10 @@ with heavy_imports():
 
     import orchestrator.training.trainer  # noqa: F401
     from orchestrator.data import masking
-    from orchestrator.models.architectures import ARCHITECTURES
-    from orchestrator.models.own import class_named
+    from orchestrator.models.architectures import architectures_by_type
+    from orchestrator.models.loading import class_named
 
-    for architecture in ARCHITECTURES.values():
+    for architecture in architectures_by_type().values():
         class_named(architecture.model_class)
 
     # Loads numba's kernels.

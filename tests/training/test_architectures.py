@@ -2,13 +2,13 @@
 
 import pytest
 
-from orchestrator.config.compatibility import OBJECTIVES_OF
+from tests.objectives.helpers import ARCHITECTURES
 from tests.support.resuming import resumes_as_unbroken
 
 pytestmark = pytest.mark.slow
 
 WITH_A_TASK = {"bert": "nsp", "albert": "sop", "roberta": "sop", "flaubert": "nsp"}
-FROM_SCRATCH = [name for name, kinds in OBJECTIVES_OF.items() if kinds[0] in ("mlm", "clm") and name != "reformer"]
+FROM_SCRATCH = [name for name, one in ARCHITECTURES.items() if one.objective in ("mlm", "clm") and name != "reformer"]
 
 
 @pytest.mark.parametrize("architecture", FROM_SCRATCH)

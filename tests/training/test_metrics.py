@@ -7,7 +7,7 @@ import transformers
 
 from orchestrator.data.loader import DataLoader
 from orchestrator.errors import InputError
-from orchestrator.objectives.table import objective_of
+from orchestrator.objectives.base import objective_of
 from orchestrator.store.cache import FileCache, view_tensors
 from orchestrator.tokenization.text import Vocabulary
 

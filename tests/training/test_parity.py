@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from orchestrator.data.loader import DataLoader
-from orchestrator.objectives.table import objective_of
+from orchestrator.objectives.base import objective_of
 from orchestrator.store.cache import FileCache
 from orchestrator.tokenization.text import Vocabulary
 from orchestrator.training.optimizers import Lamb
@@ -25,9 +25,9 @@ def plain_pytorch(workshop, *overrides):
     config = workshop.config(*overrides, "train.micro_batch_size=1000")
     train, vocabulary = config.train, Vocabulary(config.tokenizer.vocab_size)
     objective = objective_of(config, vocabulary)
-    model_config = objective.model_config
+    model_config = objective.spec.model_config
     model = getattr(transformers, model_config.architectures[0])(model_config)
-    initial = objective.initial_weights(print)
+    initial = objective.spec.initial_weights(print)
     for name, weight in model.named_parameters():
         weight.data = initial(f"model.{name}")
     groups = [

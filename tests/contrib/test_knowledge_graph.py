@@ -8,14 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.config.knowledge import KnowledgeConfig
+from orchestrator.config.schema import KnowledgeConfig
+from orchestrator.contrib.knowledge.build import read_aliases, read_triples, transe
+from orchestrator.contrib.knowledge.graph import FILE, MOST_PATHS, KnowledgeGraph, Mentions, PathFinder, hash_of
 from orchestrator.corpus.inputs import Input
 from orchestrator.errors import InputError
-from orchestrator.knowledge.bundle import FILE, Knowledge
-from orchestrator.knowledge.graph import transe
-from orchestrator.knowledge.mentions import Mentions, hash_of
-from orchestrator.knowledge.paths import MOST_PATHS, PathFinder
-from orchestrator.knowledge.reading import read_aliases, read_triples
 from orchestrator.steps.step import Result
 from orchestrator.store.inputs import find_files
 from orchestrator.tokenization.encoder import open_encoder
@@ -137,7 +134,7 @@ def test_names_come_from_a_table_and_from_wikipedias_links(workshop, tmp_path):
     files = f"knowledge={{triples: {tmp_path}/triples, aliases: {tmp_path}/names, anchors: {tmp_path}/dump, epochs: 1}}"
     outcome = workshop.train(files, "objective.kind=entities", "train.steps=2")
     (result,) = (Result.open(str(path)) for path in (workshop.folder / outcome.config.store / "knowledge").iterdir())
-    knowledge = Knowledge.from_bytes(result.files[FILE].read())
+    knowledge = KnowledgeGraph.from_bytes(result.files[FILE].read())
 
     cut = open_encoder(outcome.result("tokenizer").files, Vocabulary(600))
     entities = knowledge.mentions.longest(cut("Paris, once Lutetia, is in the Republic, not in Parisville").ids[None])

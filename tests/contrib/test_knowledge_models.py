@@ -7,13 +7,11 @@ import transformers
 from torch.nn import functional
 
 import orchestrator
+from orchestrator.contrib.knowledge.graph import KnowledgeGraph, Mentions, hash_of
+from orchestrator.contrib.knowledge.kagnet import Questions
 from orchestrator.data.packing import Rows
 from orchestrator.data.sampling import mix
-from orchestrator.knowledge.bundle import Knowledge
-from orchestrator.knowledge.mentions import Mentions, hash_of
-from orchestrator.models.building import empty_model
-from orchestrator.objectives.reasoning import Questions
-from orchestrator.objectives.table import objective_of
+from orchestrator.objectives.base import objective_of
 from orchestrator.tokenization.text import Vocabulary
 
 IDS = Vocabulary(300)
@@ -26,7 +24,7 @@ def knowledge():
     mentions = Mentions(hashes[order], order, np.zeros(300, bool), np.arange(300) < 5)
     vectors = (generator.normal(size=(count, 8)).astype(np.float32) for count in (6, 2))
     names = {"entities": list("abcdef"), "relations": ["r", "s"]}
-    return Knowledge(np.array([[0, 0, 1], [1, 1, 2], [3, 0, 2]]), *vectors, mentions, names, IDS.sep)
+    return KnowledgeGraph(np.array([[0, 0, 1], [1, 1, 2], [3, 0, 2]]), *vectors, mentions, names, IDS.sep)
 
 
 def learning(recipe):
@@ -35,7 +33,7 @@ def learning(recipe):
         orchestrator.load(recipe, [shape, "knowledge.dimensions=8", "corpus.sources=[unread]"]), IDS
     )
     vars(objective)["knowledge"] = knowledge()
-    learner, initial = objective.learner(empty_model(objective.model_config)), objective.initial_weights(print)
+    learner, initial = objective.spec.learner(), objective.spec.initial_weights(print)
     for name, weight in learner.named_parameters():
         weight.data = initial(name)
     return objective, learner

@@ -7,11 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import orchestrator
+from orchestrator.contrib.elmo.modeling import PADDING, WORD_END, WORD_START, ElmoConfig, ElmoModel, Speller
 from orchestrator.data.packing import Rows
-from orchestrator.models.own.elmo import ElmoConfig, ElmoModel
-from orchestrator.models.own.spelling import PADDING, WORD_END, WORD_START, Speller
-from orchestrator.objectives.both_ways import BothWaysLoss
-from orchestrator.objectives.table import objective_of
+from orchestrator.models.forward import Learner
+from orchestrator.objectives.base import objective_of
 from orchestrator.tokenization.text import SPELLINGS, Vocabulary
 from tests.recipes.helpers import SHRUNK
 
@@ -24,15 +23,19 @@ SPECIAL = list(range(5))
 def learner():
     torch.manual_seed(0)
     shape = {"hidden_size": 16, "cell_size": 24, "filters": [4, 4, 8], "word_width": 12}
-    return BothWaysLoss(ElmoModel(ElmoConfig(vocab_size=13, pieces=PIECES, special_ids=SPECIAL, **shape))).eval()
+    return Learner(ElmoModel(ElmoConfig(vocab_size=13, pieces=PIECES, special_ids=SPECIAL, **shape)), elmo()).eval()
+
+
+def elmo():
+    objective = objective_of(orchestrator.load("elmo", SHRUNK), Vocabulary(13))
+    vars(objective)["speller"] = Speller(PIECES, SPECIAL, 12)
+    return objective
 
 
 def batch_of(*texts):
-    objective = objective_of(orchestrator.load("elmo", SHRUNK), Vocabulary(13))
-    vars(objective)["_speller"] = Speller(PIECES, SPECIAL, 12)
     tokens = np.array([[*text, *[0] * (8 - len(text))] for text in texts])
     rows = Rows(tokens, tokens > 0, np.array([len(text) for text in texts]), np.zeros(len(texts), np.uint64))
-    return {name: torch.from_numpy(values) for name, values in objective.batch(rows).items()}
+    return {name: torch.from_numpy(values) for name, values in elmo().batch(rows).items()}
 
 
 @given(st.lists(st.lists(st.integers(5, 12), min_size=1, max_size=9), min_size=1, max_size=3))
@@ -65,8 +68,8 @@ def test_the_loss_of_a_worked_example(learner):
 @pytest.mark.parametrize("word", range(1, 5))
 def test_no_direction_sees_its_target(learner, word):
     text = [THE, CAT, SAT, THE]
-    before = learner.logits(batch_of(text))
+    before = learner.objective.logits(learner, batch_of(text))
     text[word - 1] = ACUTE
-    moved = ~torch.isclose(learner.logits(batch_of(text)), before, atol=1e-6).all(1)
+    moved = ~torch.isclose(learner.objective.logits(learner, batch_of(text)), before, atol=1e-6).all(1)
     forwards, backwards = range(1, 6), range(5)  # The word that each row of logits predicts.
     assert moved.tolist() == [*(target > word for target in forwards), *(target < word for target in backwards)]

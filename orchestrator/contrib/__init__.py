@@ -1,0 +1,1 @@
+"""Published models that transformers has no class for. They import nothing of ours but `orchestrator.plugins`."""
