@@ -58,9 +58,10 @@ _MODULES |= {"Task": "config.evaluate"}
 _MODULES |= dict.fromkeys(["Example", "label_of", "name_of", "texts_of"], "evaluation.examples")
 _MODULES |= dict.fromkeys(["Features", "SupervisedModel", "SupervisedTask", "TaskModel"], "evaluation.tasks.base")
 _MODULES |= dict.fromkeys(["Classification", "Regression", "SequenceModel"], "evaluation.tasks.classification")
-_MODULES |= {"ZeroShotModel": "evaluation.tasks.likelihood"}
+_MODULES |= {"ZeroShotModel": "evaluation.tasks.zero_shot"}
 
 # Launchers.
+_MODULES |= dict.fromkeys(["COMMAND", "VARIABLE", "Handle", "JobSpec", "JobState", "Launcher"], "launch.launcher")
 
 __all__ = list(_MODULES)
 

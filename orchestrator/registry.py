@@ -114,12 +114,16 @@ BUILT_IN["task"] = {
     "relation": "evaluation.tasks.classification:Relation",
     "tagging": "evaluation.tasks.tagging:Tagging",
     "question_answering": "evaluation.tasks.question_answering:QuestionAnswering",
-    "perplexity": "evaluation.tasks.likelihood:Perplexity",
-    "last_word": "evaluation.tasks.likelihood:LastWord",
-    "prompt": "evaluation.tasks.prompt:Prompt",
+    "perplexity": "evaluation.tasks.zero_shot:Perplexity",
+    "last_word": "evaluation.tasks.zero_shot:LastWord",
+    "prompt": "evaluation.tasks.zero_shot:Prompt",
 }
 
-BUILT_IN["launcher"] = {}
+BUILT_IN["launcher"] = {
+    "ray": "launch.ray:RayLauncher",
+    "slurm": "launch.slurm:SlurmLauncher",
+    "kubernetes": "launch.kubernetes:KubernetesLauncher",
+}
 
 _plugin_packages: set[str] = set()
 

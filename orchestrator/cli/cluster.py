@@ -1,4 +1,4 @@
-"""`orchestrator submit`, `status`, `logs`, `cancel` and `doctor`."""
+"""`orchestrator submit`, `status`, `logs`, `cancel` and `doctor`, and the hidden `job` that runs on the cluster."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import os
 import secrets
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -18,6 +20,7 @@ from orchestrator.cli.output import (
     ConfigArgument,
     Json,
     Overrides,
+    Restart,
     RunArgument,
     Until,
     amount,
@@ -25,12 +28,12 @@ from orchestrator.cli.output import (
     printable,
     show,
 )
-from orchestrator.cli.run import Restart
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.store.filesystem import absolute, is_local, without_secrets
 
 if TYPE_CHECKING:
-    from orchestrator.launch.status import LogReader, Observation
+    from orchestrator.launch.launcher import JobSpec
+    from orchestrator.launch.status import Heartbeat, LogReader, Observation
 
 
 Cluster = Annotated[str, typer.Option(metavar="PROFILE", help="A YAML file that says where to run.")]
@@ -49,7 +52,7 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Run a config or a study on a cluster, through Ray Jobs, SLURM or Kubernetes."""
-    from orchestrator.launch.profile_loading import load_profile
+    from orchestrator.launch.launcher import load_profile
     from orchestrator.launch.submit import load_work
 
     profile, work = load_profile(cluster), load_work(config, overrides, until, restart)
@@ -215,20 +218,117 @@ def examine_here(store: str) -> list[dict[str, Any]]:
 
 
 def _examine_there(store: str, cluster: str) -> list[dict[str, Any]]:
-    from orchestrator.launch.launcher import JobSpec
-    from orchestrator.launch.profile_loading import load_profile
+    from orchestrator.launch.launcher import JobSpec, load_profile
     from orchestrator.launch.status import LogReader
-    from orchestrator.launch.submit import hand_over
+    from orchestrator.launch.submit import start_job
     from orchestrator.store.folder import Folder
 
     profile = load_profile(cluster)
     if without_secrets(store) != store:
         raise InputError(f"{store} holds a secret, which would be written into the job. Leave it to the nodes")
     folder = Folder(store) / f"runs/doctor-{secrets.token_hex(2)}"
-    handle = hand_over(JobSpec("doctor", {"store": store}, folder.url, profile.kind), profile, {"train"})
+    handle = start_job(JobSpec("doctor", {"store": store}, folder.url, profile.kind), profile, {"train"})
     typer.echo(f"Run: {folder.url}\nJob: {handle.ids[0]}\nIts own output: {handle.output}", err=True)
     seen = wait_for(folder.url, LogReader(folder))
     if seen.exit_status:
         raise typer.Exit(1)
     folder.remove("")
     return seen.record.result
+
+
+_SECONDS_BEFORE_A_RETRY = 30
+# A job that has waited days in a queue should not be lost to a hiccup of the store.
+_SECONDS_FOR_THE_STORE = 60
+
+
+class _ObsoleteJobError(OrchestratorError):
+    """Its status is not 75, so that no launcher starts the job again."""
+
+
+def job(
+    file: Annotated[Path | None, typer.Argument(help="The job's JSON. By default, it is in the environment.")] = None,
+    join: Annotated[str | None, typer.Option(help="Only serve as a node of this head.")] = None,
+) -> None:
+    """What `submit` starts on the cluster. It is internal, and may change."""
+    from orchestrator.launch.launcher import VARIABLE, JobSpec, launcher_of
+
+    if join:
+        from orchestrator.launch.slurm import as_worker
+
+        return as_worker(join)
+    spec = JobSpec.from_json(file.read_text() if file else os.environ.get(VARIABLE, ""))
+    promised = {"ORCHESTRATOR_CPUS": spec.cpus, "ORCHESTRATOR_GPUS": spec.gpus}
+    os.environ.update({name: str(count) for name, count in promised.items() if count is not None})
+    try:
+        return _run_job(spec)
+    except KeyboardInterrupt:
+        raise StoppedError("stopped") from None
+    except (InputError, _ObsoleteJobError) as error:
+        launcher_of(spec.launcher).prevent_retry(str(error))
+        raise
+
+
+def _run_job(spec: JobSpec) -> None:
+    from orchestrator.launch.launcher import launcher_of
+    from orchestrator.launch.status import Heartbeat
+    from orchestrator.steps.process import signalled
+    from orchestrator.store.folder import Folder
+
+    has_started = _check_current(spec)
+    heartbeat = Heartbeat(spec.submission, spec.last)
+    try:
+        with heartbeat.beating(Folder(spec.address)), launcher_of(spec.launcher).ray_cluster(heartbeat):
+            for retries_left in range(spec.retries, -1, -1):
+                try:
+                    # Only the first start gives up the lock. The later ones must resume from it.
+                    return _work(spec, spec.restart and not has_started, heartbeat)
+                except StoppedError as error:
+                    if signalled.is_set() or not retries_left:
+                        raise
+                    has_started = True
+                    print(without_secrets(f"{error}; retrying"), file=sys.stderr, flush=True)
+                    time.sleep(_SECONDS_BEFORE_A_RETRY)
+    except (StoppedError, KeyboardInterrupt):
+        if heartbeat.cancelled:
+            raise _ObsoleteJobError(f"cancelled: {heartbeat.state.message}") from None
+        raise
+
+
+def _check_current(spec: JobSpec) -> bool:
+    """Returns whether an earlier job of this submission has worked on the run."""
+    from orchestrator.launch.status import State, is_asked_to_stop
+    from orchestrator.store.filesystem import first_contact
+    from orchestrator.store.folder import Folder
+
+    if spec.submission is None:
+        return False
+    run = Folder(spec.address)
+    with first_contact(f"{spec.address} cannot be read on {os.uname().nodename}", "store", _SECONDS_FOR_THE_STORE):
+        state = State.read(run)
+    if state is None:
+        cause = "a folder that only the submitting machine can see" if is_local(run.url) else "on another server"
+        raise InputError(f"{os.uname().nodename} does not find {run.url}: the store is {cause}")
+    if state.submission != spec.submission:
+        raise _ObsoleteJobError(f"{run.url} has been started again since this job was submitted")
+    if is_asked_to_stop(run, state):
+        raise _ObsoleteJobError("cancelled")
+    return state.driver is not None
+
+
+def _work(spec: JobSpec, restart: bool, heartbeat: Heartbeat) -> None:
+    from orchestrator.cli.output import summarise
+    from orchestrator.cli.progress import drive
+    from orchestrator.launch.submit import work_of
+    from orchestrator.pipeline.running import Run
+
+    if spec.task == "doctor":
+        heartbeat.begin("checking the cluster")
+        heartbeat.report(examine_here(spec.config["store"]))
+        return
+    heartbeat.begin("looking up the inputs")
+    invocation = work_of(replace(spec, restart=restart)).invocation()
+    heartbeat.report(drive(invocation, heartbeat))
+    if isinstance(invocation, Run):
+        print(without_secrets(summarise(invocation.plan)), flush=True)
+    else:
+        invocation.raise_failures()

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def plan(config: ConfigArgument, overrides: Overrides = None, until: Until = None, as_json: Json = False) -> None:
     """Check a config or a study, and say what would run, why, and what it needs."""
-    from orchestrator.studies.config import is_study
+    from orchestrator.studies.design import is_study
 
     if is_study(config):
         from orchestrator.studies.design import load_study

@@ -1,4 +1,4 @@
-"""What a launcher does, and what it hands to the job."""
+"""The base of the launchers, the job that they are given, and the loading of a cluster profile."""
 
 from __future__ import annotations
 
@@ -6,17 +6,25 @@ import json
 import re
 import subprocess
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
-from importlib import import_module
-from typing import Any, Literal, Protocol, cast
+from typing import Annotated, Any, Literal
 
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 from pydantic_core import to_jsonable_python
 
-from orchestrator.errors import InputError, OrchestratorError
+from orchestrator import registry
+from orchestrator.config import yaml_reader
+from orchestrator.config.loading import _key_of, read_config
+from orchestrator.config.schema import Origins
+from orchestrator.config.section import Component, Spelt
+from orchestrator.errors import InputError, OrchestratorError, did_you_mean
+from orchestrator.steps.job import Progress
 from orchestrator.steps.step import STAGES, check_format
+from orchestrator.store.filesystem import absolute, without_secrets
 
 VARIABLE = "ORCHESTRATOR_JOB"
-"""Holds the order under SLURM and Kubernetes."""
+"""Holds the job under SLURM and Kubernetes."""
 COMMAND = ("-m", "orchestrator", "job")
 
 _FORMAT = 1
@@ -69,7 +77,7 @@ class JobSpec:
 
 CPU_STAGES = STAGES[: STAGES.index("train")]
 
-_MODULES = {"ray": "ray_jobs", "slurm": "slurm", "kubernetes": "kubernetes"}
+
 _SECONDS_TO_ANSWER = 60
 
 
@@ -91,22 +99,6 @@ class JobState:
     """In the scheduler's words."""
 
 
-class Launcher(Protocol):
-    def render(self, profile: Any, order: JobSpec, stages: Collection[str]) -> str:
-        """What `start` would hand over for the `stages` that are left to do. It contacts nothing."""
-
-    def start(self, profile: Any, order: JobSpec, stages: Collection[str]) -> Handle: ...
-
-    def look(self, handle: Handle) -> JobState:
-        """Raises OrchestratorError where this machine does not reach the scheduler."""
-
-    def stop(self, handle: Handle) -> None: ...
-
-
-def launcher_of(kind: str) -> Launcher:
-    return cast(Launcher, import_module(f"orchestrator.launch.{_MODULES[kind]}"))
-
-
 class RefusedError(OrchestratorError):
     """A scheduler's command ended with an error."""
 
@@ -124,3 +116,127 @@ def call(*command: str, text: str = "") -> str:
     if done.returncode:
         raise RefusedError(done.stderr.strip()[-2000:] or f"{command[0]} ended with status {done.returncode}")
     return done.stdout
+
+
+SECRET_VARIABLE = re.compile(r"(\w*_)?(TOKEN|SECRET|PASSWORD|PASSWD|(API|ACCESS|ACCOUNT|SECRET)_?KEY)", re.IGNORECASE)
+_MEBIBYTES = {"m": 1, "g": 1 << 10, "t": 1 << 20}
+
+
+def matching(pattern: str, expectation: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"should be {expectation}, not {text!r:.60}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _without_secret(text: str) -> str:
+    if without_secrets(text) != text:
+        raise ValueError("holds a secret, which would be written into the job. Leave it to the nodes' environment")
+    return text
+
+
+def _as_spelt(value: Any) -> Any:
+    return value.text if isinstance(value, Spelt) else str(value).lower() if isinstance(value, bool) else value
+
+
+def _mebibytes(value: Any) -> int:
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([mgt])i?b?", str(value), re.IGNORECASE)
+    if not match or not (size := int(float(match[1]) * _MEBIBYTES[match[2].lower()])):
+        raise ValueError(f"should be a size such as 512M or 64G, not {value!r:.60}")
+    return size
+
+
+def _check_variables(variables: dict[str, str]) -> dict[str, str]:
+    for name in variables:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError(f"{name!r:.60} is not the name of an environment variable")
+        if SECRET_VARIABLE.fullmatch(name):
+            raise ValueError(f"{name} is a secret, and would be written into the job. Leave it to the nodes")
+        if name == "RAY_AUTH_MODE":
+            raise ValueError("RAY_AUTH_MODE is not for a profile to set: Ray's token authentication stays on")
+    return variables
+
+
+Words = Annotated[str, BeforeValidator(_as_spelt), AfterValidator(_without_secret)]
+"""Text that is written into a script or a manifest, just as it was spelt."""
+Line = Annotated[Words, matching(r"[^\x00-\x1f\x7f]+", "one line of text")]
+Mebibytes = Annotated[int, BeforeValidator(_mebibytes)]
+"""Written as `64G`, `64Gi`, `64GB` or `64GiB`, which all mean 2 to the power of 36 bytes, as they do to SLURM."""
+Positive = Annotated[int, Field(ge=1, le=1_000_000)]
+Natural = Annotated[int, Field(ge=0, le=1_000_000)]
+
+
+class Launcher(Component):
+    """A way to run on a cluster. Its fields are the keys of a profile of its `kind`."""
+
+    group = "launcher"
+    kind: str
+    """The launcher."""
+    env: Annotated[dict[str, Words], AfterValidator(_check_variables)] = {}
+    """Environment variables for every node, such as `AWS_ENDPOINT_URL`. Secrets are refused."""
+    upload_limit: Mebibytes = Field("1G")  # type: ignore[assignment]
+    """A local input of up to this size is copied into the store. The nodes must see a larger one where it is."""
+    cluster_only: list[Line] = []
+    """Folders and URLs that the nodes reach and this machine may not. `submit` neither checks nor uploads them."""
+
+    @property
+    def max_world_size(self) -> int | None:
+        """How many workers training could have, where the profile says."""
+        return None
+
+    def render(self, job: JobSpec, stages: Collection[str]) -> str:
+        """What `start` would submit for the `stages` that are left to do. It contacts nothing."""
+        raise NotImplementedError
+
+    def start(self, job: JobSpec, stages: Collection[str]) -> Handle:
+        """Has the cluster run `python *COMMAND`, with `job.to_json()` in the environment variable `VARIABLE`."""
+        raise NotImplementedError
+
+    @classmethod
+    def poll(cls, handle: Handle) -> JobState:
+        """Raises OrchestratorError where this machine does not reach the scheduler."""
+        raise NotImplementedError
+
+    @classmethod
+    def stop(cls, handle: Handle) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def ray_cluster(cls, progress: Progress) -> AbstractContextManager[None]:
+        """In the job, around its work: starts Ray on the nodes, where the scheduler has not."""
+        return nullcontext()
+
+    @classmethod
+    def prevent_retry(cls, reason: str) -> None:
+        """In a job that has failed for good, where the scheduler would not see that from its exit status."""
+
+
+def launcher_of(kind: str) -> type[Launcher]:
+    try:
+        return registry.find("launcher", kind)
+    except ValueError as error:
+        raise InputError(f"the launcher {error}") from None
+
+
+def load_profile(name: str) -> Launcher:
+    document = yaml_reader.parse(read_config(absolute(name), name), name, base="")
+    origins = Origins(name, {key: f"{name}:{line}" for key, line in document.lines.items()})
+    data = document.value if isinstance(document.value, dict) else {}
+    problems = [f"{name}:{line}: {message}" for line, message in document.problems]
+    profile = None
+    kind, known = str(data.get("kind")), registry.names("launcher")
+    try:
+        if kind not in known and ":" not in kind:
+            raise ValueError(f"should name the launcher; {did_you_mean(data.get('kind'), known)}")
+        given = {key: value for key, value in data.items() if value is not None}
+        profile = registry.find("launcher", kind).model_validate(given)
+    except ValidationError as failure:
+        problems += [origins.blame(_key_of(error["loc"], data), error["msg"]) for error in failure.errors()]
+    except ValueError as error:
+        problems.append(origins.blame("kind", str(error)))
+    if problems or profile is None:
+        heading = [f"the profile has {len(problems)} mistakes:"] if len(problems) > 1 else []
+        raise InputError("\n  ".join(heading + problems))
+    return profile

@@ -93,7 +93,7 @@ def _write(run: Folder, name: str, value: dict[str, Any]) -> None:
     run.write_json(name, {"format": _FORMAT, **value})
 
 
-_SECONDS_FOR_THE_LAST_WORD = 20
+_SECONDS_FOR_THE_LAST_WRITE = 20
 
 logger = logging.getLogger(__name__)
 
@@ -151,7 +151,7 @@ class Heartbeat(Progress):
             finished.set()
             heart.join()
             self._conclude(failure)
-            with retry_for(_SECONDS_FOR_THE_LAST_WORD), suppress(OrchestratorError, OSError):
+            with retry_for(_SECONDS_FOR_THE_LAST_WRITE), suppress(OrchestratorError, OSError):
                 self.state.write(run)
 
     def _beat(self, run: Folder) -> None:
@@ -162,7 +162,7 @@ class Heartbeat(Progress):
                 if not self.cancelled and is_asked_to_stop(run, self.state):
                     self.cancelled = True
                     os.kill(os.getpid(), signal.SIGTERM)
-        except Exception as error:  # The run itself insists, and reports what is wrong.
+        except Exception as error:  # The run itself retries, and reports what is wrong.
             logger.warning("could not write the run's state: %s", error)
 
     def _conclude(self, failure: BaseException | None) -> None:
@@ -224,7 +224,7 @@ def observe(run: Folder) -> Observation:
     handle, job = read_job(run, record.submission), None
     if handle and record.state != "finished":
         with suppress(OrchestratorError):
-            job = launcher_of(handle.launcher).look(handle)
+            job = launcher_of(handle.launcher).poll(handle)
         record = State.read(run) or record  # After the scheduler, or a job that has just ended well would seem dead.
     scheduled = job.state if job else None
     state: str = record.state
@@ -293,7 +293,7 @@ def status_of(run: Folder) -> dict[str, Any]:
 
 _SECONDS_BETWEEN_READS = 2.0
 # A scheduler serves many users, and should be asked less often than the store.
-_READS_PER_LOOK = 3
+_READS_PER_POLL = 3
 
 
 class LogReader:
@@ -322,7 +322,7 @@ class LogReader:
 def follow(run: Folder, reader: LogReader, show: Callable[[str], None]) -> Observation:
     """Shows the logs until nothing more will happen, through requeues and retries."""
     while not (seen := observe(run)).is_over:
-        for _ in range(_READS_PER_LOOK):
+        for _ in range(_READS_PER_POLL):
             show(reader.read())
             time.sleep(_SECONDS_BETWEEN_READS)
     show(reader.read())

@@ -1,34 +1,123 @@
-"""From a config or a study and a profile to a job, with every check that can be made before an allocation."""
+"""`submit`: checks the work, copies to the store what the nodes could not reach, and starts the job."""
 
 from __future__ import annotations
 
+import os
 import secrets
-from collections.abc import Callable, Collection, Iterable
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import ValidationError
 
 from orchestrator.config.schema import Config
+from orchestrator.config.section import Place
 from orchestrator.config.validation import require_files
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.launch.launcher import Handle, JobSpec, launcher_of
-from orchestrator.launch.profile_loading import Profile
-from orchestrator.launch.staging import is_within, resolved, stage
+from orchestrator.launch.launcher import Handle, JobSpec, Launcher
 from orchestrator.launch.status import State, observe, write_job
 from orchestrator.pipeline.graph import steps_of
 from orchestrator.pipeline.planning import blaming
+from orchestrator.pipeline.running import Run, build_alone
 from orchestrator.pretrained import KIND as PRETRAINED
-from orchestrator.steps.job import Progress
+from orchestrator.steps.job import Compute, Progress
 from orchestrator.steps.step import STAGES, Step
-from orchestrator.store.filesystem import first_contact
+from orchestrator.store import inputs
+from orchestrator.store.filesystem import first_contact, is_local, redacted
 from orchestrator.store.folder import Folder
-from orchestrator.studies.study import Study
+from orchestrator.store.inputs import InputFile, find_files, local_size, open_input
+from orchestrator.studies.design import Study
 
 if TYPE_CHECKING:
-    from orchestrator.pipeline.running import Run
-    from orchestrator.steps.step import Step
     from orchestrator.studies.sweep import Sweep
+
+
+_UPLOADS_AT_ONCE = 8
+
+
+def resolved(config: Config, relocate: Callable[[str, str], str] = lambda key, place: place) -> dict[str, Any]:
+    """The config as plain values that mean the same on any machine. `relocate(key, place)` may move each input."""
+
+    def walk(value: Any, key: str) -> Any:
+        if isinstance(value, dict):
+            return {name: walk(inner, f"{key}.{name}".lstrip(".")) for name, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [walk(inner, f"{key}.{index}") for index, inner in enumerate(value)]
+        if isinstance(value, str) and redacted(value, key.rpartition(".")[2]) != value:
+            raise InputError("holds a secret, which would be written into the job. Leave it to the nodes", key)
+        return relocate(key, str(value)) if isinstance(value, Place) and key != "store" else value
+
+    return walk(config.model_dump(exclude_unset=True) | {"name": config.name, "store": config.store}, "")
+
+
+def is_within(place: str, folders: Sequence[str]) -> bool:
+    return any(f"{place}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
+
+
+def stage(config: Config, profile: Launcher, progress: Progress) -> dict[str, Any]:
+    """Returns the resolved config, with the places of the copies."""
+    left_alone = [config.store, *profile.cluster_only]
+    models = {}
+    for step in steps_of(config):
+        if step.kind == PRETRAINED and not is_within(source := step.argument[0], profile.cluster_only):
+            copy = build_alone(config, step, cast(Compute, _Here()), progress)
+            # A hub name stays, and is found in the store by a node that cannot reach the hub.
+            moved = os.path.isabs(source) and not is_within(source, left_alone)
+            if source not in models or step.settings["weights"]:
+                models[source] = copy.url if moved else source
+
+    # Only what a source reads is copied: the nodes could not tell a copy of a task's file from the data beside it.
+    extracting = {f"{step.config_key}.path": step for step in steps_of(config) if step.kind == "extract"}
+
+    def relocate(key: str, place: str) -> str:
+        if place in models or is_within(place, left_alone):
+            return models.get(place, place)
+        if os.path.isabs(place) and local_size(place, [config.store]) > profile.upload_limit << 20:
+            progress.note(f"{key}: {place} is over the profile's upload_limit, so every node must see it there")
+        elif os.path.isabs(place) or (place.startswith("hf://") and not place.startswith("hf://datasets/")):
+            if step := extracting.get(key):
+                files = step.find_inputs()
+                for note in step.notes:
+                    progress.note(note)
+            else:
+                files = find_files(place, key, without=[config.store])
+            return _upload(place, files, config.store, progress)
+        return place
+
+    return resolved(config, relocate)
+
+
+def _upload(place: str, files: list[InputFile], store: str, progress: Progress) -> str:
+    """Returns the place that stands for the copies, which keep their names and their order."""
+    root = place.rstrip("/")
+    while not all(file.url.startswith(f"{root}/") for file in files):
+        root = root.rpartition("/")[0]
+    by_name = {file.url[len(root) + 1 :]: file for file in files}
+    folder, manifest = inputs.describe(store, {name: (file.size, file.digest) for name, file in by_name.items()})
+    target = folder / inputs.FILES
+
+    def copy(name: str) -> None:
+        file = by_name[name]
+        with open_input(file.url, patiently=True) as stream, target.writing(name) as output:
+            shutil.copyfileobj(stream, output)
+        if is_local(file.url) and target.written[name].checksum != file.digest and not file.is_unchanged():
+            raise InputError(f"{file.url} changed while it was being uploaded; submit again once it is complete")
+
+    if not folder.exists(inputs.MANIFEST):
+        progress.note(f"uploading {place}")
+        with ThreadPoolExecutor(_UPLOADS_AT_ONCE) as pool:
+            list(pool.map(copy, by_name))
+        folder.write_json(inputs.MANIFEST, manifest)
+    return target.url_of(next(iter(by_name))) if len(files) == 1 and root != place.rstrip("/") else target.url
+
+
+class _Here:
+    """As much of a `Compute` as copying a model needs."""
+
+    def map(self, function: Callable[[Any], Any], tasks: Sequence[Any], workers: int | None = None) -> Iterator[Any]:
+        return enumerate(map(function, tasks))
 
 
 Resolve = Callable[[Config], dict[str, Any]]
@@ -48,12 +137,10 @@ class OneRun:
     def configs(self) -> list[Config]:
         return [self.config]
 
-    def order(self, launcher: str, resolve: Resolve) -> JobSpec:
+    def job_spec(self, launcher: str, resolve: Resolve) -> JobSpec:
         return JobSpec("run", resolve(self.config), self.address, launcher, until=self.until, restart=self.restart)
 
     def invocation(self) -> Run:
-        from orchestrator.pipeline.running import Run
-
         return Run(self.config, self.until, self.restart)
 
     def checked_steps(self) -> list[Step] | None:
@@ -81,7 +168,7 @@ class OneStudy:
     def configs(self) -> list[Config]:
         return self.study.configs
 
-    def order(self, launcher: str, resolve: Resolve) -> JobSpec:
+    def job_spec(self, launcher: str, resolve: Resolve) -> JobSpec:
         return JobSpec("sweep", self.study.to_dict(resolve), self.address, launcher, restart=self.restart)
 
     def invocation(self) -> Sweep:
@@ -100,7 +187,7 @@ Work = OneRun | OneStudy
 
 def load_work(name: str, overrides: Iterable[str] | None, until: str | None, restart: bool) -> Work:
     from orchestrator.config.loading import load
-    from orchestrator.studies.config import is_study
+    from orchestrator.studies.design import is_study
 
     if not is_study(name):
         return OneRun(load(name, overrides), until, restart)
@@ -111,31 +198,31 @@ def load_work(name: str, overrides: Iterable[str] | None, until: str | None, res
     return OneStudy(load_study(name, overrides), None, restart)
 
 
-def work_of(order: JobSpec) -> Work:
+def work_of(job: JobSpec) -> Work:
     try:
-        if order.task == "sweep":
-            return OneStudy(Study.from_dict(order.config), order.until, order.restart)
-        return OneRun(Config.model_validate(order.config), order.until, order.restart)
+        if job.task == "sweep":
+            return OneStudy(Study.from_dict(job.config), job.until, job.restart)
+        return OneRun(Config.model_validate(job.config), job.until, job.restart)
     except ValidationError as failure:
         wrong = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in failure.errors())
         raise InputError(f"the cluster refuses what `submit` accepted, so its release may differ: {wrong}") from None
 
 
-def dry_run(work: Work, profile: Profile) -> str:
+def dry_run(work: Work, profile: Launcher) -> str:
     """As for an empty store, and with the inputs where they are now."""
     with blaming(work.configs[0]):
-        order = work.order(profile.kind, resolved)
-        return launcher_of(profile.kind).render(profile, order, _stages(_all_steps(work)))
+        job = work.job_spec(profile.kind, resolved)
+        return profile.render(job, _stages(_all_steps(work)))
 
 
-def submit(work: Work, profile: Profile, progress: Progress) -> Handle | None:
+def submit(work: Work, profile: Launcher, progress: Progress) -> Handle | None:
     """Returns None when everything is in the store already."""
     for config in work.configs:
         require_files(config)
     dry_run(work, profile)
     with blaming(work.configs[0]):
-        order = work.order(profile.kind, lambda config: stage(config, profile, progress))
-        staged = work_of(order)
+        job = work.job_spec(profile.kind, lambda config: stage(config, profile, progress))
+        staged = work_of(job)
         for config, original in zip(staged.configs, work.configs, strict=True):
             config._origins = original._origins
         steps = steps_to_do(staged, profile)
@@ -143,17 +230,17 @@ def submit(work: Work, profile: Profile, progress: Progress) -> Handle | None:
         staged.invocation().execute(progress)
         State("finished", exit_status=0).write(Folder(work.address))
         return None
-    return hand_over(order, profile, _stages(steps))
+    return start_job(job, profile, _stages(steps))
 
 
-def steps_to_do(work: Work, profile: Profile) -> list[Step] | None:
+def steps_to_do(work: Work, profile: Launcher) -> list[Step] | None:
     places = (place for config in work.configs for place in config.places().values())
     # With such a place, only the cluster can tell which steps are in the store.
     out_of_sight = any(is_within(place, profile.cluster_only) for place in places)
     steps = _all_steps(work) if out_of_sight else work.checked_steps()
     ranks = max((step.ranks for step in steps or ()), default=0)
-    if profile.most_ranks and ranks > profile.most_ranks:
-        message = f"asks for {ranks} workers, but the profile has room for {profile.most_ranks}"
+    if profile.max_world_size and ranks > profile.max_world_size:
+        message = f"asks for {ranks} workers, but the profile has room for {profile.max_world_size}"
         raise InputError(message, "train.workers")
     return steps
 
@@ -166,17 +253,17 @@ def refuse_if_under_way(address: str) -> None:
         raise InputError(f"{address} is {seen.state} already. Wait for it, `cancel` it, or change `name`")
 
 
-def hand_over(order: JobSpec, profile: Profile, stages: Collection[str]) -> Handle:
-    run, order = Folder(order.address), replace(order, submission=secrets.token_hex(4))
-    with first_contact(f"{order.address} cannot be written", "store"):
-        State("queued", order.submission).write(run)  # First, since the job looks for it.
+def start_job(job: JobSpec, profile: Launcher, stages: Collection[str]) -> Handle:
+    run, job = Folder(job.address), replace(job, submission=secrets.token_hex(4))
+    with first_contact(f"{job.address} cannot be written", "store"):
+        State("queued", job.submission).write(run)  # First, since the job looks for it.
     try:
-        handle = launcher_of(profile.kind).start(profile, order, stages)
+        handle = profile.start(job, stages)
     except BaseException as error:
         status = getattr(error, "exit_status", 1)
         State("failed", exit_status=status, message=f"it could not be submitted: {error}").write(run)
         raise
-    write_job(run, order.submission, handle)
+    write_job(run, job.submission, handle)
     return handle
 
 

@@ -20,8 +20,7 @@ from orchestrator.evaluation.steps import SCORES
 from orchestrator.steps.step import Result, check_format, store_of
 from orchestrator.store.filesystem import redacted
 from orchestrator.store.folder import Folder, to_json
-from orchestrator.studies.design import confounders
-from orchestrator.studies.study import Study
+from orchestrator.studies.design import Study, confounders
 
 if TYPE_CHECKING:
     from orchestrator.studies.arms import Arms

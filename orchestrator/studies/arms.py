@@ -20,7 +20,7 @@ from orchestrator.steps.job import Compute, Progress
 from orchestrator.steps.step import MANIFEST, MANIFEST_FORMAT, Result, Step, step_url
 from orchestrator.store.cache import view_tensors
 from orchestrator.store.folder import Folder, downloaded
-from orchestrator.studies.study import Study, Variant
+from orchestrator.studies.design import Study, Variant
 
 KIND = "held_out"
 

@@ -1,21 +1,297 @@
-"""From a study file to its variants, what they can be compared on, and what confounds them."""
+"""A study: its file, its variants with their equal budgets, what they are compared on, and what confounds them."""
 
 from __future__ import annotations
 
+import copy
 import itertools
 import json
 import math
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
 
+import xxhash
+from pydantic import AfterValidator, Field, ValidationError
+
+from orchestrator.config import yaml_reader
+from orchestrator.config.corpus import SourceEntry
 from orchestrator.config.evaluate import Task
-from orchestrator.config.schema import Config, train_settings
+from orchestrator.config.loading import Layers, _key_of, find_config, read_config, validate
+from orchestrator.config.schema import Config, Origins, Seed, _check_name, train_settings
+from orchestrator.config.section import Section
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.errors import InputError, did_you_mean
+from orchestrator.steps.step import check_format
 from orchestrator.store.filesystem import without_secrets
-from orchestrator.studies.config import StudyConfig, StudyFile, derive, read_study
-from orchestrator.studies.study import BUDGET_KEYS, Protocol, Study, Variant, equalise, run_name
+from orchestrator.training.schedule import Schedule
+
+
+def _check_base(base: Any) -> Any:
+    if not isinstance(base, str | dict):
+        raise ValueError("should be a path, the name of a shipped config, or a config written out")
+    return base
+
+
+def _check_variants(variants: Any) -> Any:
+    if variants is None:
+        return None
+    if not isinstance(variants, dict) or len(variants) < 2:
+        raise ValueError("should have two or more named sets of changes, such as {plain: {}, wide: {model.size: mini}}")
+    for name, changes in variants.items():
+        if not isinstance(changes, dict | None):
+            raise ValueError(f"'{name}' should be a mapping of dotted keys to values, not {changes!r:.60}")
+    return variants
+
+
+def _check_levels(levels: Any) -> Any:
+    if isinstance(levels, dict):
+        return _check_variants(levels)
+    if not isinstance(levels, list) or len(levels) < 2:
+        raise ValueError("should list two or more values, such as [static, dynamic]")
+    if any(value in levels[:index] for index, value in enumerate(levels)):
+        raise ValueError("lists a value twice")
+    return levels
+
+
+def _check_seeds(seeds: list[int]) -> list[int]:
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError("should list different seeds, such as [0, 1, 2]")
+    return seeds
+
+
+class StudyConfig(Section):
+    name: Annotated[str, AfterValidator(_check_name)]
+    """The study is kept at `<store>/studies/<name>`. By default, the name of the file."""
+    question: str | None = None
+    """What the study is to find out. The report shows it."""
+    base: Annotated[Any, AfterValidator(_check_base)]
+    """The config that every arm starts from: a path, a shipped name, or a config written out, which may `extend`."""
+    vary: dict[str, Annotated[Any, AfterValidator(_check_levels)]] = {}
+    """The factors: a dotted key with a list of values, or any name with named sets of changes."""
+    variants: Annotated[Any, AfterValidator(_check_variants)] = None
+    """Named sets of changes, as one more factor."""
+    design: Literal["grid", "one_at_a_time"] = "grid"
+    """Every combination, or each factor's levels while the others keep their first."""
+    seeds: Annotated[list[Seed], AfterValidator(_check_seeds)] = [0, 1, 2]
+    """Each variant is trained once with each."""
+    budget: Literal["tokens", "flops"] = "tokens"
+    """What every arm gets as much of as the first."""
+    tokenizers: Literal["shared", "own"] = "shared"
+    """Where only their corpora differ, arms take the first arm's tokenizer, or each learn their own."""
+    held_out: list[SourceEntry] = []
+    """The text to compare arms on. By default, the first arm's validation documents."""
+    metric: str | None = None
+    """What the conclusion rests on, as `task.metric`. By default the held-out loss, or else the first task's score."""
+    confidence: Annotated[float, Field(ge=0.5, lt=1)] = 0.95
+    """How often an interval covers the true effect."""
+    curve: Literal["corpus_bytes", "parameters", "tokens"] | None = None
+    """Fits a power law of the metric against this."""
+
+
+class StudyFile(NamedTuple):
+    settings: StudyConfig
+    base: Config
+    origins: Origins
+    overridden: list[str]
+    """The keys of the base that the command line has set."""
+
+
+def is_study(name: str) -> bool:
+    value = _parse(name)[0].value
+    return isinstance(value, dict) and bool({"vary", "variants"} & set(value))
+
+
+def read_study(name: str, overrides: Iterable[str] | None = None) -> StudyFile:
+    """An override of one of the study's own keys changes the study, and any other its base."""
+    document, shown, folder = _parse(name)
+    if not is_study(name):
+        raise InputError(
+            f"{shown}:1: is no study, since it has no `vary` or `variants`. A config is for `orchestrator run`"
+        )
+    own = Layers(Origins(shown, {key: f"{shown}:{line}" for key, line in document.lines.items()}))
+    own.data = {"name": Path(name.partition("?")[0]).stem} | document.value
+    own.problems = [f"{shown}:{line}: {message}" for line, message in document.problems]
+    of_base = []
+    for override in overrides or ():
+        if (key := override.partition("=")[0]) in StudyConfig.model_fields:
+            own.data.pop(key, None)
+            own.add_override(override)
+        else:
+            of_base.append(override)
+    try:
+        settings = StudyConfig.model_validate({key: value for key, value in own.data.items() if value is not None})
+        if not settings.vary and not settings.variants:
+            own.problems.append(own.origins.blame("vary", "is required, unless there are `variants`"))
+    except ValidationError as failure:
+        own.problems += [own.origins.blame(_key_of(error["loc"], own.data), error["msg"]) for error in failure.errors()]
+    if own.problems:
+        heading = [f"the study has {len(own.problems)} mistakes:"] if len(own.problems) > 1 else []
+        raise InputError("\n  ".join(heading + own.problems))
+    base = _load_base(settings.base, of_base, own.origins, (f"{folder}/{Path(shown).name}",))
+    return StudyFile(settings, base, own.origins, [override.partition("=")[0] for override in of_base])
+
+
+def derive(config: Config, changes: Mapping[str, Any], places: Mapping[str, str]) -> Config:
+    """`config` with dotted keys set, at `places`. A `*` in a key stands for every entry of `corpus.sources`."""
+    layers = Layers(copy.deepcopy(config._origins))
+    layers.origins.layer += 1
+    layers.data = config.model_dump(exclude_unset=True) | {"store": config.store}
+    count = len(config.corpus.sources) if config.corpus else 0
+    for key, value in changes.items():
+        for each in [key.replace("*", str(index), 1) for index in range(count)] if ".*." in key else [key]:
+            layers.set(each, value, places.get(key, layers.origins.file))
+    return validate(layers)
+
+
+def _parse(name: str) -> tuple[yaml_reader.Document, str, str]:
+    url = find_config(name, "", ())
+    shown, folder = os.path.relpath(url) if url.startswith(os.getcwd() + os.sep) else url, url.rpartition("/")[0] or "/"
+    return yaml_reader.parse(read_config(url, shown), shown, base=folder), shown, folder
+
+
+def _load_base(base: Any, overrides: list[str], origins: Origins, within: tuple[str, ...]) -> Config:
+    layers, written = Layers(Origins()), dict(base) if isinstance(base, dict) else {"extends": base}
+    if parent := written.pop("extends", None):
+        try:
+            layers.add_file(str(parent), getattr(parent, "base", ""), within)
+        except InputError as error:
+            raise InputError(origins.blame("base", str(error))) from None
+    layers.origins.file = layers.origins.file or origins.file
+    for key, value in written.items():
+        layers.set(key, value, origins.places.get(f"base.{key}", origins.file))
+    layers.origins.layer += 1
+    for override in overrides:
+        layers.add_override(override)
+    return validate(layers, is_final=False)
+
+
+_FORMAT = 1
+_LONGEST_NAME = 150
+
+
+@dataclass(frozen=True)
+class Variant:
+    levels: dict[str, str]
+    """The level of each factor."""
+    config: Config
+
+    @property
+    def label(self) -> str:
+        return ", ".join(self.levels.values())
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """How the arms are compared."""
+
+    factors: dict[str, list[str]]
+    """The levels of each factor. The others are compared with the first."""
+    varied_keys: list[str]
+    seeds: list[int]
+    question: str | None
+    budget: str
+    confidence: float
+    curve: str | None
+    metric: str | None
+    loss: str | None
+    """`held_out_loss`, `bits_per_byte`, or None where only task scores compare."""
+    scores_apart: bool
+    """The arms' own validations are not one and the same, so each export is scored on the study's text."""
+    shares_tokenizer: bool
+    """Arms with another corpus take the first arm's tokenizer."""
+    warnings: list[str]
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    protocol: Protocol
+    variants: list[Variant]
+    """The first is the reference."""
+    held_out: Config | None
+    """Builds the corpus that arms are scored on, where the study names one."""
+
+    @property
+    def store(self) -> str:
+        return self.variants[0].config.store
+
+    @property
+    def address(self) -> str:
+        return f"{self.store.rstrip('/')}/studies/{self.name}"
+
+    @property
+    def configs(self) -> list[Config]:
+        """One for each variant, and that of the held-out text."""
+        return [*(variant.config for variant in self.variants), *filter(None, [self.held_out])]
+
+    def arm(self, variant: Variant, seed: int) -> Config:
+        return variant.config.model_copy(update={"seed": seed, "name": f"{variant.config.name}-seed{seed}"})
+
+    def to_dict(self, resolve: Callable[[Config], dict[str, Any]]) -> dict[str, Any]:
+        return {
+            "format": _FORMAT,
+            "name": self.name,
+            "protocol": vars(self.protocol),
+            "variants": [{"levels": variant.levels, "config": resolve(variant.config)} for variant in self.variants],
+            "held_out": self.held_out and resolve(self.held_out),
+        }
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Study:
+        check_format("the study", data.get("format"), _FORMAT)
+        variants = [Variant(entry["levels"], Config.model_validate(entry["config"])) for entry in data["variants"]]
+        held_out = data["held_out"] and Config.model_validate(data["held_out"])
+        return cls(data["name"], Protocol(**data["protocol"]), variants, held_out)
+
+
+def run_name(study: str, labels: Sequence[str]) -> str:
+    """Labels that a folder's name cannot hold as they are get a hash, so that no two arms meet."""
+    exact = "-".join([study, *labels])
+    plain = re.sub(r"[^\w.+=-]+", "_", exact).encode()[:_LONGEST_NAME].decode(errors="ignore")
+    is_ambiguous = plain != exact or (len(labels) > 1 and any("-" in label for label in labels))
+    return f"{plain}-{xxhash.xxh32_hexdigest(repr(list(labels)).encode())}" if is_ambiguous else plain
+
+
+BUDGET_KEYS = ("train.steps", "train.tokens", "train.epochs")
+
+
+def equalise(variants: list[Variant], budget: str) -> list[Variant]:
+    first, *others = variants
+    if not (train_settings(first.config).steps or train_settings(first.config).tokens):
+        if budget == "tokens" and all(_epoch(other.config) == _epoch(first.config) for other in others):
+            return variants
+        raise InputError("counts in epochs, which differ between these arms: set train.steps or train.tokens", "base")
+    spend = _flops if budget == "flops" else _tokens
+    allowed, equal = spend(first.config), [first]
+    for variant in others:
+        if (spent := spend(variant.config)) != allowed:
+            tokens = max(1, round(_tokens(variant.config) * allowed / spent))
+            variant = replace(variant, config=derive(variant.config, {"train.tokens": tokens}, {}))
+        equal.append(variant)
+    return equal
+
+
+def _epoch(config: Config) -> Any:
+    """All that decides how many tokens an epoch has."""
+    train, data = train_settings(config), config.model_dump(include={"corpus", "tokenizer", "tokens", "data_seed"})
+    return data, config.model.pretrained, config.objective.format, train.language_exponent
+
+
+def _tokens(config: Config) -> int:
+    schedule = Schedule.of(train_settings(config), 0)
+    return schedule.tokens_after(schedule.steps)
+
+
+def _flops(config: Config) -> float:
+    from orchestrator.pipeline.planning import blaming
+    from orchestrator.training.estimates import size_up
+
+    with blaming(config):
+        return size_up(config, {})["flops"]
 
 
 class Evaluation(NamedTuple):

@@ -22,8 +22,7 @@ from orchestrator.store.filesystem import first_contact
 from orchestrator.store.folder import Folder
 from orchestrator.studies.analysis import write_record, write_report
 from orchestrator.studies.arms import Arm, Arms
-from orchestrator.studies.design import confounders
-from orchestrator.studies.study import Study
+from orchestrator.studies.design import Study, confounders
 
 Work = Callable[[Compute, Progress], None]
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.cli.summary import summarise
+from orchestrator.cli.output import summarise
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.cli.summary import describe_corpus
+from orchestrator.cli.output import describe_corpus
 from orchestrator.config.loading import load
 from orchestrator.corpus.sources import extract as extraction
 from orchestrator.corpus.steps import corpus_step

@@ -11,7 +11,7 @@ import orchestrator
 from orchestrator.cli.main import app
 from orchestrator.config.loading import shipped_configs
 from orchestrator.config.schema import Config
-from orchestrator.launch.profile_loading import load_profile
+from orchestrator.launch.launcher import load_profile
 from orchestrator.studies.design import load_study
 from tests.docs.pages import PAGES, blocks, commands
 

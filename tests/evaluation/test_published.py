@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from orchestrator.evaluation.tasks.prompt import first_sentences
+from orchestrator.evaluation.tasks.zero_shot import first_sentences
 from tests.evaluation import plain
 from tests.evaluation.helpers import evaluate, task_file
 from tests.support.hub import hub_model

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import orchestrator
 from orchestrator.cli.main import app
-from orchestrator.cli.summary import summarise
+from orchestrator.cli.output import summarise
 from orchestrator.errors import InputError
 from orchestrator.pipeline.planning import make_plan
 from orchestrator.store.folder import Folder

@@ -30,7 +30,7 @@ from tests.support.waiting import until
 
 DRIVER = """
 import sys, time
-from orchestrator.launch.heartbeat import Heartbeat
+from orchestrator.launch.status import Heartbeat
 from orchestrator.store.folder import Folder
 
 with Heartbeat().beating(Folder(sys.argv[1])):
@@ -40,7 +40,6 @@ with Heartbeat().beating(Folder(sys.argv[1])):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(launch_status, "BEAT_SECONDS", 0.05)
     monkeypatch.setattr(launch_status, "BEAT_SECONDS", 0.1)
     monkeypatch.setattr(launch_status, "_SECONDS_BETWEEN_READS", 0.05)
 
@@ -87,12 +86,12 @@ def test_a_driver_that_is_stuck_is_slow_and_one_that_is_killed_is_dead(run, tmp_
 def test_the_state_follows_from_the_record_and_the_scheduler(
     run, monkeypatch, record, exit_status, scheduler, expected, over
 ):
-    def look(handle):
+    def poll(handle):
         if scheduler is None:
             raise OrchestratorError("not on this machine")
         return JobState(scheduler, "")
 
-    monkeypatch.setattr(slurm, "look", look)
+    monkeypatch.setattr(slurm.SlurmLauncher, "poll", poll)
     State(record, "s1", exit_status=exit_status).write(run)
     write_job(run, "s1", Handle("slurm", ["7"], {}, ""))
     assert ((seen := observe(run)).state, seen.is_over) == (expected, over)

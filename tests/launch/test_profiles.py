@@ -7,8 +7,8 @@ import pytest
 from orchestrator.compute.cluster import SUPPORTED_RAY
 from orchestrator.config.section import Section
 from orchestrator.errors import InputError
-from orchestrator.launch.profile_loading import load_profile
-from orchestrator.launch.slurm_profile import Allocation
+from orchestrator.launch.launcher import load_profile
+from orchestrator.launch.slurm import Allocation
 from tests.support.ranks import ROOT
 
 KINDS = ("ray", "slurm", "kubernetes")

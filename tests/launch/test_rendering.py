@@ -13,12 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
-from orchestrator.launch import kubernetes, slurm
-from orchestrator.launch.kubernetes_manifest import RAY_START_OPTIONS
-from orchestrator.launch.kubernetes_profile import KubernetesProfile
+from orchestrator.launch.kubernetes import RAY_START_OPTIONS, KubernetesLauncher
 from orchestrator.launch.launcher import VARIABLE, JobSpec
-from orchestrator.launch.slurm_profile import SlurmProfile
-from orchestrator.launch.slurm_script import share_of
+from orchestrator.launch.slurm import SlurmLauncher, share_of
 from orchestrator.launch.submit import dry_run, load_work
 from orchestrator.store.filesystem import without_secrets
 from tests.support import command
@@ -34,8 +31,8 @@ TEXTS = st.text(CHARACTERS).filter(lambda text: without_secrets(text) == text)
 
 
 def ray_job(stages=EVERYTHING, order=ORDER, **keys):
-    profile = KubernetesProfile(**{"kind": "kubernetes", "image": "a", "cpu": {}} | keys)
-    return yaml.safe_load(kubernetes.render(profile, order, stages))
+    profile = KubernetesLauncher(**{"kind": "kubernetes", "image": "a", "cpu": {}} | keys)
+    return yaml.safe_load(profile.render(order, stages))
 
 
 def pods_of(manifest):
@@ -66,15 +63,15 @@ def test_a_dry_run_needs_no_tools_contacts_nothing_and_writes_no_secret(tmp_path
 )
 def test_a_config_that_holds_a_secret_is_refused(override):
     with pytest.raises(InputError, match="holds a secret"):
-        dry_run(load_work("quickstart", [override], None, False), SlurmProfile(kind="slurm", cpu={}))
+        dry_run(load_work("quickstart", [override], None, False), SlurmLauncher(kind="slurm", cpu={}))
 
 
 @given(TEXTS)
 def test_any_text_comes_through_the_shell_unchanged(text):
     order = replace(ORDER, config={"name": text}, address=f"/store/runs/{text}")
     python = re.sub(r"[\x00-\x1f\x7f]", "", text) + "python"
-    profile = SlurmProfile(kind="slurm", cpu={}, env={"A": text}, python=python)
-    (script,) = slurm.scripts(profile, order, EVERYTHING)
+    profile = SlurmLauncher(kind="slurm", cpu={}, env={"A": text}, python=python)
+    (script,) = profile.scripts(order, EVERYTHING)
     report = f'\nprintf "%s\\0" "$A" "${VARIABLE}" "${{step[-5]}}"'
     printed = subprocess.run(["bash", "-c", script[: script.rindex("\nstopped=")] + report], capture_output=True)
     value, sent, program, _ = printed.stdout.decode().split("\0")
@@ -99,15 +96,17 @@ def test_any_text_comes_through_the_manifest_unchanged(text):
     ],
 )
 def test_slurm_asks_for_gpus_only_where_the_stages_need_them(stages, expected):
-    profile = SlurmProfile(kind="slurm", cpu={"partition": "small"}, gpu={"partition": "large", "gpus": 8})
-    scripts = slurm.scripts(profile, ORDER, stages)
+    profile = SlurmLauncher(kind="slurm", cpu={"partition": "small"}, gpu={"partition": "large", "gpus": 8})
+    scripts = profile.scripts(ORDER, stages)
     found = [(re.search("partition=(.*)", s)[1], json.loads(re.search('"until": ([^,]*)', s)[1])) for s in scripts]
     assert found == expected
     assert ["--gres=gpu:8\n" in script for script in scripts] == [name == "large" for name, _ in expected]
 
 
 def test_a_study_gets_a_job_for_its_data_and_one_for_its_arms():
-    text = dry_run(load_work("cleaning", ["held_out=[a.txt]"], None, False), SlurmProfile(kind="slurm", cpu={}, gpu={}))
+    text = dry_run(
+        load_work("cleaning", ["held_out=[a.txt]"], None, False), SlurmLauncher(kind="slurm", cpu={}, gpu={})
+    )
     orders = [JobSpec.from_json(shlex.split(line)[0]) for line in re.findall(f"export {VARIABLE}=(.*)", text)]
     assert [(order.task, order.until, order.last) for order in orders] == [
         ("sweep", "tokens", False),
@@ -124,7 +123,7 @@ def test_a_study_gets_a_job_for_its_data_and_one_for_its_arms():
     ],
 )
 def test_each_node_starts_in_the_container(container, words):
-    assert words in slurm.render(SlurmProfile(kind="slurm", gpu={}, container=container), ORDER, EVERYTHING)
+    assert words in SlurmLauncher(kind="slurm", gpu={}, container=container).render(ORDER, EVERYTHING)
 
 
 @pytest.mark.parametrize(

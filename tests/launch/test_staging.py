@@ -10,10 +10,9 @@ from orchestrator.config.loading import shipped_configs
 from orchestrator.config.schema import Config
 from orchestrator.errors import InputError
 from orchestrator.launch.launcher import JobSpec
-from orchestrator.launch.profiles import RayProfile
-from orchestrator.launch.slurm_profile import SlurmProfile
-from orchestrator.launch.staging import resolved, stage
-from orchestrator.launch.submit import OneRun, load_work, steps_to_do, work_of
+from orchestrator.launch.ray import RayLauncher
+from orchestrator.launch.slurm import SlurmLauncher
+from orchestrator.launch.submit import OneRun, load_work, resolved, stage, steps_to_do, work_of
 from orchestrator.pipeline.planning import make_plan
 from tests.support import command
 from tests.support.hub import hub_model
@@ -68,8 +67,8 @@ def test_every_shipped_config_and_a_study_survive_the_journey(arguments):
 def test_uploads_keep_the_fingerprints_and_need_the_originals_no_more(laptop, any_store):
     config = orchestrator.load(laptop / "c.yaml", {"store": any_store})
     expected, first, second = fingerprints(config), Notes(), Notes()
-    values = stage(config, RayProfile(kind="ray"), first)
-    assert stage(config, RayProfile(kind="ray"), second) == values
+    values = stage(config, RayLauncher(kind="ray"), first)
+    assert stage(config, RayLauncher(kind="ray"), second) == values
     assert (len(first.notes), second.notes) == (5, [])
     shutil.rmtree(laptop)
     arrived = as_the_job_reads_it(values)
@@ -82,8 +81,8 @@ def test_large_inputs_and_those_of_the_cluster_stay_where_they_are(laptop, tmp_p
     overrides = {"store": tmp_path / "store", "corpus.sources": [str(laptop / "large.txt"), "/cluster/texts"]}
     config, notes = orchestrator.load(laptop / "c.yaml", overrides), Notes()
     with pytest.raises(InputError, match="no file matches /cluster/texts"):
-        stage(config, RayProfile(kind="ray"), Notes())
-    profile = RayProfile(kind="ray", upload_limit="1M", cluster_only=["/cluster"])
+        stage(config, RayLauncher(kind="ray"), Notes())
+    profile = RayLauncher(kind="ray", upload_limit="1M", cluster_only=["/cluster"])
     arrived = as_the_job_reads_it(stage(config, profile, notes))
     assert arrived.corpus.sources == config.corpus.sources
     assert "is over the profile's upload_limit" in notes.notes[0]
@@ -91,7 +90,7 @@ def test_large_inputs_and_those_of_the_cluster_stay_where_they_are(laptop, tmp_p
 
 
 def test_more_workers_than_the_profile_holds_are_refused(workshop):
-    profile = SlurmProfile(kind="slurm", gpu={"nodes": 2, "gpus": 4})
+    profile = SlurmLauncher(kind="slurm", gpu={"nodes": 2, "gpus": 4})
     (step,) = steps_to_do(OneRun(workshop.config("train.workers=8"), "train", False), profile)
     assert step.name == "train"
     with pytest.raises(InputError, match="asks for 9 workers, but the profile has room for 8"):
@@ -103,7 +102,7 @@ def test_a_model_in_a_local_folder_is_copied_whatever_its_size(workshop, tmp_pat
     (tmp_path / "mine" / "manifest.json").unlink()
     config = workshop.config(f"tokenizer={{pretrained: {tmp_path}/mine, vocab_size: null}}", store=any_store)
     expected = fingerprints(config)
-    arrived = as_the_job_reads_it(stage(config, RayProfile(kind="ray"), Notes()))
+    arrived = as_the_job_reads_it(stage(config, RayLauncher(kind="ray"), Notes()))
     shutil.rmtree(tmp_path / "mine")
     assert arrived.tokenizer.pretrained.startswith(f"{any_store}/pretrained/")
     assert fingerprints(arrived) == expected
@@ -118,7 +117,7 @@ def test_a_hub_model_is_found_in_the_store_by_a_node_without_the_hub_or_its_cach
         return command.orchestrator(*arguments, "train=null", cwd=tmp_path, env={"HF_HUB_CACHE": str(tmp_path)})
 
     assert "the Hugging Face hub cannot be reached" in plan_on_a_node().stderr
-    assert stage(config, RayProfile(kind="ray"), Notes())["tokenizer"]["pretrained"] == name
+    assert stage(config, RayLauncher(kind="ray"), Notes())["tokenizer"]["pretrained"] == name
     assert plan_on_a_node().returncode == 0
 
 
@@ -127,5 +126,5 @@ def test_a_folder_arrives_without_the_files_that_its_source_passes_over(laptop, 
         (laptop / name).write_text(f"The text of {name}.")
     overrides = {"store": str(tmp_path / "store"), "corpus.sources": [str(laptop), f"{laptop}/*.md"]}
     config = orchestrator.load(laptop / "c.yaml", overrides)
-    arrived = as_the_job_reads_it(stage(config, RayProfile(kind="ray"), Notes()))
+    arrived = as_the_job_reads_it(stage(config, RayLauncher(kind="ray"), Notes()))
     assert fingerprints(arrived) == fingerprints(config)

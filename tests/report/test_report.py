@@ -10,8 +10,8 @@ import yaml
 from huggingface_hub import ModelCard
 
 import orchestrator
+from orchestrator.cli.output import summarise
 from orchestrator.cli.results import report as report_command
-from orchestrator.cli.summary import summarise
 from orchestrator.errors import InputError
 from orchestrator.export.model_card import config_text, for_publishing
 from orchestrator.export.run_facts import facts_of, warnings_of

@@ -5,8 +5,7 @@ import pytest
 
 from orchestrator.config.loading import shipped_configs
 from orchestrator.errors import InputError
-from orchestrator.studies.design import confounders, load_study
-from orchestrator.studies.study import Study, run_name
+from orchestrator.studies.design import Study, confounders, load_study, run_name
 from orchestrator.training.estimates import size_up
 
 BASE = """

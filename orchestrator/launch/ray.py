@@ -1,0 +1,101 @@
+"""The Ray launcher: runs on an existing Ray cluster, through its Jobs API."""
+
+from __future__ import annotations
+
+import json
+import shlex
+import shutil
+import tempfile
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import yaml
+
+import orchestrator
+from orchestrator import registry
+from orchestrator.config.loading import shipped_folder
+from orchestrator.launch.launcher import (
+    COMMAND,
+    Handle,
+    JobSpec,
+    JobState,
+    Launcher,
+    Line,
+    Natural,
+    matching,
+)
+
+_JOB_FILE = "job.json"
+
+
+class RayLauncher(Launcher):
+    """Submits a Ray job that brings this package and the user's components with it."""
+
+    address: Annotated[Line, matching(r"https?://\S+", "the dashboard's URL, such as http://10.0.0.1:8265")] = (
+        "http://127.0.0.1:8265"
+    )
+    """The head's dashboard."""
+    python: Line = "python"
+    """The Python on the head."""
+    gpus: Natural | None = None
+    """The GPUs to wait for, where their nodes start later and Ray's autoscaler does not know of them."""
+    retries: Natural = 3
+    """How often the job resumes a run that has lost its store or its machines."""
+
+    def render(self, job: JobSpec, stages: Collection[str]) -> str:
+        request = {
+            "address": self.address,
+            "submission_id": job.job_name,
+            "entrypoint": self._command(),
+            "env_vars": self.env,
+            "working_dir": {
+                "orchestrator/": "this installation",
+                **{path.name: str(path) for path in registry.plugin_paths()},
+                _JOB_FILE: json.loads(self._text(job)),
+            },
+        }
+        return yaml.safe_dump(json.loads(json.dumps(request)), sort_keys=False)
+
+    def start(self, job: JobSpec, stages: Collection[str]) -> Handle:
+        from orchestrator.compute.jobs_api import JobsApi
+
+        api = JobsApi(self.address)
+        api.check_version()
+        with tempfile.TemporaryDirectory() as bundle:
+            # Only the package: a checkout would bring its .git, and lose whatever its .gitignore matches.
+            package = Path(orchestrator.__file__).parent
+            for path in (package, *registry.plugin_paths()):
+                if path.is_dir():
+                    shutil.copytree(path, Path(bundle, path.name), ignore=shutil.ignore_patterns("__pycache__", ".*"))
+                else:
+                    shutil.copy(path, bundle)
+            shutil.copytree(shipped_folder(), Path(bundle, package.name, "configs"), dirs_exist_ok=True)
+            Path(bundle, _JOB_FILE).write_text(self._text(job))
+            api.submit(job.job_name, self._command(), bundle, self.env)
+        output = shlex.join(["ray", "job", "logs", "--address", self.address, job.job_name])
+        return Handle("ray", [job.job_name], {"address": self.address}, output)
+
+    @classmethod
+    def poll(cls, handle: Handle) -> JobState:
+        from orchestrator.compute.jobs_api import JobsApi
+
+        status, message = JobsApi(handle.where["address"]).describe(handle.ids[0]) or ("not known to the cluster", "")
+        if status in ("PENDING", "RUNNING"):
+            return JobState("queued" if status == "PENDING" else "running", status)
+        last_line = message.strip().rpartition("\n")[2]
+        return JobState("ended", f"{status}: {last_line}" if status == "FAILED" else status)
+
+    @classmethod
+    def stop(cls, handle: Handle) -> None:
+        from orchestrator.compute.jobs_api import JobsApi
+
+        if cls.poll(handle).state != "ended":
+            JobsApi(handle.where["address"]).stop(handle.ids[0])
+
+    def _command(self) -> str:
+        return shlex.join([self.python, *COMMAND, _JOB_FILE])
+
+    def _text(self, job: JobSpec) -> str:
+        return replace(job, retries=self.retries, gpus=self.gpus).to_json()
