@@ -144,7 +144,7 @@ def build(job: Job) -> dict[str, Any]:
 
     fields = list(dict.fromkeys(name for extract in extracts for name in extract.fields))
     rounds = DedupRounds(job, corpus, methods_of(corpus, context), earlier, len(earlier) + len(own), fields)
-    filtering, sizes = FilterShard(extracts, chains, rounds.handover(0)), [piece.size for piece in own]
+    filtering, sizes = FilterShard(extracts, chains, rounds.shard_output(0)), [piece.size for piece in own]
     filtered = job.map("filtering", filtering, list(pieces.items()), workers=corpus.workers, sizes=sizes, unit="bytes")
     final = rounds.run(dict(zip(pieces, filtered, strict=True)))
     sources = {shard: piece.origin for shard, piece in pieces.items()}

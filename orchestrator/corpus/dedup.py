@@ -82,12 +82,12 @@ class Keys(NamedTuple):
         return keys, np.maximum.accumulate(np.where(is_first, np.arange(len(is_first)), 0))
 
 
-def verdicts(keys: Keys, originals: np.ndarray) -> pa.Table:
+def match_table(keys: Keys, originals: np.ndarray) -> pa.Table:
     return pa.table({"position": keys.position, "part": keys.part, "original": originals})
 
 
-def no_verdicts() -> pa.Table:
-    return verdicts(Keys(*np.empty((4, 0), np.int64)), np.empty(0, np.int64))
+def no_matches() -> pa.Table:
+    return match_table(Keys(*np.empty((4, 0), np.int64)), np.empty(0, np.int64))
 
 
 @dataclass
@@ -112,7 +112,7 @@ class DedupMethod:
         return ""
 
     def remove(self, table: pa.Table, found: pa.Table) -> Removal:
-        """Carries out the verdicts on a shard."""
+        """Removes the matched documents or parts from a shard."""
         indices = np.searchsorted(table["row"].to_numpy(), found["position"].to_numpy() & ROW_MASK)
         order = np.argsort(indices)
         touched, starts = np.unique(indices[order], return_index=True)
@@ -142,18 +142,18 @@ class DedupMethod:
         halves, positions = np.frombuffer(keys, np.uint64), table["row"].to_numpy().astype(np.int64) + (shard << 32)
         return Keys(halves[0::2], halves[1::2], np.repeat(positions, counts), np.asarray(parts, np.uint32))
 
-    def judge_shard(self, keys: Keys) -> tuple[Keys, pa.Table]:
-        """The keys that other shards must see, and the verdicts that this one can reach alone.
+    def match_locally(self, keys: Keys) -> tuple[Keys, pa.Table]:
+        """The keys that other shards must see, and the matches within this one.
 
         So a line that is on every page of the web travels once for each shard, not once for each page.
         """
         keys, firsts = keys.grouped()
         is_copy = firsts != np.arange(len(firsts))
-        return keys.take(~is_copy), verdicts(keys.take(is_copy), keys.position[firsts[is_copy]])
+        return keys.take(~is_copy), match_table(keys.take(is_copy), keys.position[firsts[is_copy]])
 
-    def judge(self, keys: Keys) -> pa.Table:
+    def find_matches(self, keys: Keys) -> pa.Table:
         """What must go, given all that the shards sent of these keys."""
-        return self.judge_shard(keys)[1]
+        return self.match_locally(keys)[1]
 
 
 def _texts(table: pa.Table) -> Iterator[tuple[str, str | None]]:
@@ -304,15 +304,15 @@ class Contamination(DedupMethod):
         confirmed = are_among(keys, known)
         return keys[confirmed].tobytes(), matches[confirmed].tolist()
 
-    def judge_shard(self, keys: Keys) -> tuple[Keys, pa.Table]:
+    def match_locally(self, keys: Keys) -> tuple[Keys, pa.Table]:
         # One document more than the limit proves a stock phrase, so the rest need not travel.
         keys, ranks, _ = _rank_documents(keys)
-        return keys.take(ranks <= self.settings.max_documents + 1), no_verdicts()
+        return keys.take(ranks <= self.settings.max_documents + 1), no_matches()
 
-    def judge(self, keys: Keys) -> pa.Table:
+    def find_matches(self, keys: Keys) -> pa.Table:
         keys, ranks, firsts = _rank_documents(keys)
         rare = keys.take(~np.isin(firsts, firsts[ranks > self.settings.max_documents]))
-        return verdicts(rare, np.full(len(rare.key), NOWHERE))
+        return match_table(rare, np.full(len(rare.key), NOWHERE))
 
     def cut(self, document: Document, parts: list[int]) -> str:
         text, margin = document.text, self.settings.margin

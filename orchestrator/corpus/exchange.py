@@ -1,6 +1,6 @@
 """Moves records between shards through the store, as a shuffle does.
 
-A task writes all that it sends as one file of at most `FAN_OUT` parcels, each for a range of shards. While a range
+A task writes all that it sends as one file of at most `FAN_OUT` blocks, each for a range of shards. While a range
 holds several shards, a round of relay tasks splits it further. So n shards take about n * FAN_OUT reads in each of
 log(n) / log(FAN_OUT) rounds, never n * n, and no task holds much more than its own share.
 """
@@ -20,7 +20,7 @@ from orchestrator.store.folder import Folder, StoredFile, checksum
 
 FAN_OUT = 16
 RELAY_BYTES = 32 << 20
-RELAY_PARCELS = 256
+RELAY_BLOCKS = 256
 
 
 class ShuffleBlock(NamedTuple):
@@ -37,7 +37,7 @@ def send(records: pa.Table, to: np.ndarray, shards: range, output: Folder, name:
     parts = ((to.astype(np.int64) - shards.start) // width).astype(np.uint8)
     order = np.argsort(parts, kind="stable")
     edges = np.searchsorted(parts[order], np.arange(FAN_OUT + 1))
-    data, parcels = bytearray(), []
+    data, blocks = bytearray(), []
     for part, (begin, end) in enumerate(pairwise(edges)):
         if end > begin:
             sink = pa.BufferOutputStream()
@@ -45,31 +45,31 @@ def send(records: pa.Table, to: np.ndarray, shards: range, output: Folder, name:
                 stream.write_table(records.take(order[begin:end]))
             content, first = memoryview(sink.getvalue()), shards.start + part * width
             last = min(first + width, shards.stop)
-            parcels.append([first, last, len(data), len(data) + len(content), checksum(content)])
+            blocks.append([first, last, len(data), len(data) + len(content), checksum(content)])
             data += content
-    if parcels:
+    if blocks:
         output.write(f"{WORK}/{name}", bytes(data))
-    return {"file": f"{WORK}/{name}", "parcels": parcels}
+    return {"file": f"{WORK}/{name}", "parcels": blocks}
 
 
-def receive(parcels: Sequence[ShuffleBlock]) -> pa.Table:
-    """The records in one or more parcels, with the column `to`."""
-    contents = (file.read_range(start, stop, expected) for file, start, stop, expected in parcels)
+def receive(blocks: Sequence[ShuffleBlock]) -> pa.Table:
+    """The records in one or more blocks, with the column `to`."""
+    contents = (file.read_range(start, stop, expected) for file, start, stop, expected in blocks)
     return pa.concat_tables(pa.ipc.open_stream(content).read_all() for content in contents)
 
 
 def deliver(
     job: Job, name: str, senders: Iterable[Done], key: str, workers: int | None
 ) -> dict[int, list[ShuffleBlock]]:
-    """The parcels for each shard that has any. A sender's value holds what `send` returned under `key`."""
+    """The blocks for each shard that has any. A sender's value holds what `send` returned under `key`."""
     arrived: dict[int, list[ShuffleBlock]] = defaultdict(list)
     for level in count(1):
         relays: list[tuple[str, range, list[ShuffleBlock]]] = []
-        for shards, parcels in _by_range(senders, key).items():
-            batches = list(_batches(parcels))
-            # Too many parcels for one shard are merged, for as long as that makes them fewer.
-            if len(shards) == 1 and (len(parcels) <= RELAY_PARCELS or len(batches) == len(parcels)):
-                arrived[shards.start] += parcels
+        for shards, blocks in _by_range(senders, key).items():
+            batches = list(_batches(blocks))
+            # Too many blocks for one shard are merged, for as long as that makes them fewer.
+            if len(shards) == 1 and (len(blocks) <= RELAY_BLOCKS or len(batches) == len(blocks)):
+                arrived[shards.start] += blocks
             else:
                 for batch in batches:
                     relays.append((f"{name.replace(' ', '-')}/relay-{level}-{len(relays)}", shards, batch))
@@ -88,19 +88,19 @@ def _by_range(senders: Iterable[Done], key: str) -> dict[range, list[ShuffleBloc
     return grouped
 
 
-def _batches(parcels: list[ShuffleBlock]) -> Iterator[list[ShuffleBlock]]:
+def _batches(blocks: list[ShuffleBlock]) -> Iterator[list[ShuffleBlock]]:
     batch: list[ShuffleBlock] = []
     size = 0
-    for parcel in parcels:
-        if batch and (size + parcel.stop - parcel.start > RELAY_BYTES or len(batch) == RELAY_PARCELS):
+    for block in blocks:
+        if batch and (size + block.stop - block.start > RELAY_BYTES or len(batch) == RELAY_BLOCKS):
             yield batch
             batch, size = [], 0
-        batch.append(parcel)
-        size += parcel.stop - parcel.start
+        batch.append(block)
+        size += block.stop - block.start
     yield batch
 
 
 def _relay(task: tuple[str, range, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
-    name, shards, parcels = task
-    records = receive(parcels)
+    name, shards, blocks = task
+    records = receive(blocks)
     return {"relayed": send(records.drop_columns("to"), records["to"].to_numpy(), shards, output, name)}

@@ -99,21 +99,21 @@ def explain(
     chain_of = cache(lambda url: FilterChain.of(corpus, _source_of(corpus, url), context))
     reader, index = _reader(corpus, path)
     records = (record for file in reader.find_inputs(SourceContext(config, index)) for record in _read(config, file))
-    fates, kept = [], []
-    for row, (fate, document) in enumerate(islice(records, limit)):
-        fates.append(fate)
+    outcomes, kept = [], []
+    for row, (outcome, document) in enumerate(islice(records, limit)):
+        outcomes.append(outcome)
         if document is None:
             continue
         document.row = row
-        failure = chain_of(fate.file).failure(document, fate.edit)
-        fate.language, fate.language_score = document.identified()
-        fate.kept = not failure
+        failure = chain_of(outcome.file).failure(document, outcome.edit)
+        outcome.language, outcome.language_score = document.identified()
+        outcome.kept = not failure
         if failure:
-            fate.rule, _, fate.value, fate.threshold = failure
+            outcome.rule, _, outcome.value, outcome.threshold = failure
         else:
             kept.append(document)
-    _remove_copies(corpus, context, kept, fates)
-    return fates
+    _remove_copies(corpus, context, kept, outcomes)
+    return outcomes
 
 
 def _read(config: Config, file: InputFile) -> Iterator[tuple[DocumentOutcome, Document | None]]:
@@ -124,38 +124,40 @@ def _read(config: Config, file: InputFile) -> Iterator[tuple[DocumentOutcome, Do
     convert = Converter(config.corpus.extractor, options)
     try:
         for record in reader.records(file, None):
-            fate = DocumentOutcome(file.url, record.place)
+            outcome = DocumentOutcome(file.url, record.place)
             try:
                 if isinstance(record, Drop):
                     raise record
                 found = convert(record)
             except Drop as drop:
-                fate.rule, fate.value = drop.reason, drop.cause or None
-                yield fate, None
+                outcome.rule, outcome.value = drop.reason, drop.cause or None
+                yield outcome, None
                 continue
             given = (found.url, *map(found.fields.get, options.metadata))
-            fate.url, fate.id, *values = (value and utf8(value).decode() for value in given)
+            outcome.url, outcome.id, *values = (value and utf8(value).decode() for value in given)
             text, fields = utf8(found.text).decode(), dict(zip(options.keep_fields, values, strict=True))
-            fate.start = text[:_SHOWN_CHARACTERS]
-            yield fate, Document(fate.id or fate.place, text, fate.url, fields=fields, web=found.web)
+            outcome.start = text[:_SHOWN_CHARACTERS]
+            yield outcome, Document(outcome.id or outcome.place, text, outcome.url, fields=fields, web=found.web)
     except Unreadable as error:
         raise InputError(f"{file.url}: {error}") from None
 
 
-def _remove_copies(corpus: CorpusConfig, context: Context, kept: list[Document], fates: list[DocumentOutcome]) -> None:
+def _remove_copies(
+    corpus: CorpusConfig, context: Context, kept: list[Document], outcomes: list[DocumentOutcome]
+) -> None:
     table, texts = to_table(kept), {document.row: document.text for document in kept}
     for method in methods_of(corpus, context):
-        table, _, dropped, originals = method.remove(table, method.judge(method.keys(table, 0)))
+        table, _, dropped, originals = method.remove(table, method.find_matches(method.keys(table, 0)))
         for document, original in zip(dropped, originals, strict=True):
-            fate = fates[document.row]
-            fate.kept, fate.rule = False, method.reason
+            outcome = outcomes[document.row]
+            outcome.kept, outcome.rule = False, method.reason
             if original != NOWHERE:
-                first = fates[original]
-                elsewhere = "" if first.file == fate.file else f" in {first.file.rpartition('/')[2]}"
-                fate.value = f"a copy of {first.place}{elsewhere}"
+                first = outcomes[original]
+                elsewhere = "" if first.file == outcome.file else f" in {first.file.rpartition('/')[2]}"
+                outcome.value = f"a copy of {first.place}{elsewhere}"
         for row, text in zip(table["row"].to_pylist(), table["text"].to_pylist(), strict=True):
             if text != texts[row]:
-                fates[row].edit(method.reason, texts[row], text)
+                outcomes[row].edit(method.reason, texts[row], text)
                 texts[row] = text
 
 

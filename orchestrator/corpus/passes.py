@@ -2,7 +2,7 @@
 
 In a round, shards send out their keys, reducers compare them, and shards remove the matches.
 
-The original of a copy may itself be a copy, in another shard. So each copy sends a question along that chain, and
+The original of a copy may itself be a copy, in another shard. So each copy sends a lookup along that chain, and
 the shard where it ends records the answer. That takes one round for each shard on the longest chain, usually two or
 three, and no process ever holds the graph.
 """
@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.config.corpus import CorpusConfig
-from orchestrator.corpus.dedup import NOWHERE, ROW_MASK, DedupMethod, Keys, no_verdicts
+from orchestrator.corpus.dedup import NOWHERE, ROW_MASK, DedupMethod, Keys, no_matches
 from orchestrator.corpus.document import Document, ShardSlice, finished, parquet_bytes, read_table, to_table
 from orchestrator.corpus.exchange import ShuffleBlock, deliver, receive, send
 from orchestrator.corpus.filtering import FilterChain
@@ -93,16 +93,16 @@ class ShardOutput:
     def send_keys(self, table: pa.Table, shard: int, output: Folder) -> dict[str, Any]:
         if not self.next_method:
             return {}
-        keys, copies = self.next_method.judge_shard(self.next_method.keys(table, shard))
-        judges = keys.key % np.uint64(self.shards)
+        keys, copies = self.next_method.match_locally(self.next_method.keys(table, shard))
+        reducers = keys.key % np.uint64(self.shards)
         return {
-            "keys": send(pa.table(keys._asdict()), judges, range(self.shards), output, self.name("keys", shard)),
+            "keys": send(pa.table(keys._asdict()), reducers, range(self.shards), output, self.name("keys", shard)),
             "verdicts": send(
                 copies, np.full(len(copies), shard), range(shard, shard + 1), output, self.name("copies", shard)
             ),
         }
 
-    def write_ledger(self, entries: pa.Table, shard: int, output: Folder) -> dict[str, Any]:
+    def write_lineage(self, entries: pa.Table, shard: int, output: Folder) -> dict[str, Any]:
         name = f"{WORK}/{self.name('ledgers', shard)}"
         output.write(name, parquet_bytes(entries))
         return {"ledger": name}
@@ -121,7 +121,7 @@ class FilterShard:
     extracts: list[Extract]
     chains: list[FilterChain]
     """One of each for each source."""
-    handover: ShardOutput
+    shard_output: ShardOutput
 
     def __call__(self, task: tuple[int, ShardSlice], output: Folder) -> dict[str, Any]:
         shard, piece = task
@@ -134,12 +134,12 @@ class FilterShard:
                 else:
                     kept.append(document)
             tables.append(to_table(kept))
-        return self.handover(pa.concat_tables(tables), shard, tally, output)
+        return self.shard_output(pa.concat_tables(tables), shard, tally, output)
 
 
 @dataclass
 class CompareKeys:
-    """Compares the keys that hash to one shard's number, and sends the verdicts to the shards that they concern."""
+    """Compares the keys that hash to one shard's number, and sends the matches to the shards that they concern."""
 
     method: DedupMethod
     number: int
@@ -148,8 +148,8 @@ class CompareKeys:
     """Shards before this one belong to earlier corpora, from which nothing is removed."""
 
     def __call__(self, task: tuple[int, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
-        shard, parcels = task
-        found = self.method.judge(Keys.of(receive(parcels)))
+        shard, blocks = task
+        found = self.method.find_matches(Keys.of(receive(blocks)))
         found = found.filter(found["position"].to_numpy() >> 32 >= self.first_own_shard)
         to = found["position"].to_numpy() >> 32
         return {"verdicts": send(found, to, range(self.shards), output, f"verdicts/{self.number}-{shard}")}
@@ -158,37 +158,41 @@ class CompareKeys:
 @dataclass
 class RemoveMatches:
     method: DedupMethod
-    handover: ShardOutput
+    shard_output: ShardOutput
 
     def __call__(self, task: tuple[int, StoredFile, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
-        shard, file, parcels = task
-        found = receive(parcels) if parcels else no_verdicts()
+        shard, file, blocks = task
+        found = receive(blocks) if blocks else no_matches()
         left, edited, dropped, originals = self.method.remove(read_table(file), found)
         tally = RejectLog()
         tally.edited[self.method.reason] = edited
         for document in dropped:
             tally.drop(document, Check(self.method.reason, False))
-        gone = ledger(to_table(dropped), originals)
-        # A document enters a ledger when it goes, or else in the last round.
-        entries = gone if self.handover.next_method else pa.concat_tables([gone, ledger(left)])
-        value = self.handover.write_ledger(entries, shard, output)
+        gone = lineage(to_table(dropped), originals)
+        # A document enters a lineage table when it goes, or else in the last round.
+        entries = gone if self.shard_output.next_method else pa.concat_tables([gone, lineage(left)])
+        value = self.shard_output.write_lineage(entries, shard, output)
         copies = gone.filter(pc.not_equal(gone["original"], NOWHERE))
         copies = copies.append_column("reason", pa.array([self.method.reason] * len(copies), pa.string()))
-        value["questions"] = send_lookups(copies, self.handover.shards, output, self.handover.name("questions", shard))
-        return value | self.handover(left, shard, tally, output)
+        value["questions"] = send_lookups(
+            copies, self.shard_output.shards, output, self.shard_output.name("questions", shard)
+        )
+        return value | self.shard_output(left, shard, tally, output)
 
 
 @dataclass
 class HashEarlierShard:
     """Sends out the keys of a shard of an earlier corpus."""
 
-    handover: ShardOutput
+    shard_output: ShardOutput
 
     def __call__(self, task: tuple[int, ShardSlice], output: Folder) -> dict[str, Any]:
         shard, piece = task
         table = piece.read(["id", "text", "url", "source"])
         table = table.append_column("row", pa.array(np.arange(len(table), dtype=np.uint32)))
-        return self.handover.write_ledger(ledger(table), shard, output) | self.handover.send_keys(table, shard, output)
+        return self.shard_output.write_lineage(lineage(table), shard, output) | self.shard_output.send_keys(
+            table, shard, output
+        )
 
 
 @dataclass
@@ -201,9 +205,9 @@ class DedupRounds:
     shards: int
     fields: list[str]
     history: list[Done] = field(default_factory=list)
-    _ledgers: dict[int, list[StoredFile]] = field(default_factory=lambda: defaultdict(list))
+    _lineages: dict[int, list[StoredFile]] = field(default_factory=lambda: defaultdict(list))
 
-    def handover(self, number: int) -> ShardOutput:
+    def shard_output(self, number: int) -> ShardOutput:
         """For the pass that ends round `number`. Filtering is round 0."""
         following = self.methods[number] if number < len(self.methods) else None
         return ShardOutput(number, self.shards, following, not (following or self.corpus.shuffle_lines), self.fields)
@@ -215,8 +219,8 @@ class DedupRounds:
             current = self._note(self._round(number, method, current)) if current else {}
         if current:
             corpora = [piece.origin for piece in self.earlier] + [None] * (self.shards - len(self.earlier))
-            ledgers = [self._ledgers[shard] for shard in range(self.shards)]
-            name_survivors(self.job, self.history, ledgers, corpora, self.corpus.workers)
+            lineages = [self._lineages[shard] for shard in range(self.shards)]
+            name_survivors(self.job, self.history, lineages, corpora, self.corpus.workers)
         return current
 
     def _round(self, number: int, method: DedupMethod, current: dict[int, Done]) -> dict[int, Done]:
@@ -225,22 +229,22 @@ class DedupRounds:
         label = f"{method.name} {number}" if repeated else method.name
         senders = list(current.values())
         if self.earlier and method.finds_copies:
-            recalling = HashEarlierShard(self.handover(number - 1))
-            recalled = job.map(
-                f"hashing earlier corpora for {label}", recalling, list(enumerate(self.earlier)), workers=workers
+            hashing = HashEarlierShard(self.shard_output(number - 1))
+            hashed = job.map(
+                f"hashing earlier corpora for {label}", hashing, list(enumerate(self.earlier)), workers=workers
             )
-            self._ledgers |= {shard: [task.files[task.value["ledger"]]] for shard, task in enumerate(recalled)}
-            senders += recalled
+            self._lineages |= {shard: [task.files[task.value["ledger"]]] for shard, task in enumerate(hashed)}
+            senders += hashed
         keys = deliver(job, f"{label} keys", senders, "keys", workers)
-        judging = CompareKeys(method, number, self.shards, len(self.earlier))
-        judged = job.map(f"comparing {label} keys", judging, list(keys.items()), workers=workers) if keys else []
-        found = deliver(job, f"{label} matches", [*current.values(), *judged], "verdicts", workers)
+        comparing = CompareKeys(method, number, self.shards, len(self.earlier))
+        compared = job.map(f"comparing {label} keys", comparing, list(keys.items()), workers=workers) if keys else []
+        found = deliver(job, f"{label} matches", [*current.values(), *compared], "verdicts", workers)
         tasks = [(shard, task.files[task.value["file"]], found.get(shard, [])) for shard, task in current.items()]
         done = job.map(
-            f"removing {label} matches", RemoveMatches(method, self.handover(number)), tasks, workers=workers
+            f"removing {label} matches", RemoveMatches(method, self.shard_output(number)), tasks, workers=workers
         )
         for shard, task in zip(current, done, strict=True):
-            self._ledgers[shard].append(task.files[task.value["ledger"]])
+            self._lineages[shard].append(task.files[task.value["ledger"]])
         return dict(zip(current, done, strict=True))
 
     def _note(self, passes: dict[int, Done]) -> dict[int, Done]:
@@ -252,43 +256,45 @@ class _Lookup(NamedTuple):
     hop: int
     shard: int
     shards: int
-    parcels: list[ShuffleBlock]
-    ledgers: list[StoredFile]
+    blocks: list[ShuffleBlock]
+    lineages: list[StoredFile]
     earlier_corpus: int | None
 
 
-def ledger(table: pa.Table, originals: Sequence[int] | None = None) -> pa.Table:
-    """What is remembered of documents: who they are, and the position of what they copy, if anything."""
+def lineage(table: pa.Table, originals: Sequence[int] | None = None) -> pa.Table:
+    """The id and source of each document, and the position of the one that it copies, if any."""
     column = np.full(len(table), NOWHERE) if originals is None else originals
     return table.select(["row", "id", "source"]).append_column("original", pa.array(column, pa.int64()))
 
 
 def send_lookups(copies: pa.Table, shards: int, output: Folder, name: str) -> dict[str, Any]:
     """Sends copies, with the columns `id`, `source`, `reason` and `original`, to the shards of their originals."""
-    questions = copies.select(["id", "source", "reason", "original"])
-    return send(questions, questions["original"].to_numpy() >> 32, range(shards), output, name)
+    lookups = copies.select(["id", "source", "reason", "original"])
+    return send(lookups, lookups["original"].to_numpy() >> 32, range(shards), output, name)
 
 
 def name_survivors(
     job: Job,
-    askers: list[Done],
-    ledgers: Sequence[list[StoredFile]],
+    senders: list[Done],
+    lineages: Sequence[list[StoredFile]],
     corpora: Sequence[int | None],
     workers: int | None,
 ) -> None:
     for hop in count(1):
-        mail = deliver(job, f"copies {hop}", askers, "questions", workers)
-        if not mail:
+        received = deliver(job, f"copies {hop}", senders, "questions", workers)
+        if not received:
             return
-        tasks = [_Lookup(hop, shard, len(ledgers), mail[shard], ledgers[shard], corpora[shard]) for shard in mail]
-        askers = job.map(f"naming survivors {hop}", _resolve, tasks, workers=workers)
+        tasks = [
+            _Lookup(hop, shard, len(lineages), received[shard], lineages[shard], corpora[shard]) for shard in received
+        ]
+        senders = job.map(f"naming survivors {hop}", _resolve, tasks, workers=workers)
 
 
 def _resolve(task: _Lookup, output: Folder) -> dict[str, Any]:
-    known = pa.concat_tables(map(read_table, task.ledgers)).sort_by("row")
+    known = pa.concat_tables(map(read_table, task.lineages)).sort_by("row")
     rows, onward = known["row"].to_numpy(), known["original"].to_numpy()
-    questions = receive(task.parcels)
-    entries = np.searchsorted(rows, questions["original"].to_numpy() & ROW_MASK)
+    lookups = receive(task.blocks)
+    entries = np.searchsorted(rows, lookups["original"].to_numpy() & ROW_MASK)
     # Where each document's chain leaves this shard or ends, by doubling.
     last = np.where(onward >> 32 == task.shard, np.searchsorted(rows, onward & ROW_MASK), np.arange(len(rows)))
     while not np.array_equal(further := last[last], last):
@@ -297,11 +303,11 @@ def _resolve(task: _Lookup, output: Folder) -> dict[str, Any]:
     ends_here = onward[entries] == NOWHERE
     if ends_here.any():
         survivors = known.take(entries[ends_here])
-        answers = questions.filter(ends_here).select(["id", "source", "reason"])
+        answers = lookups.filter(ends_here).select(["id", "source", "reason"])
         answers = answers.append_column("survivor_id", survivors["id"])
         answers = answers.append_column("survivor_source", survivors["source"])
         answers = answers.append_column("survivor_corpus", pa.array([task.earlier_corpus] * len(answers), pa.int32()))
         output.write(f"duplicates/{task.shard:06d}-{task.hop}.parquet", parquet_bytes(answers))
-    passed_on = questions.filter(~ends_here).drop_columns("original")
+    passed_on = lookups.filter(~ends_here).drop_columns("original")
     passed_on = passed_on.append_column("original", pa.array(onward[entries[~ends_here]]))
     return {"questions": send_lookups(passed_on, task.shards, output, f"questions/hop-{task.hop}-{task.shard}")}

@@ -37,12 +37,14 @@ def shuffle_lines(
         for language, lines in task.value.items():
             groups[sources[shard], language][shard] = lines
     tasks = [(shard, sources[shard], file) for shard, file in files.items()]
-    dealt = job.map("dealing lines", _Dealing(groups, max(files) + 1, job.config.data_seed), tasks, workers=workers)
-    mail = deliver(job, "lines", dealt, "lines", workers)
+    scattered = job.map(
+        "dealing lines", _ScatterLines(groups, max(files) + 1, job.config.data_seed), tasks, workers=workers
+    )
+    received = deliver(job, "lines", scattered, "lines", workers)
     gathered = job.map(
         "shuffling lines",
         partial(_gather, fields),
-        [(shard, files[shard], mail[shard]) for shard in files],
+        [(shard, files[shard], received[shard]) for shard in files],
         workers=workers,
     )
     return dict(zip(files, gathered, strict=True))
@@ -61,7 +63,7 @@ def _count(file: StoredFile, output: Folder) -> dict[str, int]:
 
 
 @dataclass
-class _Dealing:
+class _ScatterLines:
     groups: dict[Group, dict[int, int]]
     """The number of lines in each shard."""
     shards: int
@@ -90,8 +92,8 @@ class _Dealing:
 
 
 def _gather(fields: list[str], task: tuple[int, StoredFile, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
-    shard, file, parcels = task
-    table, arrived = read_table(file), receive(parcels).sort_by("rank")
+    shard, file, blocks = task
+    table, arrived = read_table(file), receive(blocks).sort_by("rank")
     pools = defaultdict(list)
     for language, line in zip(arrived["language"].to_pylist(), arrived["line"].to_pylist(), strict=True):
         pools[language].append(line)

@@ -15,7 +15,7 @@ class TokenizerKind(TokenizerConfig):
     """A tokenizer that the `tokenizers` library runs. A kind of your own needs only `train`."""
 
     def train(self, text: str) -> Tokenizer:
-        """Learns from `text` as it is in the corpus. The normaliser for the settings is added afterwards."""
+        """Learns from raw `text`. The normaliser and the special tokens are added to the result afterwards."""
         raise NotImplementedError
 
     def vocabulary(self, pieces: list[str], text: str) -> dict[str, int]:

@@ -90,7 +90,7 @@ def test_both_halves_of_a_key_depend_on_the_text(name):
 def test_keys_match_only_if_both_halves_do(halves):
     key, check = np.array(halves, np.uint64).reshape(-1, 2).T
     keys = Keys(key, check, np.arange(len(halves)), np.zeros(len(halves), np.uint32))
-    found = DedupMethod("exact", None, Context()).judge(keys).to_pylist()
+    found = DedupMethod("exact", None, Context()).find_matches(keys).to_pylist()
     expected = {index: halves.index(pair) for index, pair in enumerate(halves) if halves.index(pair) < index}
     assert {row["position"]: row["original"] for row in found} == expected
 

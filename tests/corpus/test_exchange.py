@@ -31,17 +31,17 @@ def test_every_record_arrives_once_in_far_fewer_reads_than_pairs(tmp_path, monke
     monkeypatch.setattr(exchange, "FAN_OUT", 4)
     reads, read_range = [], StoredFile.read_range
     monkeypatch.setattr(StoredFile, "read_range", lambda *arguments: reads.append(1) or read_range(*arguments))
-    mail = deliver(tmp_path, everyone_to_everyone, shards)
-    assert list(mail) == list(range(shards))
-    for shard, parcels in mail.items():
-        records = exchange.receive(parcels)
+    received = deliver(tmp_path, everyone_to_everyone, shards)
+    assert list(received) == list(range(shards))
+    for shard, blocks in received.items():
+        records = exchange.receive(blocks)
         assert sorted(records["sender"].to_pylist()) == list(range(shards))
         assert set(records["to"].to_pylist()) == {shard}
     assert len(reads) <= 8 * shards
 
 
 def test_many_small_parcels_for_one_shard_are_merged(tmp_path, monkeypatch):
-    monkeypatch.setattr(exchange, "RELAY_PARCELS", 3)
-    (parcels,) = deliver(tmp_path, everyone_to_one, 16).values()
-    assert len(parcels) <= 3
-    assert sorted(exchange.receive(parcels)["sender"].to_pylist()) == list(range(16))
+    monkeypatch.setattr(exchange, "RELAY_BLOCKS", 3)
+    (blocks,) = deliver(tmp_path, everyone_to_one, 16).values()
+    assert len(blocks) <= 3
+    assert sorted(exchange.receive(blocks)["sender"].to_pylist()) == list(range(16))

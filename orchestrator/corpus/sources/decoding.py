@@ -118,6 +118,11 @@ def look_ahead(blocks: Iterable[Any], length: int) -> tuple[bytes, Iterator[Any]
 
 
 def decompress(chunks: Iterator[bytes], codec: Codec, losses: Losses | None = None) -> Blocks:
+    """Feeds a library's decompressor one member at a time.
+
+    `gzip.open` and its like stop at the first damaged member, so one bad byte would cost the rest of a WARC file, and
+    they hand out a member's content before its checksum fails. zstandard's reader takes a cut-off file for a whole one.
+    """
     losses = losses or Losses()
     pending, lost, taken, start = b"", False, 0, 0
 

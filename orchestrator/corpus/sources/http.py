@@ -8,12 +8,11 @@ import io
 import re
 import time
 import uuid
-import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 
-import brotli
+import urllib3
 from isal import isal_zlib
 
 from orchestrator.corpus.sources.decoding import codec_of, decompress, look_ahead, read_chunks
@@ -86,13 +85,10 @@ def undo_coding(body: bytes, coding: str, max_bytes: int = MAX_PAGE_BYTES) -> by
         if not page and isinstance(damage := next(blocks, None), Damage):
             raise damage
         return page
-    if coding == "br":
-        with suppress(brotli.error):
-            return brotli.Decompressor().process(body, output_buffer_limit=limit) or body
-    if coding == "deflate":
-        for window in (zlib.MAX_WBITS, -zlib.MAX_WBITS):
-            with suppress(zlib.error):
-                return zlib.decompressobj(window).decompress(body, limit) or body
+    if coding in ("br", "deflate"):  # These have no magic bytes.
+        with suppress(urllib3.exceptions.DecodeError):
+            response = urllib3.HTTPResponse(io.BytesIO(body), {"content-encoding": coding}, preload_content=False)
+            return response.read(limit) or body
     return body
 
 

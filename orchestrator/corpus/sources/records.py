@@ -1,4 +1,4 @@
-"""What a file format's reader is given and what it yields, and the count of what became of each record."""
+"""What a file format's reader is given and what it yields, and the count of kept and dropped records."""
 
 from __future__ import annotations
 
