@@ -308,7 +308,7 @@ class NoSettings(Section):
     pass
 
 
-class Spans(Section):
+class SpanSettings(Section):
     sentences: Annotated[int, Field(ge=1, le=100)] = 3
     """The number of sentences in a span."""
 
@@ -333,7 +333,7 @@ class Dedup(Choice):
     """Lines that occur earlier in the corpus."""
     paragraph: NoSettings | None = None
     """Paragraphs, set apart by blank lines, that occur earlier in the corpus."""
-    span: Spans | None = None
+    span: SpanSettings | None = None
     """Runs of sentences that occur earlier in the corpus, as in C4."""
 
 

@@ -13,11 +13,10 @@ from typing import Any
 from orchestrator.config.corpus import UNKNOWN, CorpusConfig
 from orchestrator.corpus.dedup import methods_of
 from orchestrator.corpus.document import ShardSlice, slices_of
-from orchestrator.corpus.filtering import Context, FilterChain
+from orchestrator.corpus.filtering import Context, FilterChain, write_samples
 from orchestrator.corpus.filters.classifier import ClassifierTraining, QualityClassifier, model_name
 from orchestrator.corpus.inputs import finished_corpus
 from orchestrator.corpus.passes import DedupRounds, Extract, FilterShard
-from orchestrator.corpus.rejects import write_samples
 from orchestrator.corpus.shuffling import shuffle_lines
 from orchestrator.corpus.steps import source_names
 from orchestrator.errors import InputError

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from orchestrator.config.corpus import UNKNOWN
-from orchestrator.corpus.words import Words, split_words
+from orchestrator.corpus.words import SplitWords, split_words
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import StoredFile
 
@@ -91,7 +91,7 @@ class Document:
     web: bool = False
     """Whether it was taken from a web page. Known only while it is filtered."""
     identify: Callable[[str], Label] = field(default=lambda text: UNIDENTIFIED, repr=False, compare=False)
-    _split: tuple[str, Words] | None = field(default=None, repr=False, compare=False)
+    _split: tuple[str, SplitWords] | None = field(default=None, repr=False, compare=False)
 
     def identified(self) -> Label:
         if self.label is None:
@@ -107,7 +107,7 @@ class Document:
         return PROFILES.get(self.language, NEUTRAL)
 
     @property
-    def words(self) -> Words:
+    def words(self) -> SplitWords:
         if self._split is None or self._split[0] != self.text:
             self._split = (self.text, split_words(self.text))
         return self._split[1]

@@ -23,9 +23,8 @@ from orchestrator.config.corpus import CorpusConfig
 from orchestrator.corpus.dedup import NOWHERE, ROW_MASK, DedupMethod, Keys, no_matches
 from orchestrator.corpus.document import Document, ShardSlice, finished, parquet_bytes, read_table, to_table
 from orchestrator.corpus.exchange import ShuffleBlock, deliver, receive, send
-from orchestrator.corpus.filtering import FilterChain
+from orchestrator.corpus.filtering import FilterChain, RejectLog
 from orchestrator.corpus.filters import Check
-from orchestrator.corpus.rejects import RejectLog
 from orchestrator.corpus.steps import source_names
 from orchestrator.steps.job import WORK, Done, Job
 from orchestrator.steps.step import Result

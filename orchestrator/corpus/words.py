@@ -115,7 +115,7 @@ _IDEOGRAPHS_PER_WORD = 2
 _UNSPACED_LETTERS_PER_WORD = 5
 
 
-class Words(NamedTuple):
+class SplitWords(NamedTuple):
     """One entry for each word or punctuation mark."""
 
     hashes: np.ndarray
@@ -124,8 +124,8 @@ class Words(NamedTuple):
     """LETTER if it holds a letter, PUNCTUATION if it holds nothing else, otherwise DIGIT."""
 
 
-def split_words(text: str) -> Words:
-    return Words(*_split(code_points(text), character_classes()))
+def split_words(text: str) -> SplitWords:
+    return SplitWords(*_split(code_points(text), character_classes()))
 
 
 @njit(cache=True)

@@ -14,7 +14,7 @@ from orchestrator.corpus.sources import extract as extraction
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, config_of, lid176, real_texts, rule_that_drops, write_jsonl
-from tests.sources.helpers import page, response
+from tests.corpus.sources.helpers import page, response
 from tests.support.jobs import build
 from tests.support.shared import shared_data
 

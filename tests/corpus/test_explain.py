@@ -5,7 +5,7 @@ import pytest
 from orchestrator.cli.plan import explain
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH, real_texts, write_jsonl
-from tests.sources.helpers import page
+from tests.corpus.sources.helpers import page
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ from contextlib import chdir
 import pytest
 
 from orchestrator.config.loading import shipped_configs
+from tests.corpus.sources.crawler.helpers import html
+from tests.corpus.sources.helpers import response
+from tests.corpus.sources.web import Site
 from tests.docs.pages import ROOT, blocks, commands
-from tests.sources.crawling.helpers import html
-from tests.sources.helpers import response
-from tests.sources.web import Site
 from tests.support.cli import status_of
 from tests.support.hub import hub_model
 from tests.support.shared import shared_data

@@ -19,8 +19,8 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation import readers
 from orchestrator.evaluation.dataset import FORMATS
 from orchestrator.evaluation.examples import match_with_model
+from tests.corpus.sources.helpers import arrow, tarred, write_files, zipped
 from tests.evaluation.helpers import dataset
-from tests.sources.helpers import arrow, tarred, write_files, zipped
 
 ROWS = [('"Très bien, she said', "pos"), ("NA", "None"), ('a 5" disk\u2028of "jazz"', "neg")]
 TSV = "text\tlabel\n" + "".join(f"{text}\t{label}\n" for text, label in ROWS)

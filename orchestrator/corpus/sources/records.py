@@ -218,7 +218,7 @@ class Content:
 
 
 @dataclass(frozen=True)
-class Format:
+class FileFormat:
     matches: Callable[[bytes, Options], bool]
     """Recognises the start of a file."""
     read: Callable[[Content], Records]

@@ -13,7 +13,7 @@ from orchestrator.corpus.sources.records import (
     PASSED_OVER,
     Content,
     Drop,
-    Format,
+    FileFormat,
     Options,
     Records,
     Span,
@@ -21,7 +21,7 @@ from orchestrator.corpus.sources.records import (
     Unreadable,
 )
 
-FORMATS: dict[str, Format] = {
+FORMATS: dict[str, FileFormat] = {
     "warc": web.WARC,
     "arc": web.ARC,
     "parquet": columnar.PARQUET,
@@ -45,13 +45,13 @@ def read_records(file: IO[bytes], options: Options, span: Span | None = None, na
     return records_of(*open_content(file, options, span, name))
 
 
-def records_of(format: Format, content: Content) -> Records:
+def records_of(format: FileFormat, content: Content) -> Records:
     """Raises `Unreadable` where an unknown number of records is lost, unless the options allow that."""
     for record in _with_losses(format, content):
         yield record.unless_refused(content.options.allow_truncated) if isinstance(record, Truncated) else record
 
 
-def _with_losses(format: Format, content: Content) -> Records:
+def _with_losses(format: FileFormat, content: Content) -> Records:
     """A file that lost an unknown number of records ends with one `Truncated`."""
     count, truncated = 0, None
     try:
@@ -66,7 +66,9 @@ def _with_losses(format: Format, content: Content) -> Records:
         yield truncated
 
 
-def open_content(file: IO[bytes], options: Options, span: Span | None = None, name: str = "") -> tuple[Format, Content]:
+def open_content(
+    file: IO[bytes], options: Options, span: Span | None = None, name: str = ""
+) -> tuple[FileFormat, Content]:
     magic, blocks = look_ahead(read_chunks(file), 16)
     losses = Losses()
     if codec := codec_of(magic):
@@ -92,7 +94,7 @@ def open_content(file: IO[bytes], options: Options, span: Span | None = None, na
     return format, Content(Stream(blocks), head, charset, options, file, codec, as_stored, span, name, losses)
 
 
-def _format_of(head: bytes, marked: str | None, options: Options) -> Format:
+def _format_of(head: bytes, marked: str | None, options: Options) -> FileFormat:
     if _ARCHIVE.matches(head, options):  # `format` is that of the files inside.
         return _ARCHIVE
     # An empty file, such as Spark's _SUCCESS, is counted as empty whatever format the others have.
@@ -132,10 +134,12 @@ def _read_member(name: str, member: IO[bytes], archive: Content, depth: int) -> 
         yield Truncated(error.cause, name)
         return
     if format is _ARCHIVE:
-        format = Format(format.matches, lambda inner: _read_archive(inner, depth + 1))
+        format = FileFormat(format.matches, lambda inner: _read_archive(inner, depth + 1))
     for record in _with_losses(format, content):
         record.place = f"{name}, {record.place}".removesuffix(", ")
         yield record
 
 
-_ARCHIVE = Format(lambda head, options: decoding.is_zip(head) or decoding.is_tar(head), _read_archive, is_text=False)
+_ARCHIVE = FileFormat(
+    lambda head, options: decoding.is_zip(head) or decoding.is_tar(head), _read_archive, is_text=False
+)

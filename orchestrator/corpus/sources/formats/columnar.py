@@ -20,7 +20,7 @@ from orchestrator.corpus.sources.records import (
     OVER_TEXT_LIMIT,
     Content,
     Damage,
-    Format,
+    FileFormat,
     Options,
     Record,
     Records,
@@ -162,7 +162,7 @@ def _parquet_spans(content: Content, size: int, target: int) -> list[Span]:
     return [*spans, (first, size)]
 
 
-PARQUET = Format(lambda head, options: head.startswith(b"PAR1\x15"), _read_parquet, _parquet_spans, is_text=False)
+PARQUET = FileFormat(lambda head, options: head.startswith(b"PAR1\x15"), _read_parquet, _parquet_spans, is_text=False)
 
 
 _ARROW_FILE = b"ARROW1\0\0"
@@ -202,4 +202,4 @@ def _read_arrow(content: Content) -> Records:
             rows += len(batch)
 
 
-ARROW = Format(lambda head, options: is_arrow(head), _read_arrow, is_text=False)
+ARROW = FileFormat(lambda head, options: is_arrow(head), _read_arrow, is_text=False)

@@ -14,7 +14,7 @@ from orchestrator.corpus.sources.records import (
     MAX_RECORD_BYTES,
     Content,
     Damage,
-    Format,
+    FileFormat,
     MissingField,
     Options,
     Record,
@@ -104,7 +104,7 @@ def _json_spans(content: Content, size: int, target: int) -> list[Span]:
     return list(pairwise([*starts, size]))
 
 
-JSON = Format(_is_json, _read_json, _json_spans)
+JSON = FileFormat(_is_json, _read_json, _json_spans)
 
 
 # Not strict, since exporters leave raw tabs in strings. Python refuses very long integers.

@@ -13,7 +13,7 @@ from orchestrator.corpus.sources.records import (
     Content,
     Damage,
     Drop,
-    Format,
+    FileFormat,
     Options,
     Record,
     Records,
@@ -89,7 +89,7 @@ def _end_of_piece(line: bytes, charset: str) -> int:
     return len(line) - len(decoder.getstate()[0])
 
 
-TEXT = Format(lambda head, options: True, _read_text)
+TEXT = FileFormat(lambda head, options: True, _read_text)
 
 
 _SAMPLE_BYTES = 64 << 10
@@ -167,7 +167,7 @@ def _decode(cell: bytes, charset: str) -> str | None:
     return cell.decode(charset or guess_charset(cell) or "ascii", "replace").strip() or None
 
 
-CSV = Format(_is_csv, _read_csv)
+CSV = FileFormat(_is_csv, _read_csv)
 
 
 # These may well hold the user's text, so skipping them would lose it. By magic bytes.
@@ -198,4 +198,4 @@ def _read_binary(content: Content) -> Records:
     yield Drop(NOT_TEXT, "it is binary data in no known format", "byte 0")
 
 
-BINARY = Format(_is_binary, _read_binary, is_text=False)
+BINARY = FileFormat(_is_binary, _read_binary, is_text=False)

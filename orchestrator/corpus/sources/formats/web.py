@@ -22,7 +22,7 @@ from orchestrator.corpus.sources.records import (
     Content,
     Damage,
     Drop,
-    Format,
+    FileFormat,
     Options,
     Record,
     Records,
@@ -136,7 +136,7 @@ def _record_starts(file: IO[bytes], offset: int, length: int) -> Iterator[int]:
         offset += len(chunk)
 
 
-WARC = Format(lambda head, options: bool(_START.match(head.lstrip())), _read_warc, _warc_spans, is_text=False)
+WARC = FileFormat(lambda head, options: bool(_START.match(head.lstrip())), _read_warc, _warc_spans, is_text=False)
 
 
 _ARC_HEADER = re.compile(rb"(\w+:.{1,8192}?) \S{1,64} \d{12,14} .{1,1024} (\d{1,15})\r?\n")
@@ -164,7 +164,7 @@ def _read_arc(content: Content) -> Records:
             lost = True
 
 
-ARC = Format(lambda head, options: head.startswith(b"filedesc://"), _read_arc, is_text=False)
+ARC = FileFormat(lambda head, options: head.startswith(b"filedesc://"), _read_arc, is_text=False)
 
 
 def _read_html(content: Content) -> Records:
@@ -174,7 +174,7 @@ def _read_html(content: Content) -> Records:
         yield Damage(damage.cause, "byte 0")
 
 
-HTML = Format(lambda head, options: looks_like_html(head), _read_html, is_text=False)
+HTML = FileFormat(lambda head, options: looks_like_html(head), _read_html, is_text=False)
 
 
 _ROOT = re.compile(rb"\s*(<\?xml[^>]*>\s*)?<mediawiki\b")
@@ -222,4 +222,4 @@ def _wiki_page(page: bytes, place: str, site: str | None, options: Options) -> R
     return Record("wikitext", element.findtext("revision[last()]/text", "").encode(), place, url, fields=fields)
 
 
-WIKIPEDIA = Format(lambda head, options: bool(_ROOT.match(head)), _read_wikipedia)
+WIKIPEDIA = FileFormat(lambda head, options: bool(_ROOT.match(head)), _read_wikipedia)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from orchestrator.corpus.sources.formats import jsonl as json_format
 from orchestrator.errors import InputError
-from tests.sources.helpers import (
+from tests.corpus.sources.helpers import (
     arrow,
     extract,
     extract_bytes,

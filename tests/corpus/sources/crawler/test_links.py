@@ -5,8 +5,8 @@ import gzip
 import pytest
 
 from orchestrator.errors import InputError
-from tests.sources.crawling.helpers import crawl, html
-from tests.sources.web import redirect
+from tests.corpus.sources.crawler.helpers import crawl, html
+from tests.corpus.sources.web import redirect
 
 ROWS = [("/good", 3), ("/moved", 12.5), ("/poor", 2), ("/wiki/x", 9), ("/good#again", 4), ("-", 7)]
 

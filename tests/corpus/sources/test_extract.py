@@ -16,7 +16,7 @@ from orchestrator.corpus.sources import extract as extraction
 from orchestrator.corpus.sources.extract import load_records
 from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
-from tests.sources.helpers import configure, extract, extract_bytes, jsonl, warc_record
+from tests.corpus.sources.helpers import configure, extract, extract_bytes, jsonl, warc_record
 from tests.support.jobs import InProcess, build
 from tests.support.training import execute
 

@@ -6,8 +6,8 @@ import pytest
 
 from orchestrator.errors import InputError
 from orchestrator.store.remote import seconds_to_wait
-from tests.sources.crawling.helpers import crawl, endless, html
-from tests.sources.web import Reply, in_turn, redirect
+from tests.corpus.sources.crawler.helpers import crawl, endless, html
+from tests.corpus.sources.web import Reply, in_turn, redirect
 
 PAGES = {"/": html("/open", "/private/a", "/private/open"), "*": html()}
 RULES = b"User-agent: *\nDisallow: /private\nAllow: /private/open$\n"

@@ -9,7 +9,7 @@ from benchmarks import extraction
 from orchestrator.corpus.sources import wikitext
 from orchestrator.corpus.sources.records import Drop
 from orchestrator.corpus.sources.sandbox import Sandbox
-from tests.sources.helpers import extract_bytes, page, response, sentence
+from tests.corpus.sources.helpers import extract_bytes, page, response, sentence
 from tests.support.shared import shared_data
 
 each_extractor = pytest.mark.parametrize("extractor", ["fast", "precise"])
@@ -105,7 +105,7 @@ def test_an_absurd_column_span(extractor):
 
 @pytest.fixture
 def sandbox():
-    sandbox = Sandbox("tests.sources.misbehaving:extract", cpu_seconds=0.2)
+    sandbox = Sandbox("tests.corpus.sources.misbehaving:extract", cpu_seconds=0.2)
     yield sandbox
     sandbox.close()
 

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from warcio.archiveiterator import ArchiveIterator
 
 from orchestrator.corpus.steps import source_steps
-from tests.sources.helpers import configure, sentence
+from tests.corpus.sources.helpers import configure, sentence
 from tests.support.jobs import build
 
 

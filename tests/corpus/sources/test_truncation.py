@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
-from tests.sources.helpers import (
+from tests.corpus.sources.helpers import (
     arrow,
     extract,
     extract_bytes,

@@ -16,9 +16,9 @@ from orchestrator.corpus.sources.commoncrawl import mentions
 from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
 from orchestrator.store.folder import Folder
-from tests.sources.crawling.helpers import read_archives
-from tests.sources.helpers import Dying, configure, extract, page, response, sentence, warc_record
-from tests.sources.web import Reply, with_ranges
+from tests.corpus.sources.crawler.helpers import read_archives
+from tests.corpus.sources.helpers import Dying, configure, extract, page, response, sentence, warc_record
+from tests.corpus.sources.web import Reply, with_ranges
 from tests.support.jobs import build
 from tests.support.shared import shared_data
 from tests.support.training import execute

@@ -10,7 +10,7 @@ from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
 from orchestrator.pipeline.fingerprints import record_of
 from orchestrator.store.inputs import InputFile
-from tests.sources.helpers import (
+from tests.corpus.sources.helpers import (
     arrow,
     configure,
     extract,

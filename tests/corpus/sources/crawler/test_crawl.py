@@ -11,9 +11,9 @@ from pydantic import ValidationError
 import orchestrator
 from orchestrator.errors import InputError
 from orchestrator.steps.step import Result
-from tests.sources.crawling.helpers import crawl, endless, html, read_archives
-from tests.sources.helpers import Dying, configure, extract, sentence
-from tests.sources.web import Reply, in_turn, redirect
+from tests.corpus.sources.crawler.helpers import crawl, endless, html, read_archives
+from tests.corpus.sources.helpers import Dying, configure, extract, sentence
+from tests.corpus.sources.web import Reply, in_turn, redirect
 from tests.support.command import Started
 from tests.support.command import orchestrator as command
 from tests.support.training import execute

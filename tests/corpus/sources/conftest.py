@@ -1,6 +1,6 @@
 import pytest
 
-from tests.sources.web import Site
+from tests.corpus.sources.web import Site
 
 
 @pytest.fixture

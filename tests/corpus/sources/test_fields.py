@@ -7,7 +7,17 @@ import pytest
 from pydantic import ValidationError
 
 from orchestrator.errors import InputError
-from tests.sources.helpers import arrow, configure, extract_bytes, jsonl, page, parquet, response, sentence, warc_record
+from tests.corpus.sources.helpers import (
+    arrow,
+    configure,
+    extract_bytes,
+    jsonl,
+    page,
+    parquet,
+    response,
+    sentence,
+    warc_record,
+)
 
 
 def lines(records):

@@ -7,7 +7,7 @@ import pytest
 from orchestrator.corpus.sources.docstrings import MIN_CHARACTERS, long_docstrings
 from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
-from tests.sources.helpers import configure, extract
+from tests.corpus.sources.helpers import configure, extract
 
 
 def test_they_are_the_docstrings_that_python_finds():

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from orchestrator.corpus.sources.decoding import decode_page
 from orchestrator.errors import InputError
-from tests.sources.helpers import extract_bytes, jsonl
+from tests.corpus.sources.helpers import extract_bytes, jsonl
 
 GERMAN = "Die Brücke über den Fluss wurde im Frühjahr für Fußgänger geöffnet."
 JAPANESE = "夜のうちに川の水が増えて、古い木の橋が流されてしまいました。町の人々は新しい橋を作ることにしました。"

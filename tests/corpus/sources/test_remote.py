@@ -24,9 +24,9 @@ from orchestrator.store.filesystem import retry_for
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile, find_files, open_input
 from orchestrator.store.remote import read_range
-from tests.sources.helpers import extract, jsonl
-from tests.sources.test_extract import TEXTS, as_parquet
-from tests.sources.web import Reply, in_turn, with_ranges
+from tests.corpus.sources.helpers import extract, jsonl
+from tests.corpus.sources.test_extract import TEXTS, as_parquet
+from tests.corpus.sources.web import Reply, in_turn, with_ranges
 from tests.support.proxy import FaultyProxy
 from tests.support.training import execute
 
@@ -93,10 +93,12 @@ def test_http(server, folder, name, target, monkeypatch):
 
 def test_a_hugging_face_dataset_is_read_at_the_commit_that_was_planned(server, tmp_path):
     # In a process of its own, because huggingface_hub reads its address once, on import.
-    code = "from tests.sources.helpers import extract; print(len(extract('hf://datasets/owner/set/data/*').texts))"
+    code = (
+        "from tests.corpus.sources.helpers import extract; print(len(extract('hf://datasets/owner/set/data/*').texts))"
+    )
     environment = {"HF_ENDPOINT": server, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
     assert int(
-        subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2], env=environment)
+        subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[3], env=environment)
     ) == 2 * len(TEXTS)
 
 

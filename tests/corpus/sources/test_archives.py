@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
-from tests.sources.helpers import extract, extract_bytes, members, page, response, sentence, warc_record
+from tests.corpus.sources.helpers import extract, extract_bytes, members, page, response, sentence, warc_record
 from tests.support.shared import shared_data
 
 

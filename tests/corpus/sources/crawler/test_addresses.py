@@ -6,8 +6,8 @@ import pytest
 
 from orchestrator.corpus.sources.crawler.fetching import is_public
 from orchestrator.errors import InputError
-from tests.sources.crawling.helpers import crawl, html
-from tests.sources.web import redirect
+from tests.corpus.sources.crawler.helpers import crawl, html
+from tests.corpus.sources.web import redirect
 
 PRIVATE = """127.0.0.1 0.0.0.0 10.1.2.3 172.16.0.1 192.168.1.1 169.254.1.1 100.64.0.1 224.0.0.1 255.255.255.255 :: ::1
 fe80::1 fe80::1%lo fd00::1 fec0::1 ff0e::1 ::ffff:10.0.0.1 ::10.0.0.1 64:ff9b::a00:1 2002:a00:1:: 2130706433 127.1"""
