@@ -36,6 +36,7 @@ def random_words(draw, count, script="latin"):
 
 
 @pytest.mark.parametrize("script", ALPHABETS)
+@pytest.mark.slow
 def test_minhash_follows_its_curve(script):
     draw, space, pairs = random.Random(script), "" if script in ("han", "thai") else " ", 150
     for changed in (2, 4, 7, 10, 14, 20):

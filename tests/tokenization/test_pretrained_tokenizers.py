@@ -20,6 +20,7 @@ VOCABULARIES = {
 
 
 @pytest.mark.parametrize("name", VOCABULARIES)
+@pytest.mark.slow
 def test_a_published_tokenizer_keeps_its_ids_and_has_whole_words(name, tmp_path):
     (tmp_path / "own.yaml").write_text(f"tokenizer: {{pretrained: {hub_model(name)}}}")
     config = orchestrator.load(tmp_path / "own.yaml", {"store": tmp_path})

@@ -65,6 +65,7 @@ def test_any_text_comes_back_whole(kind, text):
 @pytest.mark.parametrize("kind", KINDS)
 @settings(deadline=None, max_examples=50)
 @given(text=AWKWARD)
+@pytest.mark.slow
 def test_any_text_gets_the_same_ids_when_saved_and_no_special_token(kind, text):
     marking = marker(kind, **UNCASED)
     marked = marking(text, "nl")
@@ -131,6 +132,7 @@ def test_a_vocabulary_larger_than_the_text_allows_names_a_size_that_works(kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_same_text_gives_the_same_files(kind):
     assert learnt(kind) == learnt.__wrapped__(kind)
 
@@ -143,6 +145,7 @@ def test_long_lines_are_cut_and_nothing_is_lost(runs):
     assert all(len(line) <= 1000 for line in lines)
 
 
+@pytest.mark.slow
 def test_the_sample_comes_from_the_whole_corpus(workshop, tmp_path):
     for name, word in {"a": "aardvark", "z": "zucchini"}.items():
         lines = (json.dumps({"text": f"{word} {number * 7919} and {word}"}) for number in range(3000))
@@ -162,6 +165,7 @@ def test_language_shares_follow_the_exponent():
     assert shares == pytest.approx({"en": 0.75, "fi": 0.25})
 
 
+@pytest.mark.slow
 def test_the_exponent_helps_the_small_language_and_the_stage_reports_it(workshop, tmp_path):
     texts = documents("nl-books", 300_000) + documents("fi-tdt", 20_000)
     (tmp_path / "two.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))

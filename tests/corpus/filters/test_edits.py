@@ -172,6 +172,7 @@ def test_a_faulty_python_filter_is_an_input_error(own_filter, source, message):
         cleaner({"python": "mine:keep"})(ENGLISH)
 
 
+@pytest.mark.slow
 def test_the_classifier_finds_trusted_text_in_the_sources_and_resamples_by_pareto(tmp_path, corpus):
     abstracts, wire = real_texts("en-biomedical", 500), real_texts("en-news-reuters", 600)
     trusted = corpus(abstracts[:400]).url

@@ -56,6 +56,7 @@ def test_a_record_that_is_cut_short_is_counted(unpack, cut):
 
 @settings(max_examples=60, derandomize=True, deadline=None)
 @given(member=st.integers(0, 3), at=st.integers(10, 200), bit=st.integers(0, 7))
+@pytest.mark.slow
 def test_a_flipped_bit_costs_one_record(member, at, bit):
     parts = list(map(bytearray, members(4)))
     parts[member][at] ^= 1 << bit

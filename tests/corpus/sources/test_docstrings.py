@@ -23,6 +23,7 @@ def test_libraries_are_identified_by_name_and_version():
     assert file.digest == f"pyyaml=={metadata.version('pyyaml')}"
 
 
+@pytest.mark.slow
 def test_the_runtime_dependencies_give_enough_text_in_several_shards():
     result = extract({"docstrings": ["torch", "transformers", "ray", "numpy", "pyarrow", "deepspeed", "sympy"]})
     assert sum(shard["bytes"] for shard in result.summary["shards"]) > 15e6

@@ -242,6 +242,7 @@ SAMPLES = [
 
 @settings(max_examples=300, derandomize=True, deadline=None)
 @given(st.sampled_from(SAMPLES), st.floats(0, 1), st.integers(0, 20), st.binary(max_size=6))
+@pytest.mark.slow
 def test_any_damage_gives_a_count_or_a_message(data, share, removed, inserted):
     at = int(share * len(data))
     try:
@@ -264,6 +265,7 @@ def test_any_damage_gives_a_count_or_a_message(data, share, removed, inserted):
 )
 @settings(max_examples=8, derandomize=True, deadline=None)
 @given(st.lists(st.text(min_size=1, max_size=9).filter(str.strip), min_size=1, max_size=12), st.integers(1, 50))
+@pytest.mark.slow
 def test_json_is_read_a_little_at_a_time(spell, texts, step):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_format, "_READ_BYTES", step)

@@ -131,6 +131,7 @@ def test_an_extractor_that_cannot_start_is_not_blamed_on_pages():
         Sandbox("no_such_module:extract")("fine")
 
 
+@pytest.mark.slow
 def test_fast_meets_its_f1_on_the_held_out_hosts():
     outcomes = [
         (gold, extraction.text_of(extraction.CONTENDERS["fast"], html))

@@ -86,11 +86,13 @@ def server():
 @pytest.mark.parametrize("target", [40_000, 1 << 30], ids=["cut", "whole"])
 @pytest.mark.parametrize("name", ["data/a.jsonl.gz", "data/b.parquet"])
 @pytest.mark.parametrize("folder", ["ranges", "plain"])
+@pytest.mark.slow
 def test_http(server, folder, name, target, monkeypatch):
     monkeypatch.setattr("orchestrator.corpus.sources.extract.task_bytes", lambda files: target)
     assert extract(f"{server}/{folder}/{name}").texts == TEXTS
 
 
+@pytest.mark.slow
 def test_a_hugging_face_dataset_is_read_at_the_commit_that_was_planned(server, tmp_path):
     # In a process of its own, because huggingface_hub reads its address once, on import.
     code = (
@@ -134,6 +136,7 @@ def impatience(monkeypatch, short_pauses):
 
 
 @pytest.mark.parametrize("use", [find_files, orchestrator.load])
+@pytest.mark.slow
 def test_a_server_that_gives_no_file_is_reported_with_the_cause(site, impatience, use):
     server = site({"/busy": Reply(status=429, headers={"Retry-After": "3600"}), "/secret": Reply(status=403)})
     with socket.create_server(("127.0.0.1", 0)) as silent, socket.socket() as closed:
@@ -179,6 +182,7 @@ def test_throttling_after_a_read_is_not_taken_for_a_change(site, short_pauses):
         extract(f"{server.url}/b")
 
 
+@pytest.mark.slow
 def test_s3_through_throttling_and_cut_bodies(bucket, s3_server, short_pauses, monkeypatch):
     from s3fs import S3FileSystem
 

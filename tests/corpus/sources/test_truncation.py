@@ -67,6 +67,7 @@ def test_a_cut_off_file_is_used_only_when_that_is_allowed(name, tmp_path):
 @pytest.mark.parametrize("name", ["gzip", "zstd", "bz2", "xz", "tar.gz", "zip"])
 @settings(max_examples=6, derandomize=True, deadline=None)
 @given(lost=st.integers(1, 30) | st.integers(1, 140_000))
+@pytest.mark.slow
 def test_no_cut_goes_unnoticed(name, lost):
     with pytest.raises(InputError, match="cut off"):
         extract_bytes(WHOLE[name][:-lost], {"max_damaged_share": 1})

@@ -99,6 +99,7 @@ def test_max_pages_holds_exactly_against_endless_calendars(site, limit):
     assert crawled.skipped["not_reached"] > 0
 
 
+@pytest.mark.slow
 def test_limits_per_host_and_on_time(site):
     crawled = crawl(site({"*": endless}), site({"*": endless}), max_pages_per_host=3)
     assert (crawled.paths, crawled.skipped) == (["/", "/", "/1", "/1", "/2", "/2"], {"max_pages_per_host": 8})
@@ -130,6 +131,7 @@ def test_an_answer_that_breaks_a_parser_costs_only_itself(site):
     assert crawled.skipped == {"robots_unreachable": 1} and "OverflowError" in str(crawled.summary["examples"])
 
 
+@pytest.mark.slow
 def test_a_dripping_host_times_out(site, monkeypatch):
     monkeypatch.setattr("orchestrator.corpus.sources.crawler.fetching.TIMEOUT_SECONDS", 1.5)
     server = site({"/": html("/drip")})
@@ -158,6 +160,7 @@ def test_it_resumes_after_any_task_and_on_any_cluster_without_fetching_again(sit
     assert all(len(set(server.paths)) == len(server.paths) and min(server.gaps) >= 0.04 for server in servers)
 
 
+@pytest.mark.slow
 def test_a_new_extractor_or_filter_does_not_crawl_again(site, tmp_path, any_store):
     server, file = site({"*": endless}), tmp_path / "crawl.yaml"
     file.write_text(f"corpus: {{sources: [crawl: {{seeds: [{server.url!r}], max_pages: 3, allow_private: true}}]}}")
