@@ -17,7 +17,7 @@ from orchestrator.cli import progress as terminal
 from orchestrator.pipeline.running import Run
 from orchestrator.tokenization import build
 from orchestrator.tokenization.encoder import Marker
-from orchestrator.tokenization.kinds import SentencePiece
+from orchestrator.tokenization.kinds import TokenizerKind
 from orchestrator.tokenization.text import Vocabulary, normalize
 from tests.support.jobs import InProcess
 from tests.tokenization.helpers import Held, groups, settings_of
@@ -65,7 +65,7 @@ def test_stripping_keeps_every_mark_that_belongs_to_a_script(kind):
 
 
 def test_the_terminal_hears_of_a_trainer_that_is_still_at_work(workshop, monkeypatch):
-    heard, learn = threading.Event(), SentencePiece.learn_files
+    heard, learn = threading.Event(), TokenizerKind.learn_files
 
     class Screen(io.StringIO):
         def write(self, text):
@@ -74,7 +74,7 @@ def test_the_terminal_hears_of_a_trainer_that_is_still_at_work(workshop, monkeyp
 
     monkeypatch.setattr(terminal, "_SECONDS_BETWEEN_LINES", 0)
     monkeypatch.setattr(build, "_SECONDS_BETWEEN_TICKS", 0.01)
-    monkeypatch.setattr(SentencePiece, "learn_files", lambda *given: heard.wait(60) and learn(*given))
+    monkeypatch.setattr(TokenizerKind, "learn_files", lambda *given: heard.wait(60) and learn(*given))
     config = workshop.config("tokenizer={kind: wordpiece, vocab_size: 400}")
     progress = terminal.Lines(Console(file=Screen(), soft_wrap=True))
     Run(config, "tokenizer", False).execute(progress, cluster=lambda: nullcontext(InProcess()))

@@ -173,6 +173,7 @@ def test_a_new_extractor_or_filter_does_not_crawl_again(site, tmp_path, any_stor
 
 @pytest.mark.cluster
 @pytest.mark.ray
+@pytest.mark.slow
 def test_on_ray_a_killed_worker_costs_at_most_its_round(site, tmp_path):
     servers = [site({"*": endless}) for _ in range(8)]
     source = {"seeds": [server.url for server in servers], "max_pages": 80, "delay": 0.2, "allow_private": "true"}
