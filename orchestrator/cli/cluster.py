@@ -57,7 +57,7 @@ def submit(
 
     profile, work = load_profile(cluster), load_work(config, overrides, until, restart)
 
-    from orchestrator.cli.progress import watching
+    from orchestrator.cli.progress import terminal_progress
     from orchestrator.launch import submit
     from orchestrator.launch.status import LogReader
     from orchestrator.store.folder import Folder
@@ -68,7 +68,7 @@ def submit(
         return show({"run": address, "job_id": None, "dry_run": text}, text.rstrip("\n"), as_json)
     submit.refuse_if_under_way(address)
     reader = LogReader(Folder(address), skip_existing=True)
-    with watching() as progress:
+    with terminal_progress() as progress:
         handle = submit.submit(work, profile, progress)
     if handle is None:
         return show({"run": address, "job_id": None}, f"Run: {address}\nNothing is left to do.", as_json)

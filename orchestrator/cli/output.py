@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -52,6 +53,13 @@ Restart = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON value, and nothing else, to standard output.")]
 
 
+def table(rows: Sequence[Sequence[str]], indent: str = "", figures: bool = False) -> list[str]:
+    """With `figures`, the columns after the first are right-aligned. A row may be short."""
+    widths = [max(map(len, column)) for column in itertools.zip_longest(*rows, fillvalue="")]
+    pad = str.rjust if figures else str.ljust
+    return [indent + "  ".join([row[0].ljust(widths[0]), *map(pad, row[1:], widths[1:])]).rstrip() for row in rows]
+
+
 def show(result: Any, text: str, as_json: bool) -> None:
     print(json.dumps(redacted(result), indent=1) if as_json else without_secrets(text))
 
@@ -66,7 +74,8 @@ def describe_corpus(corpus: dict[str, Any]) -> Iterator[str]:
     yield f"  {corpus['documents_out']:>12,}  kept"
     # Corpora that were stored without figures for their sources can still be summarised.
     if sources := corpus.get("sources"):
-        yield from _table([("source", "documents in", "out", "text in", "out", "kept"), *map(_row, sources)])
+        header = ("source", "documents in", "out", "text in", "out", "kept")
+        yield from ("", *table([header, *map(_row, sources)], "  ", figures=True))
 
 
 def _row(source: dict[str, Any]) -> tuple[str, ...]:
@@ -74,13 +83,6 @@ def _row(source: dict[str, Any]) -> tuple[str, ...]:
     kept = 1000 * source["bytes_out"] // max(source["bytes_in"], 1) / 10
     documents = (f"{source[key]:,}" for key in ("documents_in", "documents_out"))
     return printable(source["name"]), *documents, size(source["bytes_in"]), size(source["bytes_out"]), f"{kept:.1f}%"
-
-
-def _table(rows: list[tuple[str, ...]]) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    yield ""
-    for name, *figures in rows:
-        yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
 
 
 def describe_scores(details: dict[str, Any], store: str) -> Iterator[str]:
@@ -96,10 +98,7 @@ def describe_scores(details: dict[str, Any], store: str) -> Iterator[str]:
         rows.append(["average", "of *", _figure(model["average"])])
         if baseline and difference["average"] is not None:
             rows[-1] += [_figure(baseline["average"]), _figure(difference["average"], "+")]
-    widths = [max(len(row[at]) for row in rows if at < len(row)) for at in range(max(map(len, rows)))]
-    yield "\nScores"
-    for row in rows:
-        yield f"  {'  '.join(cell.ljust(width) for cell, width in zip(row, widths, strict=False))}".rstrip()
+    yield from ("\nScores", *table(rows, "  "))
     tasks = {task: entry for task, entry in model["tasks"].items() if "kind" in entry}
     for task, entry in tasks.items():
         if entry["cut"]:

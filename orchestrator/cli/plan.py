@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import orchestrator
-from orchestrator.cli.output import ConfigArgument, Json, Overrides, Until, printable, show, size
+from orchestrator.cli.output import ConfigArgument, Json, Overrides, Until, printable, show, size, table
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
@@ -88,7 +88,6 @@ def explain(
 ) -> None:
     """Show which rule drops each document of a file, with the value and the threshold, and what is edited."""
     from orchestrator.config.loading import load
-    from orchestrator.errors import InputError
     from orchestrator.store.filesystem import absolute
 
     settings = load(config, overrides)
@@ -111,7 +110,6 @@ def explain(
 def _classifiers(config: Config) -> dict[str, StoredFile]:
     """A classifier is trained on the whole corpus, so it has to come from the finished stage."""
     from orchestrator.corpus.steps import check
-    from orchestrator.errors import InputError
     from orchestrator.pipeline.planning import make_plan
 
     if config.corpus is None:
@@ -158,7 +156,6 @@ def recipes(names: Names = None, as_json: Json = False) -> None:
     """List the recipes' choices. With one name, show that recipe; with two, where they differ."""
     from orchestrator.config import loading as shipped
     from orchestrator.config.loading import load
-    from orchestrator.errors import InputError
 
     if not names:
         rows = [{"name": name, **_summary(config)} for name, config in shipped.recipes().items()]
@@ -200,8 +197,7 @@ def _lines(value: Any) -> list[str]:
 
 def _table(rows: Sequence[Sequence[Any]]) -> str:
     cells = [[printable(cell if isinstance(cell, str) else _spell(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join(table(cells))
 
 
 def _spell(value: Any) -> str:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_LINES = 10
 
 
-class Lines(Progress):
+class LineProgress(Progress):
     def __init__(self, console: Console) -> None:
         self.console = console
         self._title, self._total, self._unit = "", 0, ""
@@ -79,7 +79,7 @@ class Lines(Progress):
             self.note(f"{self._title}: {text}")
 
 
-class Bar(Lines):
+class BarProgress(LineProgress):
     def __init__(self, console: Console) -> None:
         super().__init__(console)
         self.display = bars.Progress(
@@ -112,15 +112,15 @@ class Bar(Lines):
 
 
 @contextmanager
-def watching() -> Iterator[Progress]:
+def terminal_progress() -> Iterator[Progress]:
     # A descriptor of its own, which still reaches the user when the process's output goes to the log.
     with open(os.dup(sys.stderr.fileno()), "w", encoding=sys.stderr.encoding, errors="backslashreplace") as stream:
         live = stream.isatty() and os.environ.get("TERM") != "dumb"
         console = Console(file=stream, force_terminal=live, markup=False, highlight=False, emoji=False, soft_wrap=True)
         if not live:
-            yield Lines(console)
+            yield LineProgress(console)
             return
-        bar = Bar(console)
+        bar = BarProgress(console)
         with bar.display:
             yield bar
 
@@ -130,31 +130,31 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SECONDS_BETWEEN_COPIES = {True: 2, False: 5}
 
 
-class Watchers(Progress):
-    """Tells several."""
+class ProgressGroup(Progress):
+    """Forwards progress to several receivers."""
 
-    def __init__(self, *watchers: Progress) -> None:
-        self.watchers = list(watchers)
+    def __init__(self, *receivers: Progress) -> None:
+        self.receivers = list(receivers)
 
     def begin(self, title: str, total: int | None = None, unit: str = "", done: int = 0) -> None:
-        for watcher in self.watchers:
-            watcher.begin(title, total, unit, done)
+        for receiver in self.receivers:
+            receiver.begin(title, total, unit, done)
 
     def update(self, done: int, detail: str = "") -> None:
-        for watcher in self.watchers:
-            watcher.update(done, detail)
+        for receiver in self.receivers:
+            receiver.update(done, detail)
 
     def note(self, message: str) -> None:
-        for watcher in self.watchers:
-            watcher.note(message)
+        for receiver in self.receivers:
+            receiver.note(message)
 
     def stage_finished(self, stage: str, cached: bool, seconds: float) -> None:
-        for watcher in self.watchers:
-            watcher.stage_finished(stage, cached, seconds)
+        for receiver in self.receivers:
+            receiver.stage_finished(stage, cached, seconds)
 
 
 @contextmanager
-def output_to_log(run: Folder, progress: Watchers) -> Iterator[None]:
+def output_to_log(run: Folder, progress: ProgressGroup) -> Iterator[None]:
     name = f"{LOGS}/{datetime.now(UTC):%Y%m%d-%H%M%S}.log"
     finished = threading.Event()
     with tempfile.TemporaryFile("a+b") as spool:
@@ -163,7 +163,7 @@ def output_to_log(run: Folder, progress: Watchers) -> Iterator[None]:
         def copy(whole: bool = False) -> None:
             nonlocal copied
             size = os.fstat(spool.fileno()).st_size
-            # A log that cannot be stored must not end the run that it tells of.
+            # A log that cannot be stored must not end the run.
             with retry_for(0), suppress(OSError, OrchestratorError):
                 if size != copied or whole:
                     text = os.pread(spool.fileno(), size, 0).decode(errors="replace")
@@ -180,11 +180,11 @@ def output_to_log(run: Folder, progress: Watchers) -> Iterator[None]:
         copier.start()
         try:
             with redirected(spool):
-                progress.watchers.append(Lines(Console(file=sys.stderr, **_PLAIN)))
+                progress.receivers.append(LineProgress(Console(file=sys.stderr, **_PLAIN)))
                 try:
                     yield
                 finally:
-                    progress.watchers.pop()
+                    progress.receivers.pop()
         except (InputError, StoppedError):
             raise
         except Exception:
@@ -223,8 +223,8 @@ def redirected(log: IO[bytes]) -> Iterator[None]:
 def drive(invocation: Run | Sweep, beating: Heartbeat | None = None) -> dict[str, Any]:
     """A submitted job has a heartbeat from its first moment. Any other run gets one once it holds its lease."""
     heartbeat = beating or Heartbeat()
-    with watching() as terminal:
-        progress = Watchers(terminal, heartbeat)
+    with terminal_progress() as terminal:
+        progress = ProgressGroup(terminal, heartbeat)
 
         @contextmanager
         def recording(run: Folder) -> Iterator[None]:

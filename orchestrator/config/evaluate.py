@@ -14,10 +14,11 @@ from orchestrator.errors import did_you_mean
 
 if TYPE_CHECKING:
     from orchestrator.evaluation.dataset import Dataset
-    from orchestrator.evaluation.examples import Example, Format, TaskRow
+    from orchestrator.evaluation.examples import Example, TaskFormat, TaskRow
     from orchestrator.evaluation.metrics import Metrics
     from orchestrator.evaluation.readers import File
     from orchestrator.evaluation.tasks.base import Prediction, Setup, TaskModel
+    from orchestrator.models.architectures import Architecture
 
 FINE_TUNED = "model"
 """The folder of a trial's result that holds the fine-tuned model."""
@@ -131,14 +132,14 @@ class Task(Component):
     micro_batch_size: Annotated[Count, How] = 32
     """The most examples in a micro-batch, in training and in scoring. Lower it when memory runs out."""
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         """One row as an example. Raises `record.spot.fault(...)` for a row that is wrong."""
         raise NotImplementedError
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         raise NotImplementedError
 
-    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+    def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         """Those whose mean is the task's score, where neither `metrics` nor the format names any."""
         return self.rates[:1]
 
@@ -151,11 +152,14 @@ class Task(Component):
             if metric not in self.rates:
                 yield "metrics", f"{self.kind} has no rate '{metric}'; {did_you_mean(metric, self.rates)}"
 
+    def conflicts_with(self, architecture: Architecture) -> Iterator[tuple[str, str]]:
+        yield from ()
+
     def container_of(self, file: File, is_table: bool) -> str:
         """How to read a text file that is not JSON and has no `format`. `is_table` is what its name suggests."""
         return "table"
 
-    def own_columns(self, layout: Format) -> dict[str, Any]:
+    def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
         """The fields of the file's format that this task's settings replace."""
         given = {"text": self.text, "labels": [self.label] if self.label else [], "columns": self.columns}
         return {name: tuple(columns) for name, columns in given.items() if columns}

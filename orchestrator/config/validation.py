@@ -129,10 +129,8 @@ def _evaluation_conflicts(config: Config, evaluate: EvaluateConfig) -> Iterator[
     for name, task in evaluate.tasks.items():
         prefix = f"evaluate.tasks.{name}"
         yield from (Conflict(f"{prefix}.{key}", message, (prefix,)) for key, message in task.conflicts())
-        if task.trains and not task.frozen and (reason := config.model.chosen_architecture.only_frozen):
-            yield Conflict(f"{prefix}.frozen", f"{reason}: set `frozen: true`", (prefix, "model"))
-        if task.trains and task.kind == "relation" and (reason := config.model.chosen_architecture.fixed_vocabulary):
-            yield Conflict(f"{prefix}.kind", f"needs marker tokens, and {reason}", ("model",))
+        for key, message in task.conflicts_with(config.model.chosen_architecture):
+            yield Conflict(f"{prefix}.{key}", message, (prefix, "model"))
 
 
 def _training_conflicts(train: TrainConfig) -> Iterator[Conflict]:

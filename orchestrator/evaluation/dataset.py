@@ -14,7 +14,7 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation import readers
 from orchestrator.evaluation.examples import (
     Example,
-    Format,
+    TaskFormat,
     TaskRow,
     check_known,
     labels_of,
@@ -33,50 +33,56 @@ _ROUGE = ("rouge1", "rouge2", "rougeL")
 _OF_PARAPHRASES = ("accuracy", "f1")
 
 FORMATS = {
-    **{name: Format(name) for name in ("csv", "tsv", "jsonl", "json", "parquet", "arrow", "text", "lines")},
-    "conll": Format("conll", ("word",), ("tag",)),
-    "conllu": Format("conllu", ("form",), ("upos",)),
-    "mrpc": Format(None, ("#1 String", "#2 String"), ("Quality",), metrics=_OF_PARAPHRASES, symmetric=True),
-    "qqp": Format(None, ("question1", "question2"), ("is_duplicate", "label"), metrics=_OF_PARAPHRASES, symmetric=True),
-    "stsb": Format(None, _PAIR, ("score",), columns=_STSB, kinds=("regression",)),
-    "mnli": Format(None, _PAIR, ("gold_label",)),
-    "xnli": Format(None, _PAIR, ("gold_label",)),
-    "rte": Format(None, _PAIR),
-    "qnli": Format(None, ("question", "sentence")),
-    "sst2": Format(None, ("sentence",)),
-    "cola": Format(None, ("sentence",), columns=("source", "label", "mark", "sentence"), metrics=("matthews",)),
-    "sick": Format(
+    **{name: TaskFormat(name) for name in ("csv", "tsv", "jsonl", "json", "parquet", "arrow", "text", "lines")},
+    "conll": TaskFormat("conll", ("word",), ("tag",)),
+    "conllu": TaskFormat("conllu", ("form",), ("upos",)),
+    "mrpc": TaskFormat(None, ("#1 String", "#2 String"), ("Quality",), metrics=_OF_PARAPHRASES, symmetric=True),
+    "qqp": TaskFormat(
+        None, ("question1", "question2"), ("is_duplicate", "label"), metrics=_OF_PARAPHRASES, symmetric=True
+    ),
+    "stsb": TaskFormat(None, _PAIR, ("score",), columns=_STSB, kinds=("regression",)),
+    "mnli": TaskFormat(None, _PAIR, ("gold_label",)),
+    "xnli": TaskFormat(None, _PAIR, ("gold_label",)),
+    "rte": TaskFormat(None, _PAIR),
+    "qnli": TaskFormat(None, ("question", "sentence")),
+    "sst2": TaskFormat(None, ("sentence",)),
+    "cola": TaskFormat(None, ("sentence",), columns=("source", "label", "mark", "sentence"), metrics=("matthews",)),
+    "sick": TaskFormat(
         None, ("sentence_A", "sentence_B"), ("entailment_judgment", "entailment_label"), "relatedness_score"
     ),
-    "swag": Format(None, ("sent1", "sent2"), options=_ENDINGS),
-    "codah": Format(None, ("prompt",), options=_ENDINGS, columns=("category", "prompt", *_ENDINGS, "label")),
-    "race": Format(None, ("article", "question"), ("answer",), options=("options",)),
-    "commonsenseqa": Format(None, ("stem",), options=("options",), template="Q: {stem}\nA:"),
-    "coqa": Format(None, ("story",), ("answers",), metrics=("f1",), template=_COQA, kinds=("prompt",)),
-    "squad": Format(None, ("question", "context"), ("answers",), template="{context}\n\nQ: {question}\nA:"),
-    "fewrel": Format(None, ("text",), ("relation",), mentions=("head", "tail")),
-    "tacred": Format(None, ("text",), ("relation",), mentions=("head", "tail")),
-    "openentity": Format(None, ("sent",), ("labels",), mentions=("entity",)),
-    "triples": Format(None, ("head", "tail"), ("relation",), columns=("head", "relation", "tail")),
-    "scitldr": Format(None, ("source",), ("target",), metrics=_ROUGE, template="{source}\nTL;DR:", kinds=("prompt",)),
-    "cnndm": Format("story", ("text",), ("reference",), metrics=_ROUGE, template="{text}\nTL;DR:"),
-    "lambada": Format(None, ("text",), kinds=("perplexity", "last_word")),
+    "swag": TaskFormat(None, ("sent1", "sent2"), options=_ENDINGS),
+    "codah": TaskFormat(None, ("prompt",), options=_ENDINGS, columns=("category", "prompt", *_ENDINGS, "label")),
+    "race": TaskFormat(None, ("article", "question"), ("answer",), options=("options",)),
+    "commonsenseqa": TaskFormat(None, ("stem",), options=("options",), template="Q: {stem}\nA:"),
+    "coqa": TaskFormat(None, ("story",), ("answers",), metrics=("f1",), template=_COQA, kinds=("prompt",)),
+    "squad": TaskFormat(None, ("question", "context"), ("answers",), template="{context}\n\nQ: {question}\nA:"),
+    "fewrel": TaskFormat(None, ("text",), ("relation",), mentions=("head", "tail")),
+    "tacred": TaskFormat(None, ("text",), ("relation",), mentions=("head", "tail")),
+    "openentity": TaskFormat(None, ("sent",), ("labels",), mentions=("entity",)),
+    "triples": TaskFormat(None, ("head", "tail"), ("relation",), columns=("head", "relation", "tail")),
+    "scitldr": TaskFormat(
+        None, ("source",), ("target",), metrics=_ROUGE, template="{source}\nTL;DR:", kinds=("prompt",)
+    ),
+    "cnndm": TaskFormat("story", ("text",), ("reference",), metrics=_ROUGE, template="{text}\nTL;DR:"),
+    "lambada": TaskFormat(None, ("text",), kinds=("perplexity", "last_word")),
 }
 """Where no format is named, the first whose columns a file has."""
 
 _UNNAMED = (
-    Format(None, ("premise", "hypothesis")),
-    Format(None, ("tokens",), ("tags", "ner_tags", "labels", "label")),
-    Format(None, ("text",), ("label", "labels", "reference", "score")),
+    TaskFormat(None, ("premise", "hypothesis")),
+    TaskFormat(None, ("tokens",), ("tags", "ner_tags", "labels", "label")),
+    TaskFormat(None, ("text",), ("label", "labels", "reference", "score")),
 )
 _USUAL_COLUMNS = {name for layout in (*FORMATS.values(), *_UNNAMED) for name in (*layout.text, *layout.labels)}
 _BY_SUFFIX = {"csv": "table", "tsv": "table", "json": "json", "jsonl": "json"}
 
 
-def read_records(file: File, references: File | None, name: str | None, task: Task) -> Iterator[tuple[TaskRow, Format]]:
+def read_records(
+    file: File, references: File | None, name: str | None, task: Task
+) -> Iterator[tuple[TaskRow, TaskFormat]]:
     """Each record, with the format that tells its columns' parts once the task's own keys are laid over it."""
     container = "lines" if references else (name and FORMATS[name].container) or _container_of(file, task)
-    named = FORMATS[name] if name else FORMATS.get({"story": "cnndm"}.get(container, container), Format())
+    named = FORMATS[name] if name else FORMATS.get({"story": "cnndm"}.get(container, container), TaskFormat())
     if container == "conll" and task.columns:
         named = replace(named, text=(task.columns[0],), labels=(task.columns[-1],))
     found = None
@@ -85,7 +91,7 @@ def read_records(file: File, references: File | None, name: str | None, task: Ta
         yield record, found
 
 
-def _records(file: File, references: File | None, container: str, layout: Format, task: Task) -> Iterator[TaskRow]:
+def _records(file: File, references: File | None, container: str, layout: TaskFormat, task: Task) -> Iterator[TaskRow]:
     match container:
         case "json" | "jsonl":
             return readers.read_json(file)
@@ -118,17 +124,17 @@ def _container_of(file: File, task: Task) -> str:
     return task.container_of(file, is_table=file.suffix in _BY_SUFFIX or bool(task.columns))
 
 
-def _recognise(record: TaskRow, task: Task) -> Format:
+def _recognise(record: TaskRow, task: Task) -> TaskFormat:
     present = {name.lower() for name in record.fields}
 
-    def fits(layout: Format) -> bool:
+    def fits(layout: TaskFormat) -> bool:
         needed = (*layout.text, *layout.options, *layout.mentions)
         labels = [task.label] if task.label else layout.labels
         labelled = not task.has_label_column or any(label.lower() in present for label in labels)
         same_text = not task.text or tuple(task.text) == layout.text
         return bool(needed) and all(name.lower() in present for name in needed) and labelled and same_text
 
-    def merit(layout: Format) -> tuple[int, int]:
+    def merit(layout: TaskFormat) -> tuple[int, int]:
         suits = 0 if not layout.kinds else 1 if task.kind in layout.kinds else -1
         return suits, len(layout.options + layout.mentions)  # A question with options is no mere labelled sentence.
 
@@ -137,7 +143,7 @@ def _recognise(record: TaskRow, task: Task) -> Format:
     return max(filter(fits, candidates), key=merit, default=_UNNAMED[-1])
 
 
-def _with_own_keys(layout: Format, task: Task) -> Format:
+def _with_own_keys(layout: TaskFormat, task: Task) -> TaskFormat:
     return replace(layout, **task.own_columns(layout))
 
 
@@ -152,7 +158,7 @@ class Dataset:
     labels: list[str]
     """Those of the whole training file."""
     has_unanswerable: bool
-    format: Format
+    format: TaskFormat
     in_files: dict[str, int]
     """The examples that each key's files hold, before any limit."""
 
@@ -206,12 +212,12 @@ def _files(task: Task, place: str, inputs: list[InputFile]) -> list[File]:
 
 def _read_split(
     task: Task, name: str, split: Split, inputs: Mapping[str, list[InputFile]]
-) -> tuple[list[Example], Format]:
+) -> tuple[list[Example], TaskFormat]:
     files = _files(task, split.path, inputs[name])
     references = _files(task, split.references, inputs[f"{name}.references"]) if split.references else []
     if references and len(references) != len(files):
         raise InputError(f"`path` has {len(files)} files, and `references` has {len(references)}")
-    examples, layout = [], Format()
+    examples, layout = [], TaskFormat()
     for index, file in enumerate(files):
         partner = references[index] if references else None
         for record, layout in read_records(file, partner, split.format or task.format, task):

@@ -18,7 +18,7 @@ Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Format:
+class TaskFormat:
     container: str | None = None
     """The kind of file. None where a data set is published in several."""
     text: Names = ()
@@ -101,7 +101,7 @@ def text_of(value: Any, record: TaskRow, column: str) -> str:
     return text
 
 
-def texts_of(record: TaskRow, layout: Format, count: int | None = None) -> list[str]:
+def texts_of(record: TaskRow, layout: TaskFormat, count: int | None = None) -> list[str]:
     if count and len(layout.text) != count:
         raise record.spot.fault(
             f"this kind of task reads {count} column(s) of text, not {list(layout.text)}: set `text`"
@@ -109,7 +109,7 @@ def texts_of(record: TaskRow, layout: Format, count: int | None = None) -> list[
     return [text_of(record[column], record, column) for column in layout.text]
 
 
-def label_of(record: TaskRow, layout: Format) -> Any:
+def label_of(record: TaskRow, layout: TaskFormat) -> Any:
     return record[next((name for name in layout.labels if record.find(name) is not None), layout.labels[0])]
 
 
@@ -121,7 +121,7 @@ def name_of(value: Any, record: TaskRow) -> str:
     return name
 
 
-def choice_example(record: TaskRow, layout: Format, texts: list[str]) -> Example:
+def choice_example(record: TaskRow, layout: TaskFormat, texts: list[str]) -> Example:
     values = [record[column] for column in layout.options or ("options",)]
     listed = values[0] if len(values) == 1 and isinstance(values[0], list) else values
     options = [text_of(value, record, "options") for value in listed]
@@ -153,7 +153,7 @@ def settle_choices(examples: list[Example]) -> None:
         example.label = example.label[ways[0]]
 
 
-def answers_of(record: TaskRow, layout: Format) -> list[tuple[str, Any]]:
+def answers_of(record: TaskRow, layout: TaskFormat) -> list[tuple[str, Any]]:
     """Each answer with its offset, from SQuAD's list of objects, an object of lists, or plain text."""
     value = label_of(record, layout)
     if isinstance(value, dict) and isinstance(value.get("text"), list):

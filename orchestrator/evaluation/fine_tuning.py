@@ -37,7 +37,7 @@ from orchestrator.training.status import Request
 
 
 @contextmanager
-def learning_only(model: Any, tokens: Collection[int]) -> Iterator[None]:
+def training_only_rows(model: Any, tokens: Collection[int]) -> Iterator[None]:
     """Within the block the table is frozen, and a small one learns what to add to the rows of `tokens`.
 
     The other rows would get no gradient, so Adam would not move them. Only weight decay differs: it draws these rows
@@ -95,7 +95,7 @@ _MOST_GROWTH = 3
 _RECOVERED_BELOW = 0.1
 
 
-class LossWatch:
+class DivergenceMonitor:
     """Sums the task's loss beside that of all-zero scores, which is a blind guess on the very same batches."""
 
     def __init__(self, items: int, batch_size: int) -> None:
@@ -123,9 +123,9 @@ class LossWatch:
 class TaskLoss(nn.Module):
     """Adds GPT-1's auxiliary loss for a decoder: predicting each next token of the task's own text."""
 
-    def __init__(self, task_model: SupervisedModel, watch: LossWatch | None = None) -> None:
+    def __init__(self, task_model: SupervisedModel, monitor: DivergenceMonitor | None = None) -> None:
         super().__init__()
-        self._watch = watch
+        self._monitor = monitor
         self.network, self._task_loss, self._weight = (
             task_model.network,
             task_model.loss,
@@ -139,8 +139,10 @@ class TaskLoss(nn.Module):
         with self.network.model.base_model.register_forward_hook(lambda _, given, output: outputs.append(output)):
             scores = self.network(batch).float()
         losses = {"task": self._task_loss(scores, batch)}
-        if self._watch:
-            self._watch.add(losses["task"], self._task_loss(scores.new_zeros(scores.shape), batch), len(batch["rows"]))
+        if self._monitor:
+            self._monitor.add(
+                losses["task"], self._task_loss(scores.new_zeros(scores.shape), batch), len(batch["rows"])
+            )
         if self.output_matrix is not None:
             logits = outputs[0].last_hidden_state[:, :-1][batch["has_next"]] @ self.output_matrix.T
             following = batch["input_ids"][:, 1:][batch["has_next"]]
@@ -226,15 +228,15 @@ def fine_tune(
 ) -> dict[str, Any]:
     """Leaves `task_model` with the weights and the threshold of the best epoch, and returns the training's record."""
     items = items or task_model.features(data.train)
-    watch = LossWatch(len(items), task_model.task.batch_size)
-    criterion = TaskLoss(task_model, watch)
+    monitor = DivergenceMonitor(len(items), task_model.task.batch_size)
+    criterion = TaskLoss(task_model, monitor)
     loader = TaskLoader(task_model, items, seed, with_language=criterion.output_matrix is not None)
     rates = {
         "learning_rate": peak_rate(task_model.task, task_model.config),
         "warmup_share": task_model.task.warmup_share,
     }
     record = run_loop(task_model, criterion, loader, task_model.task.epochs, rates, data.dev, score_of, report)
-    watch.check(record["best_epoch"])
+    monitor.check(record["best_epoch"])
     return record
 
 
@@ -264,9 +266,9 @@ def run_loop(
     if device.type == "cpu" and not task_model.config.is_encoder_decoder:
         speed_up_dropout(model)
     schedule = Schedule(train, epoch_count * loader.steps_per_epoch)
-    epochs, layout = _Epochs(task_model, dev, score_of, schedule.steps, report), Layout(device, 0, precision)
+    epochs, layout = _EpochLog(task_model, dev, score_of, schedule.steps, report), Layout(device, 0, precision)
     # The language-model loss reaches every row of a table that is also the output layer.
-    with nullcontext() if loader.with_language else learning_only(model, loader.tokens):
+    with nullcontext() if loader.with_language else training_only_rows(model, loader.tokens):
         TrainingLoop(
             train=train,
             checkpoint=CheckpointConfig(),
@@ -287,7 +289,7 @@ def run_loop(
     return record | {"best_epoch": best_epoch, "epochs": epochs.lines}
 
 
-class _Epochs:
+class _EpochLog:
     """The loop's metrics logger and its validation."""
 
     request = Request.NONE

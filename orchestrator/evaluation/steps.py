@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -249,15 +249,21 @@ def build_scores(job: Job) -> dict[str, Any]:
     return details
 
 
-def over_seeds(values: list[float]) -> Entry:
-    """`interval` is Student's 95% interval of the mean. It covers the luck of the seed, not that of the test set."""
-    mean, interval = fmean(values), None
-    if len(values) > 1:
-        from scipy.special import stdtrit
+def estimate(values: Sequence[float], confidence: float) -> dict[str, Any]:
+    """The mean, with Student's t interval where there are several values."""
+    from scipy.special import stdtrit
 
-        margin = float(stdtrit(len(values) - 1, 0.975)) * stdev(values) / math.sqrt(len(values))
-        interval = [mean - margin, mean + margin]
-    return {"mean": mean, "interval": interval, "values": values}
+    mean, count = fmean(values), len(values)
+    if count < 2:
+        return {"mean": mean, "low": None, "high": None, "seeds": count}
+    margin = float(stdtrit(count - 1, (1 + confidence) / 2)) * stdev(values) / math.sqrt(count)
+    return {"mean": mean, "low": mean - margin, "high": mean + margin, "seeds": count}
+
+
+def over_seeds(values: list[float]) -> Entry:
+    """The 95% interval covers the variance between seeds, not that of the test set."""
+    found = estimate(values, 0.95)
+    return {"mean": found["mean"], "interval": [found["low"], found["high"]] if values[1:] else None, "values": values}
 
 
 def _of_subject(tasks: dict[str, list[Result]]) -> Entry:

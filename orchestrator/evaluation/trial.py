@@ -211,7 +211,7 @@ def _test(task_model: TaskModel, data: Dataset, name: str, output: Folder) -> di
 
 
 def _is_constant(examples: Sequence[Example], predictions: Sequence[Prediction]) -> bool:
-    """Whether every example or word got one answer, though the right ones differ. Such a model has learnt nothing."""
+    """Whether every example or word got one answer, though the right ones differ. That model has learnt nothing."""
 
     def count(answers: Iterable[Any]) -> int:
         return len({one for answer in answers for one in (answer if isinstance(answer, list) else [answer])})

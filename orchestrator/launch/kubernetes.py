@@ -35,7 +35,7 @@ from orchestrator.launch.launcher import (
     Natural,
     Positive,
     RefusedError,
-    Words,
+    Verbatim,
     call,
     matching,
 )
@@ -48,10 +48,10 @@ _REFUSALS = ("(BadRequest)", "(Forbidden)", "(NotFound)", "is invalid", "error v
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 
-Name = Annotated[Words, matching(_NAME, "a name of small letters, digits, '-' and '.'")]
-Key = Annotated[Words, matching(f"({_NAME}/)?{_LABEL}", "a key such as example.org/pool")]
-Value = Annotated[Words, matching(f"({_LABEL})?", "up to 63 letters, digits, '-', '_' and '.'")]
-Image = Annotated[Words, matching(r"[\w][\w./:@-]*", "an image such as example.org/orchestrator:cpu")]
+Name = Annotated[Verbatim, matching(_NAME, "a name of small letters, digits, '-' and '.'")]
+Key = Annotated[Verbatim, matching(f"({_NAME}/)?{_LABEL}", "a key such as example.org/pool")]
+Value = Annotated[Verbatim, matching(f"({_LABEL})?", "up to 63 letters, digits, '-', '_' and '.'")]
+Image = Annotated[Verbatim, matching(r"[\w][\w./:@-]*", "an image such as example.org/orchestrator:cpu")]
 
 _SPOT_LABELS = {
     "cloud.google.com/gke-spot": "true",
@@ -109,7 +109,7 @@ class Pods(Section):
         return self
 
 
-class Workers(Pods):
+class WorkerPods(Pods):
     workers: Positive = 1
     """The most pods of this kind. They start when there is work for them, and go when there is none."""
     spot: bool = False
@@ -120,7 +120,7 @@ class Workers(Pods):
     """By default, the profile's."""
 
 
-class GpuWorkers(Workers):
+class GpuPods(WorkerPods):
     gpus: Positive = 1
     """GPUs for each pod."""
 
@@ -144,13 +144,13 @@ class KubernetesLauncher(Launcher):
     """Folders that every pod mounts."""
     labels: dict[Key, Value] = {}
     """Labels for the RayJob and its pods, such as a queue's."""
-    annotations: dict[Key, Words] = {}
+    annotations: dict[Key, Verbatim] = {}
     """Annotations for the pods."""
     head: Pods = Field({})  # type: ignore[assignment]
     """The pod that runs the driver, and no other work. It is never on a spot node."""
-    cpu: Workers | None = None
+    cpu: WorkerPods | None = None
     """For the stages up to `tokens`."""
-    gpu: GpuWorkers | None = None
+    gpu: GpuPods | None = None
     """For training. They start when it does."""
     spot_labels: Annotated[dict[Key, Value], Field(min_length=1)] = _SPOT_LABELS
     """A node with any of these is a spot node. By default, the labels of GKE, EKS, Karpenter and AKS."""
@@ -180,7 +180,7 @@ class KubernetesLauncher(Launcher):
     def render(self, job: JobSpec, stages: Collection[str]) -> str:
         manifest = json.loads(json.dumps(ray_job(self, job, stages)))
         check_manifest(manifest)
-        return yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, width=1 << 30)
+        return yaml.dump(manifest, Dumper=_ManifestDumper, sort_keys=False, width=1 << 30)
 
     def start(self, job: JobSpec, stages: Collection[str]) -> Handle:
         if is_local(job.address) and not any(job.address.startswith(f"{v.path.rstrip('/')}/") for v in self.volumes):
@@ -199,7 +199,7 @@ class KubernetesLauncher(Launcher):
                 raise InputError(
                     "this Kubernetes cluster has no RayJob resource: install the KubeRay operator"
                 ) from None
-            if any(words in str(error) for words in _REFUSALS):
+            if any(phrase in str(error) for phrase in _REFUSALS):
                 raise InputError(f"Kubernetes refuses the job: {error}") from None
             raise
         where["namespace"] = created["metadata"]["namespace"]
@@ -255,7 +255,7 @@ def _kubectl(where: dict[str, str], *arguments: str, text: str = "") -> str:
     return call("kubectl", *_flags(where), "--request-timeout=20s", *arguments, text=text)
 
 
-class _Dumper(yaml.SafeDumper):
+class _ManifestDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
@@ -266,7 +266,7 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
-_Dumper.add_representer(str, _Dumper.represent_text)
+_ManifestDumper.add_representer(str, _ManifestDumper.represent_text)
 
 
 # Ray must have stopped waiting for its work to leave before Kubernetes kills the pod.
@@ -310,7 +310,7 @@ def ray_job(profile: KubernetesLauncher, job: JobSpec, stages: Collection[str]) 
     return {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": metadata, "spec": _overlaid(spec, profile.spec)}
 
 
-def _group(profile: KubernetesLauncher, name: str, pods: Workers, replicas: int) -> dict[str, Any]:
+def _group(profile: KubernetesLauncher, name: str, pods: WorkerPods, replicas: int) -> dict[str, Any]:
     drain = {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(pods.grace_seconds - _SECONDS_TO_SHUT_DOWN)}
     return {
         "groupName": name,
@@ -335,8 +335,8 @@ def _ray_start(pods: Pods) -> dict[str, str]:
 
 
 def _pod(profile: KubernetesLauncher, pods: Pods, own_variables: dict[str, str]) -> dict[str, Any]:
-    worker = pods if isinstance(pods, Workers) else None
-    gpus = {_GPU: pods.gpus} if isinstance(pods, GpuWorkers) else {}
+    worker = pods if isinstance(pods, WorkerPods) else None
+    gpus = {_GPU: pods.gpus} if isinstance(pods, GpuPods) else {}
     resources = {"cpu": pods.cpus, "memory": f"{pods.memory}Mi", **gpus, **pods.resources}
     claims = {f"volume-{index}": volume for index, volume in enumerate(profile.volumes)}
     spot = bool(worker and worker.spot)

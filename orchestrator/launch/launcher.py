@@ -24,7 +24,7 @@ from orchestrator.steps.step import STAGES, check_format
 from orchestrator.store.filesystem import absolute, without_secrets
 
 VARIABLE = "ORCHESTRATOR_JOB"
-"""Holds the job under SLURM and Kubernetes."""
+"""Holds the `JobSpec` under SLURM and Kubernetes."""
 COMMAND = ("-m", "orchestrator", "job")
 
 _FORMAT = 1
@@ -159,9 +159,9 @@ def _check_variables(variables: dict[str, str]) -> dict[str, str]:
     return variables
 
 
-Words = Annotated[str, BeforeValidator(_as_spelt), AfterValidator(_without_secret)]
+Verbatim = Annotated[str, BeforeValidator(_as_spelt), AfterValidator(_without_secret)]
 """Text that is written into a script or a manifest, just as it was spelt."""
-Line = Annotated[Words, matching(r"[^\x00-\x1f\x7f]+", "one line of text")]
+Line = Annotated[Verbatim, matching(r"[^\x00-\x1f\x7f]+", "one line of text")]
 Mebibytes = Annotated[int, BeforeValidator(_mebibytes)]
 """Written as `64G`, `64Gi`, `64GB` or `64GiB`, which all mean 2 to the power of 36 bytes, as they do to SLURM."""
 Positive = Annotated[int, Field(ge=1, le=1_000_000)]
@@ -174,7 +174,7 @@ class Launcher(Component):
     group = "launcher"
     kind: str
     """The launcher."""
-    env: Annotated[dict[str, Words], AfterValidator(_check_variables)] = {}
+    env: Annotated[dict[str, Verbatim], AfterValidator(_check_variables)] = {}
     """Environment variables for every node, such as `AWS_ENDPOINT_URL`. Secrets are refused."""
     upload_limit: Mebibytes = Field("1G")  # type: ignore[assignment]
     """A local input of up to this size is copied into the store. The nodes must see a larger one where it is."""

@@ -16,16 +16,7 @@ import yaml
 import orchestrator
 from orchestrator import registry
 from orchestrator.config.loading import shipped_folder
-from orchestrator.launch.launcher import (
-    COMMAND,
-    Handle,
-    JobSpec,
-    JobState,
-    Launcher,
-    Line,
-    Natural,
-    matching,
-)
+from orchestrator.launch.launcher import COMMAND, Handle, JobSpec, JobState, Launcher, Line, Natural, matching
 
 _JOB_FILE = "job.json"
 

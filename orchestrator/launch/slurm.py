@@ -37,7 +37,7 @@ from orchestrator.launch.launcher import (
     Natural,
     Positive,
     RefusedError,
-    Words,
+    Verbatim,
     call,
     matching,
 )
@@ -119,7 +119,7 @@ class SlurmLauncher(Launcher):
     """For the stages up to `tokens`."""
     gpu: GpuAllocation | None = None
     """For training and what follows. With only one of the two, that job does everything."""
-    setup: list[Annotated[Words, AfterValidator(_check_setup)]] = []
+    setup: list[Annotated[Verbatim, AfterValidator(_check_setup)]] = []
     """Shell lines that run first, such as `module load cuda`. These alone are code, and are not quoted."""
     python: Line | None = None
     """The Python on the nodes. By default the one that runs `submit`, or `python` in a container."""
@@ -322,18 +322,25 @@ def _directive(option: str) -> str:
 
 def _step(profile: SlurmLauncher, allocation: Allocation) -> list[str]:
     """The arguments of `srun` that start one node."""
-    container, words = profile.container, ["--whole", "--export=ALL", "--unbuffered", "--input=none"]
+    container, arguments = profile.container, ["--whole", "--export=ALL", "--unbuffered", "--input=none"]
     if allocation.cpus:
-        words.append(f"--cpus-per-task={allocation.cpus}")
+        arguments.append(f"--cpus-per-task={allocation.cpus}")
     if container and container.runtime == "pyxis":
         mounts = ",".join(mount if ":" in mount else f"{mount}:{mount}" for mount in container.mounts)
-        words += [f"--container-image={container.image}", *[f"--container-mounts={mounts}"] * bool(mounts)]
+        arguments += [f"--container-image={container.image}", *[f"--container-mounts={mounts}"] * bool(mounts)]
     elif container:
         binds = [f"--bind={mount}" for mount in container.mounts]
         # Apptainer would evaluate the environment's values as shell.
-        words += [container.runtime, "exec", "--no-eval", *["--nv"] * bool(_gpus(allocation)), *binds, container.image]
+        arguments += [
+            container.runtime,
+            "exec",
+            "--no-eval",
+            *["--nv"] * bool(_gpus(allocation)),
+            *binds,
+            container.image,
+        ]
     # -P, since a folder called `orchestrator` may lie where the job was submitted.
-    return [*words, profile.python or ("python" if container else sys.executable), "-P", *COMMAND]
+    return [*arguments, profile.python or ("python" if container else sys.executable), "-P", *COMMAND]
 
 
 def _gpus(allocation: Allocation) -> int:

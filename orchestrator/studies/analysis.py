@@ -11,12 +11,11 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from statistics import fmean, stdev
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from orchestrator.evaluation.steps import SCORES
+from orchestrator.evaluation.steps import SCORES, estimate
 from orchestrator.steps.step import Result, check_format, store_of
 from orchestrator.store.filesystem import redacted
 from orchestrator.store.folder import Folder, to_json
@@ -31,17 +30,6 @@ Scores = Mapping[tuple[str, ...], Mapping[int, float]]
 
 _EXPONENTS = np.geomspace(0.01, 3, 500)
 _FEWEST_POINTS = 4
-
-
-def estimate(values: Sequence[float], confidence: float) -> dict[str, Any]:
-    """The mean, with no interval where there is only one value."""
-    from scipy.special import stdtrit
-
-    mean, count = fmean(values), len(values)
-    if count < 2:
-        return {"mean": mean, "low": None, "high": None, "seeds": count}
-    margin = float(stdtrit(count - 1, (1 + confidence) / 2)) * stdev(values) / math.sqrt(count)
-    return {"mean": mean, "low": mean - margin, "high": mean + margin, "seeds": count}
 
 
 def estimate_effects(

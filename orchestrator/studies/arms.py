@@ -30,6 +30,8 @@ _MASK_RATE, _TOKENS_AT_ONCE = 0.15, 4096
 
 @dataclass(frozen=True)
 class Scoring:
+    """Scores one arm's export on the study's held-out text."""
+
     corpus: Result
     share: float
     """Of the corpus's documents, those are used that a `tokens` stage with this share and `data_seed` holds out."""
@@ -189,6 +191,8 @@ class Arm:
 
 
 class Arms:
+    """All the runs of a study, each planned against the store."""
+
     def __init__(self, study: Study, restart: bool) -> None:
         self.study, self.restart = study, restart
         self.refresh()

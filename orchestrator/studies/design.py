@@ -315,9 +315,9 @@ def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evalu
     apart = bool(settings.held_out) or corpora or tokenizers or differ(_validation)
 
     kind, obstacle = _objective_kind(configs[0]), None
-    # The other objectives have no fixed yardstick, so only their own loss under the same settings compares.
-    lacks_yardstick = kind not in ("mlm", "clm") and (apart or differ(lambda config: config.objective))
-    if lacks_yardstick or kind == "layer_distillation" or any(_objective_kind(other) != kind for other in configs[1:]):
+    # The other objectives have no fixed reference loss, so only their own loss under the same settings compares.
+    lacks_reference = kind not in ("mlm", "clm") and (apart or differ(lambda config: config.objective))
+    if lacks_reference or kind == "layer_distillation" or any(_objective_kind(other) != kind for other in configs[1:]):
         obstacle = "the arms' objectives have no loss in common"
     elif tokenizers and kind != "clm":
         obstacle = "the losses of encoders with different tokenizers do not compare"
@@ -341,7 +341,7 @@ def choose_evaluation(configs: Sequence[Config], settings: StudyConfig) -> Evalu
     return Evaluation(settings.metric or (scores[0] if is_per_token else None), loss, apart and bool(loss), shares)
 
 
-def _objective_kind(config: Config) -> str:
+def _objective_kind(config: Config) -> str | None:
     if config.objective_kind:
         return config.objective_kind
     from orchestrator.training.estimates import planned_objective  # Only the pretrained model's own config can tell.

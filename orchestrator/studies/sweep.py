@@ -1,4 +1,4 @@
-"""Plans and runs a sweep: first the data that arms share, then the arms side by side."""
+"""Plans and runs a sweep: first the data that arms share, then the arms in parallel."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class Sweep:
             for arm in self.arms:
                 require_files(arm.config)
             self.arms.check()
-            with self._alone(folder):
+            with self._leased(folder):
                 went_through = False
                 try:
                     progress.begin("starting Ray")
@@ -126,7 +126,7 @@ class Sweep:
             raise kind("\n  ".join([f"{len(errors)} of {runs} runs failed:", *lines]))
 
     @contextmanager
-    def _alone(self, folder: Folder) -> Iterator[None]:
+    def _leased(self, folder: Folder) -> Iterator[None]:
         def refuse(holder: str) -> None:
             raise InputError(f"{folder.url} is already being run by {holder}; wait for it, or change `name`")
 
@@ -163,7 +163,7 @@ class Sweep:
             raise InputError("no document is held out: raise tokens.validation_share, or name a text in `held_out`")
         for variant in self.study.variants:
             arms = [arm for arm in self.arms if arm.variant is variant]
-            with self._sparing_others(arms, progress):
+            with self._isolating_failure(arms, progress):
                 build(arms[0].config, "tokens")
 
     def _train(self, compute: Compute, progress: Progress) -> None:
@@ -178,14 +178,14 @@ class Sweep:
         run_arms([(arm.config.name, partial(self._run, arm)) for arm in waiting], least, compute, progress)
 
     def _run(self, arm: Arm, compute: Compute, progress: Progress) -> None:
-        with self._sparing_others([arm], progress):
+        with self._isolating_failure([arm], progress):
             arm.refresh()
             arm.run.execute(progress, lambda: nullcontext(compute))
             if arm.lacks_score and arm.scoring:
                 arm.scoring.build(self.study.store, compute, progress)
 
     @contextmanager
-    def _sparing_others(self, arms: list[Arm], progress: Progress) -> Iterator[None]:
+    def _isolating_failure(self, arms: list[Arm], progress: Progress) -> Iterator[None]:
         try:
             yield
         except StoppedError:

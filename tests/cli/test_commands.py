@@ -57,6 +57,7 @@ def test_bad_input_gets_a_message_status_2_and_no_traceback(tmp_path, arguments,
 
 
 @pytest.mark.parametrize("fault", ["no bucket", "no server", "no credentials"])
+@pytest.mark.slow
 def test_an_s3_store_that_cannot_be_used(tmp_path, s3_server, fault):
     environment = {
         "no bucket": {},
@@ -69,6 +70,7 @@ def test_an_s3_store_that_cannot_be_used(tmp_path, s3_server, fault):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.slow
 def test_plan_names_the_field_and_changes_nothing(workshop, tmp_path):
     store = workshop.train("train.steps=1").config.store
     before = sorted(Path(store).rglob("*"))
@@ -108,6 +110,7 @@ def test_auto_takes_the_lowest_stage_that_fits(tmp_path, gigabytes, stage):
     assert forecast(config)["zero_stage"] == stage
 
 
+@pytest.mark.slow
 def test_checkpoints_are_listed_verified_and_pulled_with_only_the_url(workshop, bucket, tmp_path):
     outcome = workshop.train(
         "train={steps: 4, workers: 2, zero_stage: 3}", "checkpoint.every_steps=2", store=f"{bucket}/s"
@@ -147,7 +150,7 @@ def test_text_from_the_web_cannot_command_the_terminal():
 )
 def test_progress_is_a_count_a_share_or_only_a_title(monkeypatch, total, unit, expected):
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", 0)
-    lines = progress.Lines(Console(file=io.StringIO(), width=200))
+    lines = progress.LineProgress(Console(file=io.StringIO(), width=200))
     lines.begin("work", total, unit)
     lines.update(2)
     last = lines.console.file.getvalue().splitlines()[-1]

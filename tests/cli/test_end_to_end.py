@@ -15,7 +15,7 @@ from tests.support.command import Started, orchestrator
 from tests.support.network import attempts_to_leave
 from tests.support.shared import shared_data
 
-pytestmark = pytest.mark.ray
+pytestmark = [pytest.mark.ray, pytest.mark.slow]
 
 
 @pytest.mark.parametrize("share", [0.05, pytest.param(1, marks=pytest.mark.exhaustive)])

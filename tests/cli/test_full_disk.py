@@ -10,6 +10,8 @@ from tests.support.command import orchestrator
 from tests.support.shared import unavailable
 from tests.support.training import SMALL, execute
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def disk(tmp_path):

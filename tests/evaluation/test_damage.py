@@ -13,6 +13,8 @@ from orchestrator.models.loading import StoredModel
 from orchestrator.steps.step import Result
 from tests.evaluation.helpers import Evaluation, config_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def finished(workshop, tmp_path_factory):

@@ -76,6 +76,7 @@ def bases(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.slow
 def test_a_tagger_tags_alike_on_words_on_text_and_in_the_pipeline(bases, name, tmp_path):
     keys = {"epochs": 80, "learning_rate": 1e-2, "max_length": 128, "language_model_weight": 0}
     model, _ = tuned(bases(name), "tagging", SENTENCES, **keys)
@@ -105,6 +106,7 @@ def test_a_tagger_tags_alike_on_words_on_text_and_in_the_pipeline(bases, name, t
 
 
 @pytest.mark.parametrize("name", [name for name in TOKENIZERS if "roberta" not in name])
+@pytest.mark.slow
 def test_every_other_kind_passes_the_check(bases, name, tmp_path):
     long = Example(["A [SEP] and a </s> are text. " * 9, "So is <mask>, if it is cut. " * 9], "no")
     for kind, examples in (EXAMPLES | {"classification": [*EXAMPLES["classification"], long]}).items():
@@ -116,6 +118,7 @@ def test_every_other_kind_passes_the_check(bases, name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["unigram", "distilbert/distilgpt2"])
+@pytest.mark.slow
 def test_the_pipeline_gives_a_regression_its_number_and_a_relation_its_label(bases, name, tmp_path):
     asked = {
         "regression": (EXAMPLES["regression"][0], {"text": "A cat sits", "text_pair": "A cat"}, "prediction"),

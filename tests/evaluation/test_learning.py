@@ -15,6 +15,8 @@ from orchestrator.evaluation import metrics
 from tests.evaluation.helpers import dataset, evaluate, task_file
 from tests.support.hub import hub_model
 
+pytestmark = pytest.mark.slow
+
 MARGIN = 0.1
 TEST_EXAMPLES = 150
 

@@ -19,7 +19,7 @@ from orchestrator.evaluation import models as task_models
 from orchestrator.evaluation.dataset import Dataset
 from orchestrator.evaluation.distillation import Augmenter
 from orchestrator.evaluation.encoding import Framer, windows
-from orchestrator.evaluation.examples import Example, Format, labels_of
+from orchestrator.evaluation.examples import Example, TaskFormat, labels_of
 from orchestrator.evaluation.fine_tuning import TaskLoader, TaskLoss, layer_shares
 from orchestrator.evaluation.language_model import Generator, load_language_model
 from orchestrator.evaluation.trial import check_saved
@@ -86,7 +86,7 @@ def opened(folder, kind, examples=None, dev=(), **keys):
     examples = examples or EXAMPLES[kind]
     task = Task.choose(kind, {"train": "x", "test": "x", "max_length": 32, "epochs": 1} | keys)
     labels = labels_of(examples) if kind in ("classification", "tagging", "relation") else []
-    data = Dataset(examples, list(dev), {"": examples}, labels, kind == "question_answering", Format(), {})
+    data = Dataset(examples, list(dev), {"": examples}, labels, kind == "question_answering", TaskFormat(), {})
     torch.manual_seed(0)
     return task.model_class.open(folder, task, data, 0, CPU), data
 
@@ -169,6 +169,7 @@ def test_a_frozen_model_stays_as_it_was_while_its_mix_learns(models, family, kin
 
 
 @pytest.mark.parametrize("kind", EXAMPLES)
+@pytest.mark.slow
 def test_a_decoder_can_learn_each_kind_by_heart(models, kind):
     model, _ = tuned(models("llama"), kind, epochs=40, learning_rate=1e-2, dev=EXAMPLES[kind], max_length=128)
     scores = model.measure(EXAMPLES[kind], model.predict(EXAMPLES[kind]))
@@ -190,11 +191,12 @@ def test_a_reformer_is_scored_and_used_frozen(workshop, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["classification", "regression", "multiple_choice", "question_answering"])
+@pytest.mark.slow
 def test_an_encoder_decoder_learns_to_write_its_answers(models, kind, tmp_path):
     head, data = opened(
         models("t5"), kind, epochs=100, learning_rate=1e-2, precision="fp32", prefix="task", max_length=48
     )
-    data.format = Format(text=("first", "second"))
+    data.format = TaskFormat(text=("first", "second"))
     model = head.task.model_class_for(models("t5")).open(models("t5"), head.task, data, 0, CPU)
     assert f"first: {data.train[0].texts[0]}" in model.tokenizer.decode(model.inputs(data.train)[0])
     untaught = model.predict(data.train)
@@ -259,7 +261,7 @@ def test_sparing_the_unseen_embeddings_changes_no_weight(models, monkeypatch):
         return tuned(models("bert"), "tagging", epochs=3, weight_decay=0)[0].network.model.state_dict()
 
     before, spared = opened(models("bert"), "tagging")[0].network.model.state_dict(), learnt()
-    monkeypatch.setattr(fine_tuning, "learning_only", lambda model, tokens: nullcontext())
+    monkeypatch.setattr(fine_tuning, "training_only_rows", lambda model, tokens: nullcontext())
     table = "bert.embeddings.word_embeddings.weight"
     assert (spared[table] - before[table]).abs().max() > 1e-3
     torch.testing.assert_close(spared, learnt(), atol=1e-5, rtol=0)
@@ -456,7 +458,7 @@ def test_a_head_for_choices_is_kept(workshop, tmp_path):
 def test_an_encoder_decoder_is_scored_on_the_inputs_that_it_learnt(models, tmp_path):
     def as_text(folder, column, **keys):
         head, data = opened(models("t5"), "classification")
-        data.format = Format(text=(column, "other"))
+        data.format = TaskFormat(text=(column, "other"))
         return head.task.model_class_for(folder).open(folder, head.task.model_copy(update=keys), data, 0, CPU)
 
     taught = as_text(models("t5"), "review", prefix="mood")

@@ -13,6 +13,8 @@ from tests.evaluation import plain
 from tests.evaluation.helpers import evaluate, task_file
 from tests.support.hub import hub_model
 
+pytestmark = pytest.mark.slow
+
 
 def test_sentiment_is_that_of_plain_transformers(tmp_path):
     model, path = hub_model("distilbert/distilbert-base-uncased-finetuned-sst-2-english"), task_file("sst2/dev.tsv.gz")

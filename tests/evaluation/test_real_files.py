@@ -107,6 +107,7 @@ def examples(kind, name, **keys):
     ("kind", "keys", "name", "count"),
     [pytest.param(kind, keys, name, count, id=name) for kind, keys, files in COUNTS for name, count in files.items()],
 )
+@pytest.mark.slow
 def test_no_example_is_lost_or_merged(kind, keys, name, count):
     assert len(examples(kind, name, **keys)) == count
 

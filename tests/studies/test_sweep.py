@@ -60,6 +60,7 @@ def snapshot(folder):
     return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*")}
 
 
+@pytest.mark.slow
 def test_a_grid_shares_its_data_resumes_finds_a_planted_effect_and_then_does_nothing(workshop, tmp_path):
     factors = "vary: {train.learning_rate: [1e-2, 1e-6], objective.masking: [static, dynamic]}\nseeds: [0, 1, 2]"
     study = study_of(workshop, tmp_path, factors, "train.steps=6")
@@ -104,7 +105,7 @@ variants:
     # Neither has learnt anything, so only the same weights on the same text under the same masks agree so closely.
     assert half["scores"]["held_out_loss"] == pytest.approx(whole["scores"]["held_out_loss"], abs=1e-5)
     assert list(result["failed"]) == [result["runs"][1]]
-    assert "documents is left" in broken["error"]
+    assert "no document that is left is known to be in ko" in broken["error"]
     with pytest.raises(InputError, match="1 of 3 runs failed"):
         invocation.raise_failures()
 

@@ -76,6 +76,6 @@ def test_the_terminal_hears_of_a_trainer_that_is_still_at_work(workshop, monkeyp
     monkeypatch.setattr(build, "_SECONDS_BETWEEN_TICKS", 0.01)
     monkeypatch.setattr(TokenizerKind, "learn_files", lambda *given: heard.wait(60) and learn(*given))
     config = workshop.config("tokenizer={kind: wordpiece, vocab_size: 400}")
-    progress = terminal.Lines(Console(file=Screen(), soft_wrap=True))
+    progress = terminal.LineProgress(Console(file=Screen(), soft_wrap=True))
     Run(config, "tokenizer", False).execute(progress, cluster=lambda: nullcontext(InProcess()))
     assert heard.is_set()

@@ -14,19 +14,9 @@ from orchestrator.config.evaluate import Split, Task
 from orchestrator.config.section import How
 from orchestrator.config.training import Count, Share
 from orchestrator.errors import InputError
-from orchestrator.evaluation import metrics
-from orchestrator.evaluation.encoding import (
-    SETUP,
-    Framer,
-    Row,
-    batch_of,
-    by_length,
-)
-from orchestrator.evaluation.examples import (
-    Example,
-    match_with_model,
-    rename,
-)
+from orchestrator.evaluation.encoding import SETUP, Framer, Row, batch_of, by_length
+from orchestrator.evaluation.examples import Example, match_with_model, rename
+from orchestrator.evaluation.metrics import Metrics
 from orchestrator.steps.step import check_format
 
 if TYPE_CHECKING:
@@ -35,6 +25,7 @@ if TYPE_CHECKING:
 
     from orchestrator.evaluation.dataset import Dataset
     from orchestrator.evaluation.models import Head, Network
+    from orchestrator.models.architectures import Architecture
 
 Prediction = dict[str, Any]
 """A line of the predictions file. It has `prediction`, and `cut` where the input was too long."""
@@ -79,10 +70,10 @@ class TaskModel(ABC):
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         """It never looks at the label of an example, unless the task is to say how likely that is."""
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> metrics.Metrics:
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Metrics:
         return self.task.measure(examples, predictions, self.setup)
 
-    def validate(self, examples: Sequence[Example]) -> metrics.Metrics:
+    def validate(self, examples: Sequence[Example]) -> Metrics:
         """Scores the dev split, after tuning on it whatever there is to tune, such as a threshold."""
         return self.measure(examples, self.predict(examples))
 
@@ -163,6 +154,10 @@ class SupervisedTask(TaskWithTrain):
         yield from super().conflicts()
         if self.frozen and not self.train:
             yield "frozen", "needs `train`, for the network on top to learn from"
+
+    def conflicts_with(self, architecture: Architecture) -> Iterator[tuple[str, str]]:
+        if self.trains and not self.frozen and architecture.only_frozen:
+            yield "frozen", f"{architecture.only_frozen}: set `frozen: true`"
 
     def split_group(self, example: Example) -> tuple[str, ...]:
         """Examples that share this are never split between train and dev."""

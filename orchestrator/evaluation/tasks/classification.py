@@ -19,7 +19,7 @@ from orchestrator.evaluation import metrics
 from orchestrator.evaluation.encoding import Row
 from orchestrator.evaluation.examples import (
     Example,
-    Format,
+    TaskFormat,
     TaskRow,
     choice_example,
     label_of,
@@ -27,6 +27,7 @@ from orchestrator.evaluation.examples import (
     names_in,
     texts_of,
 )
+from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.tasks.base import (
     Call,
     Features,
@@ -44,6 +45,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from orchestrator.evaluation.models import Head
+    from orchestrator.models.architectures import Architecture
 
 _SPAN = re.compile(r"\s*\[\s*(\d{1,12})\s*,\s*(\d{1,12})\s*\]\s*")
 _MARKERS = {1: ("[ENT]",), 2: ("[HD]", "[TL]")}
@@ -57,6 +59,8 @@ def _targets_by_row(batch: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
 
 
 class SequenceModel(SupervisedModel):
+    """Gives each example one answer. A subclass has its `target`, its `loss` and how to `decide` from the scores."""
+
     def segments(self, example: Example) -> list[list[str]]:
         """The one or two texts of each row."""
         return [example.texts]
@@ -190,7 +194,7 @@ class RelationModel(ClassificationModel):
         return row
 
 
-class Distillation(Section):
+class TaskDistillation(Section):
     teacher: Pretrained
     """The model to learn the task from, as TinyBERT does. It is named as `model.pretrained` is."""
     teacher_epochs: Annotated[int, Field(ge=0)] = 3
@@ -210,7 +214,7 @@ class PairTask(TextToTextTask):
 
     symmetric: bool | None = None
     """Learns a pair in both orders, as a decoder does by default for similarity. With no `train`, adds their scores."""
-    distillation: Distillation | None = None
+    distillation: TaskDistillation | None = None
     """Learns from a teacher. The baseline is fine-tuned without it."""
 
     @property
@@ -230,7 +234,7 @@ class _ClassLabels(LabelTask, SupervisedTask):
     def has_named_labels(self) -> bool:
         return True
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         right, given = sides(examples, predictions)
         if setup.many_labels:
             return metrics.of_label_sets(right, given)
@@ -250,7 +254,7 @@ class Classification(_ClassLabels, PairTask):
 
     model_class = ClassificationModel
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         return Example(texts_of(record, layout), name_of(label_of(record, layout), record))
 
     def check_train(self, examples: Sequence[Example]) -> None:
@@ -275,7 +279,7 @@ class Regression(PairTask):
     rates = ("pearson", "spearman")
     is_similarity = True
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         texts, spelling = texts_of(record, layout), name_of(label_of(record, layout), record)
         try:
             # A decimal comma, unless it may as well part thousands.
@@ -286,14 +290,14 @@ class Regression(PairTask):
             raise record.spot.fault(f"the label {spelling!r:.40} is no number such as 2.5")
         return Example(texts, score)
 
-    def own_columns(self, layout: Format) -> dict[str, Any]:
+    def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
         return ({"labels": (layout.score,)} if layout.score else {}) | super().own_columns(layout)
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         right, given = sides(examples, predictions)
         return metrics.of_numbers(right, [-1.0 if number is None else number for number in given])
 
-    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+    def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return self.rates
 
     def to_text(self, example: Example) -> str:
@@ -317,13 +321,13 @@ class MultipleChoice(TextToTextTask):
     options: Names = []
     """The columns with the options, or one column with a list of them."""
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         return choice_example(record, layout, texts_of(record, layout))
 
-    def own_columns(self, layout: Format) -> dict[str, Any]:
+    def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
         return super().own_columns(layout) | {"options": tuple(self.options) or layout.options}
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         return {"accuracy": metrics.accuracy(*sides(examples, predictions))}
 
     def to_text(self, example: Example) -> str:
@@ -349,7 +353,7 @@ class Relation(_ClassLabels):
     mentions: Annotated[Names, Field(max_length=2)] = []
     """One or two columns, each with a mention's words or its `[start, end]` in characters."""
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         (text,), label, spans = texts_of(record, layout, 1), label_of(record, layout), []
         for column in layout.mentions or ("head", "tail"):
             mention = record[column]
@@ -370,10 +374,15 @@ class Relation(_ClassLabels):
         names = [name_of(one, record) for one in label] if isinstance(label, list) else name_of(label, record)
         return Example([text], names, spans=spans)
 
-    def own_columns(self, layout: Format) -> dict[str, Any]:
+    def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
         return super().own_columns(layout) | {"mentions": tuple(self.mentions) or layout.mentions}
 
-    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+    def conflicts_with(self, architecture: Architecture) -> Iterator[tuple[str, str]]:
+        yield from super().conflicts_with(architecture)
+        if self.trains and architecture.fixed_vocabulary:
+            yield "kind", f"needs marker tokens, and {architecture.fixed_vocabulary}"
+
+    def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return ("f1",)
 
     def typed_example(self, texts: list[str]) -> Example:

@@ -15,22 +15,9 @@ from orchestrator.config.training import Count
 from orchestrator.errors import InputError
 from orchestrator.evaluation import metrics
 from orchestrator.evaluation.encoding import Row, windows
-from orchestrator.evaluation.examples import (
-    Example,
-    Format,
-    TaskRow,
-    answers_of,
-    texts_of,
-)
-from orchestrator.evaluation.tasks.base import (
-    Call,
-    Features,
-    Prediction,
-    Setup,
-    SupervisedModel,
-    contexts_of,
-    sides,
-)
+from orchestrator.evaluation.examples import Example, TaskFormat, TaskRow, answers_of, texts_of
+from orchestrator.evaluation.metrics import Metrics
+from orchestrator.evaluation.tasks.base import Call, Features, Prediction, Setup, SupervisedModel, contexts_of, sides
 from orchestrator.evaluation.tasks.text_to_text import TextToTextTask
 
 if TYPE_CHECKING:
@@ -101,7 +88,7 @@ class QuestionAnsweringModel(SupervisedModel):
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         return self._apply_threshold(self._best_spans(examples))
 
-    def validate(self, examples: Sequence[Example]) -> metrics.Metrics:
+    def validate(self, examples: Sequence[Example]) -> Metrics:
         spans = self._best_spans(examples)
         if self.setup.threshold is not None:
             right, given = sides(examples, spans)
@@ -158,7 +145,7 @@ class QuestionAnswering(TextToTextTask):
     max_answer_length: Count = 30
     """The most tokens in an answer."""
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         (question, passage), answers, spans = texts_of(record, layout, 2), answers_of(record, layout), []
         if answers and record.find("is_impossible") is True:
             raise record.spot.fault("the question is marked as impossible, and has an answer too")
@@ -172,10 +159,10 @@ class QuestionAnswering(TextToTextTask):
             spans.append((start, start + len(text)))
         return Example([question, passage], [text for text, _ in answers], spans=spans)
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         return metrics.of_answers(*sides(examples, predictions), contexts_of(examples))
 
-    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+    def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return ("f1",)
 
     def split_group(self, example: Example) -> tuple[str, ...]:

@@ -15,7 +15,7 @@ from orchestrator.evaluation import metrics
 from orchestrator.evaluation.encoding import Row, split_words, splitting_words
 from orchestrator.evaluation.examples import (
     Example,
-    Format,
+    TaskFormat,
     TaskRow,
     label_of,
     name_of,
@@ -23,6 +23,7 @@ from orchestrator.evaluation.examples import (
     occurrences,
     text_of,
 )
+from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.tasks.base import (
     IGNORED,
     Call,
@@ -135,7 +136,7 @@ class Tagging(SupervisedTask):
     def has_named_labels(self) -> bool:
         return True
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         words, tags = record[layout.text[0]], label_of(record, layout)
         if not (isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags) > 0):
             raise record.spot.fault("the words and the tags should be two lists of one length")
@@ -166,10 +167,10 @@ class Tagging(SupervisedTask):
     def may_respell(self, label: str) -> bool:
         return metrics.is_entity_tag(label)  # In some sets of morphological tags, each letter's case has a meaning.
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         return metrics.of_tags(*sides(examples, predictions), metrics.are_entity_tags(setup.labels))
 
-    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+    def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return ("f1",) if metrics.are_entity_tags(setup.labels) else ("accuracy",)
 
     def typed_example(self, texts: list[str]) -> Example:

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from orchestrator.evaluation.examples import (
-    Example,
-    labels_of,
-)
+from orchestrator.evaluation.examples import Example, labels_of
 from orchestrator.evaluation.tasks.base import (
     IGNORED,
     Call,

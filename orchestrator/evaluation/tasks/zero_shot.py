@@ -16,7 +16,7 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation import metrics
 from orchestrator.evaluation.examples import (
     Example,
-    Format,
+    TaskFormat,
     TaskRow,
     answers_of,
     choice_example,
@@ -25,6 +25,7 @@ from orchestrator.evaluation.examples import (
     text_of,
     texts_of,
 )
+from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.tasks.base import (
     LabelTask,
     Prediction,
@@ -112,19 +113,19 @@ class Perplexity(_LikelihoodTask):
     stride: Annotated[int, Field(ge=0)] = 128
     """The tokens that a window shares with the one before, up to half of it."""
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         return Example([" ".join(texts_of(record, layout))])
 
     def container_of(self, file: File, is_table: bool) -> str:
         return "table" if is_table else "text"
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         texts = [example.texts[0] for example in examples]
         scores = _of_likelihood(texts, predictions, sum(len(metrics.spaced(text).split()) for text in texts))
         guessed, tokens = (sum(line[key] for line in predictions) for key in ("guessed", "tokens"))
         return scores | {"accuracy": guessed / tokens}
 
-    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+    def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return ()
 
 
@@ -134,7 +135,7 @@ class LastWord(_LikelihoodTask):
     model_class = LastWordModel
     per_token_metrics = ("perplexity",)
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         context, _, word = " ".join(texts_of(record, layout)).rstrip().rpartition(" ")
         if not context.strip():
             raise record.spot.fault("there is no text before the last word")
@@ -143,12 +144,12 @@ class LastWord(_LikelihoodTask):
     def container_of(self, file: File, is_table: bool) -> str:
         return "table" if is_table else "lines"
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         scores = _of_likelihood([f" {example.label}" for example in examples], predictions, len(examples))
         return {"accuracy": sum(line["right"] for line in predictions) / len(predictions)} | scores
 
 
-def _of_likelihood(texts: Sequence[str], predictions: Sequence[Prediction], words: int) -> metrics.Metrics:
+def _of_likelihood(texts: Sequence[str], predictions: Sequence[Prediction], words: int) -> Metrics:
     surprise, tokens = (sum(line[key] for line in predictions) for key in ("surprise", "tokens"))
     if not tokens or not words:
         raise InputError("the test set has no text")
@@ -275,11 +276,11 @@ class Prompt(LabelTask, TaskWithTrain):
     def container_of(self, file: File, is_table: bool) -> str:
         return "story" if not is_table and file.is_story else "table"
 
-    def own_columns(self, layout: Format) -> dict[str, Any]:
+    def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
         options = tuple(self.options) or (() if self.choices else layout.options)
         return super().own_columns(layout) | {"options": options, "template": self.template or layout.template}
 
-    def example(self, record: TaskRow, layout: Format) -> Example:
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         def fill(match: re.Match[str]) -> str:
             return text_of(record[match[1]], record, match[1]) if match[1] else match[0][0]
 
@@ -290,7 +291,7 @@ class Prompt(LabelTask, TaskWithTrain):
             return choice_example(record, layout, [prompt])
         return Example([prompt], [text.strip() for text, _ in answers_of(record, layout)] or [""])
 
-    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> metrics.Metrics:
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         right, given = sides(examples, predictions)
         if self.choices:
             return metrics.of_labels(right, given, self.positive_label(self.stated_labels), self.negative)
@@ -299,7 +300,7 @@ class Prompt(LabelTask, TaskWithTrain):
         is_coqa, contexts = setup.columns == ["story"], contexts_of(examples)
         return metrics.of_answers(right, given, contexts, is_coqa) | metrics.of_texts(right, given, contexts)
 
-    def default_metrics(self, layout: Format, setup: Setup) -> tuple[str, ...]:
+    def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         if self.choices or layout.options:
             return ("accuracy",)
         return ("bleu",) if any(split.references for split in self.tests.values()) else ("f1",)

@@ -146,6 +146,7 @@ def test_only_what_is_new_is_run(done, desk):
     assert orders({"swapped": TASKS["reviews"] | {"test": {"en": "dutch.tsv", "nl": "reviews.tsv"}, "seeds": 1}})
 
 
+@pytest.mark.slow
 def test_the_same_seed_gives_the_same_model_in_another_store(done, desk, any_store):
     again = evaluate(desk, "./ours", {"similar": TASKS["similar"]}, store=any_store)
     assert again.predictions("similar") == done.predictions("similar")
@@ -163,6 +164,7 @@ def test_a_fine_tuned_model_is_scored_again_as_it_is(done, desk, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_student_learns_from_its_teacher_and_not_from_the_labels(desk, tmp_path):
     keys = {"epochs": 25, "learning_rate": 2e-2, "batch_size": 16, "dev_share": 0}
     (desk / "flipped.tsv").write_text(REVIEWS.replace("fine", "x").replace("dull", "fine").replace("x", "dull"))
@@ -202,6 +204,7 @@ def test_trials_overlap_and_a_failure_keeps_the_others_work(desk, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_our_export_and_a_kept_checkpoint_are_evaluated(workshop, desk, tmp_path):
     task = {"kind": "perplexity", "test": str(desk / "story.txt")}
     keys = ["model.architecture=gpt2", "train.steps=4", "checkpoint.every_steps=2"]

@@ -57,13 +57,14 @@ def laptop(tmp_path):
 )
 def test_every_shipped_config_and_a_study_survive_the_journey(arguments):
     work = load_work(arguments[0], arguments[1:], None, False)
-    arrived = work_of(JobSpec.from_json(work.order("ray", resolved).to_json()))
+    arrived = work_of(JobSpec.from_json(work.job_spec("ray", resolved).to_json()))
     assert arrived.address == work.address
     for before, after in zip(work.configs, arrived.configs, strict=True):
         assert after.model_dump() == before.model_dump()
         assert after.model_fields_set == before.model_fields_set | {"store"}
 
 
+@pytest.mark.slow
 def test_uploads_keep_the_fingerprints_and_need_the_originals_no_more(laptop, any_store):
     config = orchestrator.load(laptop / "c.yaml", {"store": any_store})
     expected, first, second = fingerprints(config), Notes(), Notes()
@@ -108,6 +109,7 @@ def test_a_model_in_a_local_folder_is_copied_whatever_its_size(workshop, tmp_pat
     assert fingerprints(arrived) == expected
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_found_in_the_store_by_a_node_without_the_hub_or_its_cache(workshop, tmp_path):
     name = hub_model("google-bert/bert-base-cased")
     config = workshop.config(f"tokenizer={{pretrained: {name}, vocab_size: null}}")

@@ -65,6 +65,7 @@ def test_a_node_that_lacks_an_input_is_named_before_any_work(workshop, tmp_path)
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_capacity_counts_what_is_free_and_gpus_that_are_still_to_come(monkeypatch):
     from orchestrator.compute.cluster import connect
 

@@ -49,6 +49,7 @@ def run(tmp_path):
     return Folder(f"{tmp_path}/store/runs/a")
 
 
+@pytest.mark.slow
 def test_a_driver_that_is_stuck_is_slow_and_one_that_is_killed_is_dead(run, tmp_path, monkeypatch):
     monkeypatch.setattr(launch_status, "_SLOW_AFTER_SECONDS", 0)
     # As if its clock were wrong, so that only watching can tell.
@@ -165,6 +166,7 @@ def test_a_job_that_cannot_or_should_not_run_ends_with_a_status_that_is_not_retr
     assert (result.returncode, message in result.stderr) == (status, True), result.stderr
 
 
+@pytest.mark.slow
 def test_a_store_that_does_not_answer_ends_a_run_with_the_status_that_launchers_retry(tmp_path, s3_server):
     environment = {"AWS_ENDPOINT_URL": "http://127.0.0.1:1"}
     result = orchestrator("run", "quickstart", "store=s3://bucket/a", cwd=tmp_path, env=environment)

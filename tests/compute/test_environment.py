@@ -41,6 +41,7 @@ def test_a_block_restores_what_differs_and_touches_nothing_else(monkeypatch):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_driver_adds_no_variable_once_ray_has_started(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("RAY_TRAIN_")]:  # Left by earlier tests.
         monkeypatch.delenv(name)

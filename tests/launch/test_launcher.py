@@ -1,6 +1,8 @@
 import codecs
 import re
 import tomllib
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +11,10 @@ from orchestrator.config.section import Section
 from orchestrator.errors import InputError
 from orchestrator.launch.launcher import load_profile
 from orchestrator.launch.slurm import Allocation
+from orchestrator.launch.status import status_of
+from orchestrator.launch.submit import dry_run, load_work, start_job
+from orchestrator.plugins import Handle, JobSpec, JobState, Launcher
+from orchestrator.store.folder import Folder
 from tests.support.ranks import ROOT
 
 KINDS = ("ray", "slurm", "kubernetes")
@@ -21,6 +27,8 @@ SLURM = "kind: slurm\ncpu: {}\n"
     [
         ("", "p.yaml: kind: should name the launcher; the choices are ray, slurm, kubernetes"),
         ("kind: slurn", "p.yaml:1: kind: should name the launcher; did you mean 'slurm'?"),
+        ("kind: absent:Launcher", "p.yaml:1: kind: absent:Launcher cannot be imported"),
+        ("kind: ray\naccount: a", "p.yaml:2: account: unknown key"),
         ("kind: ray\naddress: 10.0.0.1:6379", "p.yaml:2: address: should be the dashboard's URL"),
         ("kind: ray\naddress: http://me:pw@head", "p.yaml:2: address: holds a secret"),
         ("kind: ray\nenv: {AWS_SECRET_ACCESS_KEY: a}", "p.yaml:2: env: AWS_SECRET_ACCESS_KEY is a secret"),
@@ -88,3 +96,47 @@ def test_the_manual_names_every_key(kind):
 def test_the_ray_that_we_ask_of_a_cluster_is_the_one_that_we_depend_on():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     assert f"ray[default,train]~={SUPPORTED_RAY}.0" in dependencies
+
+
+class Spool(Launcher):
+    """A launcher from outside the package, whose queue is a folder."""
+
+    folder: str
+
+    def render(self, job, stages):
+        return job.to_json()
+
+    def start(self, job, stages):
+        Folder(self.folder).write(job.job_name, self.render(job, stages).encode())
+        return Handle(self.kind, [job.job_name], {"folder": self.folder}, "nowhere")
+
+    @classmethod
+    def poll(cls, handle):
+        return JobState("queued" if Folder(handle.where["folder"]).exists(handle.ids[0]) else "ended", "spooled")
+
+
+def test_a_launcher_from_outside_renders_starts_and_is_polled(tmp_path):
+    (tmp_path / "p.yaml").write_text(f"kind: {__name__}:Spool\nfolder: {tmp_path}/queue")
+    profile, run = load_profile(str(tmp_path / "p.yaml")), Folder(f"{tmp_path}/runs/a")
+    assert JobSpec.from_json(dry_run(load_work("quickstart", [], None, False), profile)).launcher == profile.kind
+    start_job(JobSpec("run", {}, run.url, profile.kind), profile, {"train"})
+    assert (status_of(run)["state"], status_of(run)["job"]["state"]) == ("queued", "spooled")
+
+
+def test_a_ray_job_brings_the_users_modules_and_packages(tmp_path, monkeypatch):
+    from orchestrator import registry
+    from orchestrator.compute import jobs_api
+    from orchestrator.launch.ray import RayLauncher
+
+    (tmp_path / "package").mkdir()
+    for name in ("package/inner.py", "single.py"):
+        (tmp_path / name).touch()
+    sent = set()
+
+    def submit(name, command, bundle, env):
+        sent.update(str(path.relative_to(bundle)) for path in Path(bundle).rglob("*"))
+
+    monkeypatch.setattr(registry, "plugin_paths", lambda: [tmp_path / "package", tmp_path / "single.py"])
+    monkeypatch.setattr(jobs_api, "JobsApi", lambda address: SimpleNamespace(check_version=list, submit=submit))
+    RayLauncher(kind="ray").start(JobSpec("run", {}, "store/runs/a", "ray"), {"train"})
+    assert {"package/inner.py", "single.py", "orchestrator/registry.py", "job.json"} <= sent
