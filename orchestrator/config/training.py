@@ -155,7 +155,7 @@ class TrainConfig(Section):
     micro_batch_size: Annotated[Count, How] = 32
     """The most sequences in one forward pass. Gradient accumulation makes up the rest of the batch."""
     workers: Annotated[Workers | None, How] = None
-    """The data-parallel world size, or a range. By default, a rank for each GPU, or one with all of a machine's CPUs."""
+    """The data-parallel world size, or a range. By default, a rank for each GPU, or one with all CPUs."""
     zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], How] = "auto"
     """ZeRO 1 shards the optimiser's state, 2 also gradients, 3 also weights. `auto` is the lowest that fits."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], How] = "auto"
