@@ -73,4 +73,5 @@ bench-corpus: install
 	$(BIN)/python -m benchmarks.crawler
 
 reference: install
-	$(BIN)/python -m orchestrator.config.reference docs
+	$(BIN)/orchestrator reference > docs/config-keys.md
+	$(BIN)/orchestrator reference --json > docs/config.schema.json

@@ -125,7 +125,8 @@ BUILT_IN["launcher"] = {
     "kubernetes": "launch.kubernetes:KubernetesLauncher",
 }
 
-_plugin_packages: set[str] = set()
+_plugins: dict[tuple[str, str], type] = {}
+"""The user's components that this process has loaded, by group and name."""
 
 
 def names(group: str) -> list[str]:
@@ -147,9 +148,14 @@ def find(group: str, name: object) -> Any:
         raise ValueError(f"{address} cannot be imported: {type(error).__name__}: {error}") from None
     if not isinstance(found, type) or getattr(found, "group", None) != group:
         raise ValueError(f"{address} is no {group}: it should be a subclass of the {group} in orchestrator.plugins")
-    if found.__module__.partition(".")[0] != "orchestrator":
-        _plugin_packages.add(found.__module__.partition(".")[0])
+    _plugins[group, str(name)] = found
     return found
+
+
+def components(group: str) -> dict[str, Any]:
+    """All that have a name, and those that this process has loaded by their address."""
+    loaded = [name for its_group, name in _plugins if its_group == group]
+    return {name: find(group, name) for name in [*names(group), *loaded]}
 
 
 def code_version(component: type) -> str | None:
@@ -169,8 +175,12 @@ def code_version(component: type) -> str | None:
 
 def plugin_paths() -> list[Path]:
     """The packages and modules of the user's components that this process has loaded, for a launcher to ship."""
-    files = (Path(inspect.getfile(sys.modules[name])) for name in sorted(_plugin_packages))
-    return [file.parent if file.name == "__init__.py" else file for file in files]
+    packages = {plugin.__module__.partition(".")[0] for plugin in _plugins.values()} - {"orchestrator"}
+    modules = (sys.modules[name] for name in sorted(packages))
+    return [
+        Path(next(iter(module.__path__)) if hasattr(module, "__path__") else inspect.getfile(module))
+        for module in modules
+    ]
 
 
 @cache

@@ -107,6 +107,7 @@ app.command()(results.report)
 app.command()(results.predict)
 app.command()(plan.explain)
 app.command()(plan.recipes)
+app.command()(plan.reference)
 app.add_typer(results.app, name="checkpoints")
 
 

@@ -147,6 +147,24 @@ def _show(value: float | str) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
 
 
+def reference(
+    config: Annotated[
+        str | None, typer.Argument(metavar="[CONFIG]", help="Includes the plugins that it names.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print every config key and component as Markdown, or with --json the JSON Schema for editors."""
+    from orchestrator.config import reference
+
+    if config:
+        orchestrator.load(config)
+    print(
+        json.dumps(reference.json_schema(), ensure_ascii=False, separators=(",", ":"))
+        if as_json
+        else reference.reference()
+    )
+
+
 Names = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME [NAME]]", help="Recipes, or config files of your own.")
 ]

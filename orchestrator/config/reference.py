@@ -1,14 +1,11 @@
-"""Generates docs/config-keys.md and the JSON Schema for editors: `make reference`.
-
-It takes whatever the loader does, and so is looser than a finished `Config`: any key may be inherited, or be `null`.
-"""
+"""Generates the reference of config keys and the JSON Schema for editors, from the schema and the registry."""
 
 from __future__ import annotations
 
+import inspect
 import json
-import sys
+from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import TypeAdapter
@@ -16,15 +13,108 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from orchestrator import registry
-from orchestrator.config.corpus import Source
 from orchestrator.config.schema import Config
-from orchestrator.config.section import Choice, How, Section
+from orchestrator.config.section import Choice, Component, How, Section
 
-SOURCE_CONFIGS = {name: registry.find("source", name) for name in registry.BUILT_IN["source"]}
+_INTRODUCTION = """# Config keys
+
+`orchestrator reference` generates this page. [config.md](config.md) explains the file as a whole.
+A key marked † is in no fingerprint: changing it builds nothing again, unless it names a file with other content.
+"""
+_KEY_OF_GROUP = {
+    "source": "corpus.sources",
+    "filter": "corpus.filters",
+    "tokenizer": "tokenizer",
+    "architecture": "model.architecture",
+    "objective": "objective",
+    "optimizer": "train.optimizer",
+    "task": "evaluate.tasks",
+}
 
 # Editors read YAML's core schema, in which `1_000` is text.
 _SPELT_NUMBER = {"type": "string", "pattern": r"^[-+]?[0-9][0-9_.]*([eE][-+]?[0-9]+)?$"}
 _SCALAR = {"type": ["string", "number", "boolean"]}
+_ADDRESS = {"type": "string", "pattern": ":"}
+
+
+def reference() -> str:
+    """Markdown. It has the components of installed plugins too, and those that this process has loaded by address."""
+    parts, shown = [_INTRODUCTION, *_table("## Top level", Config.fields_by_key())], set[type]()
+    for name, field in Config.model_fields.items():
+        parts += _describe_sections(field, name, shown)
+        for group in (group for group, key in _KEY_OF_GROUP.items() if key.partition(".")[0] == name):
+            parts += _describe_group(group, shown)
+    return "\n".join(parts)
+
+
+def json_schema() -> dict[str, Any]:
+    """It takes whatever the loader does, so any key may be inherited, or be `null`."""
+    schema = Config.model_json_schema(schema_generator=_ForEditors)
+    schema["properties"]["extends"] = {"type": "string", "description": "A file or a shipped config to start from."}
+    return {"$schema": _ForEditors.schema_dialect, **schema}
+
+
+def sections_in(field: FieldInfo) -> list[type[Section]]:
+    return [part for part in _parts(field.annotation) if isinstance(part, type) and issubclass(part, Section)]
+
+
+def _describe_sections(field: FieldInfo, key: str, shown: set[type]) -> Iterator[str]:
+    """Each section once, under the first key that leads to it."""
+    for section in sections_in(field):
+        if section not in shown and not issubclass(section, Component):
+            shown.add(section)
+            yield from _table(f"## {key}", section.fields_by_key())
+            for name, inner in section.fields_by_key().items():
+                yield from _describe_sections(inner, f"{key}.{name}", shown)
+
+
+def _describe_group(group: str, shown: set[type]) -> Iterator[str]:
+    """The kinds, and then each key once, under the kinds that have it."""
+    key, components = _KEY_OF_GROUP[group], registry.components(group)
+    rows = [f"| `{name}` | {_one_line(inspect.getdoc(component))} |" for name, component in components.items()]
+    yield "\n".join([f"## {key}\n", "| Name | Is |", "|---|---|", *rows, ""])
+    users: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for kind, component in components.items():
+        for name, field in component.fields_by_key().items():
+            users[name, _row(name, field)].append(kind)
+    tables: dict[tuple[str, ...], dict[str, FieldInfo]] = defaultdict(dict)
+    for (name, _), kinds in users.items():
+        if name != "kind":
+            tables[tuple(kinds)][name] = components[kinds[0]].fields_by_key()[name]
+    for having, fields in sorted(tables.items(), key=lambda table: len(table[0]) < len(components)):
+        title = "every kind" if len(having) == len(components) else ", ".join(f"`{kind}`" for kind in having)
+        yield from _table(f"### {key}: {title}", fields)
+        for name, field in fields.items():
+            yield from _describe_sections(field, f"{key}.{name}", shown)
+
+
+def _table(title: str, fields: dict[str, FieldInfo]) -> list[str]:
+    rows = [_row(name, field) for name, field in fields.items() if field.description]
+    return ["\n".join([f"{title}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""])] if rows else []
+
+
+def _row(name: str, field: FieldInfo) -> str:
+    choices = [
+        str(choice) for part in _parts(field.annotation) if get_origin(part) is Literal for choice in get_args(part)
+    ]
+    meaning = _one_line(field.description) + (f" One of `{'`, `'.join(choices)}`." if len(choices) > 1 else "")
+    default = "required" if field.is_required() else field.get_default(call_default_factory=True)
+    if default is None or isinstance(default, Section):
+        default = ""
+    elif not field.is_required():
+        default = f"`{json.dumps(default, default=str, ensure_ascii=False).replace(chr(34), '')}`"
+    return f"| `{name}`{' †' * (How in field.metadata)} | {default} | {meaning} |"
+
+
+def _one_line(text: str | None) -> str:
+    return " ".join((text or "").partition("\n\n")[0].split()).replace("|", "\\|")
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    if get_origin(annotation) is not Literal:
+        for argument in get_args(annotation):
+            yield from _parts(argument)
 
 
 class _ForEditors(GenerateJsonSchema):
@@ -41,16 +131,16 @@ class _ForEditors(GenerateJsonSchema):
         return {"type": ["string", "number"]}
 
     def function_before_schema(self, schema: Any) -> dict[str, Any]:
-        """These validators spell out short forms, such as one path for a list of them."""
+        """These validators expand short forms, such as one path for a list of them."""
         inner = super().function_before_schema(schema)
-        is_for_every_field = getattr(schema["function"]["function"], "__name__", "") == "_read_scalar"
-        return inner if is_for_every_field or "properties" in inner else {"anyOf": [inner, _SCALAR]}
+        takes_no_scalar = getattr(schema["function"]["function"], "__name__", "") in ("_read_scalar", "_choose_filter")
+        return inner if takes_no_scalar or "properties" in inner else {"anyOf": [inner, _SCALAR]}
 
     def model_schema(self, schema: Any) -> dict[str, Any]:
-        if schema["cls"] is Source:  # A validator chooses among its subclasses.
-            kinds = (TypeAdapter(kind).core_schema for kind in SOURCE_CONFIGS.values())
-            return {"anyOf": [self.generate_inner(kind) for kind in kinds]}
-        section, found = schema["cls"], super().model_schema(schema)
+        section = schema["cls"]
+        if "group" in vars(section):
+            return self._any_component(section.group)
+        found = super().model_schema(schema)
         found.pop("required", None)
         for name, field in found["properties"].items():
             notes = {key: field.pop(key) for key in ("description", "default") if key in field}
@@ -60,81 +150,18 @@ class _ForEditors(GenerateJsonSchema):
         validators = section.__pydantic_decorators__.model_validators.values()
         return {"anyOf": [found, _SCALAR]} if any(one.info.mode == "before" for one in validators) else found
 
-
-def json_schema() -> dict[str, Any]:
-    schema = Config.model_json_schema(schema_generator=_ForEditors)
-    schema["properties"]["extends"] = {"type": "string", "description": "A file or a shipped config to start from."}
-    return {"$schema": _ForEditors.schema_dialect, **schema}
-
-
-_INTRODUCTION = """# Config keys
-
-This page is generated from the schema by `make reference`. [config.md](config.md) explains the file as a whole.
-A key marked † is in no fingerprint: changing it builds nothing again, unless it names a file with other content.
-"""
-
-
-def _parts(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    if get_origin(annotation) is not Literal:
-        for argument in get_args(annotation):
-            yield from _parts(argument)
-
-
-def _sections(field: FieldInfo) -> list[type[Section]]:
-    return [part for part in _parts(field.annotation) if isinstance(part, type) and issubclass(part, Section)]
-
-
-def _row(name: str, field: FieldInfo) -> str:
-    choices = [
-        str(choice) for part in _parts(field.annotation) if get_origin(part) is Literal for choice in get_args(part)
-    ]
-    meaning = " ".join((field.description or "").split()).replace("|", "\\|")
-    if len(choices) > 1:
-        meaning += f" One of `{'`, `'.join(choices)}`."
-    default = "required" if field.is_required() else field.get_default(call_default_factory=True)
-    if default is None or isinstance(default, Section):
-        default = ""
-    elif not field.is_required():
-        default = f"`{json.dumps(default, default=str, ensure_ascii=False).replace(chr(34), '')}`"
-    return f"| `{field.alias or name}`{' †' * (How in field.metadata)} | {default} | {meaning} |"
-
-
-def _keys_of_sections() -> dict[type[Section], str]:
-    """Each section once, under the shortest key that leads to it."""
-    keys: dict[type[Section], str] = {Config: ""}
-    waiting: list[type[Section]] = [Config]
-    for section in waiting:
-        for name, field in section.model_fields.items():
-            key = f"{keys[section]}.{field.alias or name}".lstrip(".")
-            found = dict.fromkeys(_sections(field), key)
-            if key == "corpus.sources":
-                found |= {kind: f"{key} with `{marker}`" for marker, kind in SOURCE_CONFIGS.items()}
-            waiting += [inner for inner in found if inner not in keys]
-            keys = found | keys
-    return keys
-
-
-def reference() -> str:
-    order = ["", *Config.model_fields]
-    tables = [_INTRODUCTION]
-    for section, key in sorted(
-        _keys_of_sections().items(), key=lambda pair: (order.index(pair[1].split(".")[0]), pair[1])
-    ):
-        shared = Source.model_fields if section in SOURCE_CONFIGS.values() else {}
-        rows = [
-            _row(name, field)
-            for name, field in section.model_fields.items()
-            if field.description and name not in shared
-        ]
-        if rows:
-            tables.append(
-                "\n".join([f"## {key or 'Top level'}\n", "| Key | Default | Meaning |", "|---|---|---|", *rows, ""])
-            )
-    return "\n".join(tables)
-
-
-if __name__ == "__main__":
-    Path(sys.argv[1], "config-keys.md").write_text(reference(), "utf-8")
-    schema = json.dumps(json_schema(), ensure_ascii=False, separators=(",", ":"))
-    Path(sys.argv[1], "config.schema.json").write_text(f"{schema}\n", "utf-8")
+    def _any_component(self, group: str) -> dict[str, Any]:
+        kinds = {
+            name: self.generate_inner(TypeAdapter(component).core_schema)
+            for name, component in registry.components(group).items()
+        }
+        if group != "filter":
+            return {"anyOf": [*kinds.values(), {"properties": {"kind": _ADDRESS}, "required": ["kind"]}]}
+        settings = {name: {"anyOf": [kind, {"type": "null"}]} for name, kind in kinds.items()}
+        named = {
+            "type": "object",
+            "properties": settings,
+            "patternProperties": {":": {}},
+            "additionalProperties": False,
+        }
+        return {"anyOf": [{"enum": list(kinds)}, _ADDRESS, named]}

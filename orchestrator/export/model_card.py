@@ -60,8 +60,7 @@ def _choices() -> frozenset[Any]:
         for inner in schema.values() if isinstance(schema, dict) else schema if isinstance(schema, list) else ():
             yield from offered(inner)
 
-    objectives = [registry.find("objective", name).model_json_schema() for name in registry.BUILT_IN["objective"]]
-    return frozenset(offered([json_schema(), *objectives])).union(*registry.BUILT_IN.values())
+    return frozenset(offered(json_schema())).union(*registry.BUILT_IN.values())
 
 
 _TITLES = {

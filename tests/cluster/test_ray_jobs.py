@@ -8,12 +8,15 @@ import signal
 
 import pytest
 
+from orchestrator.checkpoints.catalog import checkpoint_folder
+from orchestrator.checkpoints.reader import Checkpoint
 from orchestrator.launch.status import status_of
 from orchestrator.steps.step import Lock, StoredRun
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
 from tests.cluster.machines import machines
 from tests.cluster.services import BIN, QUICK_TO_PLAN, RayCluster, kubectl
+from tests.docs.pages import write_extending_example
 from tests.support.command import Started, orchestrator
 from tests.support.ranks import ROOT
 from tests.support.seaweed import BUCKET, CREDENTIALS
@@ -119,6 +122,30 @@ def test_a_mistake_stops_the_job_on_kubernetes_so_that_it_is_not_retried(cluster
     assert cluster.get(f"/api/jobs/{submitted['job_id']}")["status"] == "STOPPED"
     status = status_of(Folder(submitted["run"]))
     assert (status["state"], status["exit_status"]) == ("failed", 2)
+
+
+@pytest.mark.parametrize("through", ["ray job submit", pytest.param("submit", marks=pytest.mark.exhaustive)])
+def test_a_users_package_adds_an_objective_an_optimizer_and_a_task(cluster, laptop, through):
+    """The package and the config of docs/extending.md, which no node has installed."""
+    (laptop / "work").mkdir()
+    write_extending_example(laptop / "work")
+    Folder(BUCKET).write("stars.tsv", (laptop / "work/stars.tsv").read_bytes())
+    store, table = f"{STORE}-{len(through)}", f"{BUCKET}/stars.tsv"
+    overrides = (f"store={store}", "train.steps=4", f"evaluate.tasks.stars={{train: '{table}', test: '{table}'}}")
+    if through == "submit":
+        done = orchestrator(
+            "submit", "mine.yaml", *overrides, "--cluster", "../ray.yaml", "--wait", cwd=laptop / "work"
+        )
+        assert done.returncode == 0, done.stderr
+    else:
+        command = ("--working-dir=work", "--", "python", "-m", "orchestrator", "run", "mine.yaml", *overrides)
+        with ray_job_submit(cluster, *command, cwd=laptop) as job:
+            assert job.wait() == 0, job.stdout
+    run = StoredRun.open(f"{store}/runs/mine")
+    train = run.result("train")
+    assert (train.summary["workers"], train.summary["objective"]) == (2, "mylab.objective:SmoothedMaskedLM")
+    assert Checkpoint(checkpoint_folder(run.training, 4)).shapes("momentum_buffer")
+    assert "close_enough" in run.result("evaluate").summary["model"]["tasks"]["stars"]["metrics"]
 
 
 def test_doctor_checks_both_nodes(cluster, laptop):

@@ -61,7 +61,7 @@ CORPUS = {"sources": [{"kind": "own_text:Counting", "up_to": 5}], "filters": [{"
 def plugin(tmp_path, monkeypatch):
     (path := tmp_path / "own_text.py").write_text(PLUGIN)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("orchestrator.registry._plugin_packages", set())
+    monkeypatch.setattr("orchestrator.registry._plugins", {})
     yield path
     sys.modules.pop("own_text", None)
 

@@ -13,7 +13,7 @@ from orchestrator.config.loading import shipped_configs
 from orchestrator.config.schema import Config
 from orchestrator.launch.launcher import load_profile
 from orchestrator.studies.design import load_study
-from tests.docs.pages import PAGES, blocks, commands
+from tests.docs.pages import PAGES, blocks, commands, write_extending_example
 
 
 def named(entries):
@@ -25,8 +25,10 @@ def is_config(text):
 
 
 @pytest.mark.parametrize("text", named((page, text) for page, text in blocks("yaml") if is_config(text)))
-def test_a_config_loads(tmp_path, text):
+def test_a_config_loads(tmp_path, monkeypatch, text):
     (tmp_path / "shown.yaml").write_text(text)
+    write_extending_example(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "dutch.yaml").write_text(blocks("yaml")[0][1])  # The README's, which other pages extend.
     shown = yaml.safe_load(text)
     # A page may show one section alone, so the rest comes from the least that goes with it.
