@@ -28,6 +28,8 @@ Loaded = TypeVar("Loaded")
 
 @dataclass
 class Context:
+    """What a filter may use beside its document and its settings."""
+
     languages: tuple[str, ...] = ()
     seed: int = 0
     language_model: str | None = None

@@ -31,7 +31,7 @@ from orchestrator.corpus.sources.decoding import (
 )
 from orchestrator.corpus.sources.formats.columnar import read_batches
 from orchestrator.corpus.sources.records import Damage, Truncated, Unreadable
-from orchestrator.corpus.sources.tables import Layout, Row, find_field, find_layout, read_rows
+from orchestrator.corpus.sources.tables import Row, TableLayout, find_field, find_layout, read_rows
 from orchestrator.errors import InputError
 from orchestrator.evaluation.examples import Spot, TaskRow
 from orchestrator.store.filesystem import without_secrets
@@ -202,7 +202,7 @@ def _numbered(file: File, rows: list[dict[str, Any]]) -> Iterator[TaskRow]:
     return (TaskRow(row, Spot(file.name, number)) for number, row in enumerate(rows, 1))
 
 
-def _rows(file: File, layout: Layout, quotes: bool | None) -> Rows:
+def _rows(file: File, layout: TableLayout, quotes: bool | None) -> Rows:
     rows = []
     for line, cells in read_rows(file.lines, layout, quotes):
         if isinstance(cells, Damage):

@@ -218,9 +218,9 @@ class C4Quality(Filter):
         document.text = "\n".join(kept).strip()
 
     def _has_fitting_words(self, line: str, profile: Profile) -> bool:
-        from orchestrator.corpus.words import split_words
-
         if not profile.spaced:
+            from orchestrator.corpus.words import split_words
+
             lengths = split_words(line).lengths
             return len(lengths) >= self.min_line_words and lengths.max(initial=0) <= self.max_word_length
         if len(line) > self.max_word_length and max(map(len, line.split())) > self.max_word_length:

@@ -78,7 +78,7 @@ Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     delimiter: str
     is_spaced: bool
     """Whether a space follows each delimiter, as in a file that was typed."""
@@ -106,7 +106,7 @@ def find_layout(
     lines: Sequence[str],
     known_names: Callable[[list[str]], int],
     width: int | None = None,
-) -> Layout | None:
+) -> TableLayout | None:
     """None if all `lines` are blank. They come without their ends.
 
     `known_names` counts the cells of a row that are names which the caller expects. The row with the most is the
@@ -126,7 +126,7 @@ def find_layout(
         tables = {mark: rows for mark, rows in tables.items() if mark == "\t"}
     layouts = [_layout(lines, rows, _count_titles(rows), mark) for mark, rows in tables.items()]
 
-    def merit(layout: Layout) -> tuple[bool, bool, float, bool, int]:
+    def merit(layout: TableLayout) -> tuple[bool, bool, float, bool, int]:
         columns = len(layout.first)
         is_expected = sum(map(bool, layout.first)) == width and layout.fit >= 0.5
         return is_expected, columns > 1, round(layout.fit, 1), layout.delimiter == "\t", columns
@@ -134,7 +134,7 @@ def find_layout(
     return max(layouts, key=merit, default=None)
 
 
-def _merit_of_header(known: int, layout: Layout) -> tuple[int, bool, int, bool, float]:
+def _merit_of_header(known: int, layout: TableLayout) -> tuple[int, bool, int, bool, float]:
     """A title may be the name of a column too, so the top of a regular table wins over an earlier lone word."""
     is_regular = layout.has_plain_names and layout.fit >= 0.9
     return known, is_regular, -layout.line, len(layout.first) > 1, layout.fit
@@ -160,7 +160,7 @@ def _sample(lines: list[str], delimiter: str) -> list[Row]:
 
 def _headers(
     lines: list[str], rows: list[Row], delimiter: str, known_names: Callable[[list[str]], int]
-) -> Iterator[tuple[int, Layout]]:
+) -> Iterator[tuple[int, TableLayout]]:
     titles = _count_titles(rows)
     for index, (line, cells) in enumerate(rows):
         if line > HEADER_WITHIN_LINES or not (known := known_names(cells)):
@@ -186,7 +186,7 @@ def _count_titles(rows: list[Row]) -> int:
     return set_apart + len(list(lone))
 
 
-def _layout(lines: list[str], rows: list[Row], index: int, delimiter: str, is_known: bool = False) -> Layout:
+def _layout(lines: list[str], rows: list[Row], index: int, delimiter: str, is_known: bool = False) -> TableLayout:
     line, first = rows[index]
     below = rows[index + 1 : index + 1 + _SAMPLE_ROWS]
     fitting = [
@@ -195,14 +195,14 @@ def _layout(lines: list[str], rows: list[Row], index: int, delimiter: str, is_kn
     # The last row may be cut off by the end of the sample.
     fit = sum(fitting) / max(len(fitting) - (fitting[-1:] == [False]), 1)
     if len(first) == 1:  # With one column, a comma parts nothing.
-        return Layout("\t", False, line, first, fit, is_known)
+        return TableLayout("\t", False, line, first, fit, is_known)
     typed = [lines[number - 1] for number, _ in [rows[index], *([] if is_known else below)]]
     is_spaced = delimiter != "\t" and all(text.count(delimiter) == text.count(f"{delimiter} ") for text in typed)
-    return Layout(delimiter, is_spaced, line, first, fit, is_known)
+    return TableLayout(delimiter, is_spaced, line, first, fit, is_known)
 
 
 def read_rows(
-    lines: Iterable[str | Damage], layout: Layout, quotes: bool | None = None
+    lines: Iterable[str | Damage], layout: TableLayout, quotes: bool | None = None
 ) -> Iterator[tuple[int, list[str] | Damage]]:
     """The rows from `layout.line` on that are not empty. A header comes once, even where files were joined.
 
@@ -218,7 +218,7 @@ def read_rows(
 
 
 def _parse(
-    lines: Iterator[tuple[int, str | Damage]], layout: Layout, quotes: bool | None
+    lines: Iterator[tuple[int, str | Damage]], layout: TableLayout, quotes: bool | None
 ) -> Iterator[tuple[int, list[str] | Damage]]:
     if quotes or (quotes is None and layout.delimiter != "\t"):
         yield from _parse_quoted(lines, layout)
@@ -257,7 +257,7 @@ def _was_written_with_quotes(lines: list[str], width: int, from_start: bool) -> 
 
 
 def _parse_quoted(
-    lines: Iterator[tuple[int, str | Damage]], layout: Layout
+    lines: Iterator[tuple[int, str | Damage]], layout: TableLayout
 ) -> Iterator[tuple[int, list[str] | Damage]]:
     csv.field_size_limit(MAX_RECORD_BYTES)
     taken: list[int] = []

@@ -157,7 +157,7 @@ Files = dict[str, Any]
 
 
 @dataclass
-class _Partition:
+class _HostPartition:
     frontier: Files = field(default_factory=dict)
     mail: Files = field(default_factory=dict)
     waiting: int = 0
@@ -170,7 +170,7 @@ class _Partition:
 class _Ledger:
     """All that the next round follows from. It is saved after each round, so a new driver plans the same tasks."""
 
-    partitions: list[_Partition]
+    partitions: list[_HostPartition]
     round: int = -1
     """The next one. The one before the first reads the seeds and the links."""
     seconds: float = 0
@@ -219,10 +219,12 @@ class _Crawl:
         assert job.config.corpus
         self.job, self.settings, self.key, self.workers = job, settings, key, job.config.corpus.workers
         if saved := job.output.read_json(_LEDGER):
-            self.ledger = _Ledger(**saved | {"partitions": [_Partition(**fields) for fields in saved["partitions"]]})
+            self.ledger = _Ledger(
+                **saved | {"partitions": [_HostPartition(**fields) for fields in saved["partitions"]]}
+            )
         else:  # A partition mostly waits for its hosts, so more partitions than can run at once would only queue.
             cpus = max(1, job.compute.cpus())
-            self.ledger = _Ledger([_Partition() for _ in range(min(self.workers or cpus, cpus))])
+            self.ledger = _Ledger([_HostPartition() for _ in range(min(self.workers or cpus, cpus))])
             job.output.write_json(_LEDGER, asdict(self.ledger))
 
     @property
@@ -268,7 +270,7 @@ class _Crawl:
         for task, done in zip(tasks, outcomes, strict=True):
             value, name = done.value, done.value["frontier"]
             frontier, pace = describe_files({name: done.files[name]}), Tally.from_json(value["tally"]).kept
-            ledger.partitions[task.partition] = _Partition(frontier, {}, value["waiting"], value["ready_at"], pace)
+            ledger.partitions[task.partition] = _HostPartition(frontier, {}, value["waiting"], value["ready_at"], pace)
             ledger.requests += value["requests"]
         for done in outcomes:
             ledger.enter(done)

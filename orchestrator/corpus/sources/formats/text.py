@@ -21,7 +21,7 @@ from orchestrator.corpus.sources.records import (
     Unreadable,
     describe_missing_field,
 )
-from orchestrator.corpus.sources.tables import Layout, find_layout, match_name, read_rows
+from orchestrator.corpus.sources.tables import TableLayout, find_layout, match_name, read_rows
 
 # Quality filters drop documents of over 100,000 words, so a book must not stay in one piece.
 CUT_AT_BLANK_LINE_BYTES = 100_000
@@ -97,7 +97,7 @@ _TITLE_BYTES = 500
 _MARKDOWN_RULE = re.compile(rb"[-:| ]*-[-:| ]*")
 
 
-def _layout(head: bytes, options: Options) -> Layout | None:
+def _layout(head: bytes, options: Options) -> TableLayout | None:
     def known_names(cells: list[str]) -> int:
         others = {match_name(name, cells) for name in ("url", *options.metadata)} - {None}
         return 0 if match_name(options.text_field, cells) is None else 1 + len(others)
