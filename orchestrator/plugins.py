@@ -28,15 +28,13 @@ _MODULES |= {"TokenizerKind": "tokenization.kinds"}
 _MODULES |= dict.fromkeys(("Architecture", "Decoder", "Keys", "Shape", "matrix_weights"), "models.architectures")
 _MODULES |= dict.fromkeys(("Objective", "Batch", "Problems"), "objectives.base")
 _MODULES |= dict.fromkeys(("EncoderObjective", "MaskingObjective", "MaskedLM"), "objectives.masked_lm")
-_MODULES |= {"CausalLM": "objectives.causal_lm"}
-_MODULES |= {"Learner": "models.forward"}
-_MODULES |= {"register_model": "models.loading"}
+_MODULES |= {"CausalLM": "objectives.causal_lm", "Learner": "models.forward", "register_model": "models.loading"}
 _MODULES |= dict.fromkeys(("Cut", "PackedSequences", "Rows"), "data.packing")
 _MODULES |= dict.fromkeys(("Examples", "compiled", "mix"), "data.sampling")
 _MODULES |= {"Vocabulary": "tokenization.text"}
 _MODULES |= dict.fromkeys(("Config", "KnowledgeConfig"), "config.schema")
 _MODULES |= dict.fromkeys(("How", "Location"), "config.section")
-_MODULES |= {"InputError": "errors"}
+_MODULES |= {"NeverIgnored": "config.model", "InputError": "errors"}
 
 # An objective's own steps, and the files that they read.
 _MODULES |= dict.fromkeys(("Result", "Step", "check_format"), "steps.step")

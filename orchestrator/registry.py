@@ -92,7 +92,7 @@ BUILT_IN["objective"] = {
     "mlm": "objectives.masked_lm:MaskedLM",
     "clm": "objectives.causal_lm:CausalLM",
     "replaced_tokens": "objectives.replaced_tokens:ReplacedTokenDetection",
-    "distillation": "objectives.distillation:Distillation",
+    "distillation": "objectives.distillation:LogitDistillation",
     "layer_distillation": "objectives.distillation:LayerDistillation",
     "span_corruption": "objectives.span_corruption:SpanCorruption",
     "permutation": "objectives.permutation:PermutationLM",

@@ -43,6 +43,10 @@ class ModelConfig(Section):
         return super().identity(prefix, without=without) | self.chosen_architecture.identity(prefix, without=["kind"])
 
 
+class NeverIgnored:
+    """Marks an objective's setting that the others refuse even when it is only inherited."""
+
+
 class ObjectiveConfig(Component):
     """`objectives.base.Objective` has the rest of the interface."""
 

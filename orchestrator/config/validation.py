@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from orchestrator import registry
 from orchestrator.config.evaluate import EvaluateConfig
+from orchestrator.config.model import NeverIgnored
 from orchestrator.config.schema import Config, models_named
 from orchestrator.config.section import Section
 from orchestrator.config.training import TrainConfig
@@ -110,7 +111,11 @@ def architecture_conflicts(config: Config, objective: Objective, architecture: A
 
 def _never_ignored(objective: Objective) -> dict[str, list[str]]:
     ignored = objective.ignored_settings()
-    return {key: users for key, users in ignored.items() if key in _objectives()[users[0]].never_ignored}
+    return {
+        key: users
+        for key, users in ignored.items()
+        if NeverIgnored in _objectives()[users[0]].model_fields[key].metadata
+    }
 
 
 def _objectives() -> dict[str, type[Objective]]:

@@ -264,7 +264,7 @@ class Decoder(Architecture):
     """The base of the architectures in which a token sees only those before it."""
 
     objective, causal = "clm", True
-    dropouts = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
+    dropouts: ClassVar[tuple[str, ...]] = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 
     def defaults(self, shape: Shape, ids: Vocabulary) -> Keys:
         return {"bos_token_id": ids.sep, "eos_token_id": ids.sep}

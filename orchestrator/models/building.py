@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
 import threading
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -56,8 +55,6 @@ class ModelSpec:
     def model_config(self) -> Any:
         start, train = self.models.get("pretrained"), self.config.train or TrainConfig()
         published, model_class = start.config if start else None, self.objective.model_class()
-        if self.objective.modeling:
-            importlib.import_module(self.objective.modeling)
         config = transformers_config(self.config.model, self.vocabulary, self.longest_sequence, published, model_class)
         for key in self.architecture.chunk_lengths:
             for length in (train.sequence_length, *(phase.length_in(train) for phase in train.phases)):
@@ -157,8 +154,6 @@ def transformers_config(
 ) -> Any:
     """`published` is the config.json of `model.pretrained`, and `model_class` stands in for the architecture's."""
     architecture = architecture_of(settings, published)
-    if architecture.modeling:
-        importlib.import_module(architecture.modeling)
     config_class = class_named(model_class or architecture.model_class).config_class
     aliases = config_class.attribute_map
     known = [field.name for field in dataclasses.fields(config_class)]

@@ -6,14 +6,16 @@ import importlib
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 
 from orchestrator import registry
+from orchestrator.config.model import ObjectiveConfig
 from orchestrator.errors import DamagedError, InputError, OrchestratorError
+from orchestrator.models.architectures import Architecture
 from orchestrator.steps.step import recorded_files
 from orchestrator.store.cache import Entry, read_header
 from orchestrator.store.folder import StoredFile, downloaded
@@ -23,7 +25,7 @@ _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF1
 # The first BERTs came from TensorFlow, and their files keep its names.
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
 
-OWN_MODELS: dict[str, Any] = {}
+_REGISTERED: dict[str, Any] = {}
 """The registered classes that transformers lacks, by name."""
 
 
@@ -33,23 +35,27 @@ def register_model(auto_class: str) -> Callable[[Any], Any]:
     def register(model: Any) -> Any:
         transformers.AutoConfig.register(model.config_class.model_type, model.config_class, exist_ok=True)
         getattr(transformers, auto_class).register(model.config_class, model, exist_ok=True)
-        return OWN_MODELS.setdefault(model.__name__, model)
+        _REGISTERED[model.__name__] = model
+        return model
 
     return register
 
 
-@cache
 def register_models() -> None:
-    """Imports the model classes of every built-in and installed component. Call it before using an Auto class."""
+    """Imports the model classes of the built-in, installed and loaded components. Call it before an Auto class."""
     for group in ("architecture", "objective"):
         for name in registry.names(group):
-            if module := registry.find(group, name).modeling:
-                importlib.import_module(module)
+            registry.find(group, name)
+    components: list[Any] = [Architecture, ObjectiveConfig]
+    for component in components:
+        components += component.__subclasses__()
+        if module := getattr(component, "modeling", None):
+            importlib.import_module(module)
 
 
 def class_named(name: str) -> Any:
     register_models()
-    return OWN_MODELS.get(name) or getattr(transformers, name)
+    return _REGISTERED.get(name) or getattr(transformers, name)
 
 
 @dataclass(frozen=True)

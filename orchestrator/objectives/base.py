@@ -44,8 +44,6 @@ class Objective(ObjectiveConfig):
     """Where it trains only some of those."""
     default_weights: ClassVar[Mapping[str, float]] = {}
     """The weights of the terms of its loss in training, which `loss_weights` can change."""
-    never_ignored: ClassVar[tuple[str, ...]] = ()
-    """Its keys that an objective without them refuses even when they are only inherited."""
     predicts_pieces: ClassVar[bool] = True
     """Whether its labels are the text's own tokens, so that its loss compares with a unigram model's."""
     masks_tokens: ClassVar[bool] = False

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
+from orchestrator.config.model import NeverIgnored
 from orchestrator.config.section import How, Pretrained
 from orchestrator.data.packing import Rows
 from orchestrator.errors import InputError
@@ -121,7 +122,9 @@ class Teacher:
 class TeacherObjective(Objective):
     """Learns from a frozen model."""
 
-    teacher: Annotated[Pretrained | None, How] = None
+    teacher_class: ClassVar[str] = "AutoModel"
+
+    teacher: Annotated[Pretrained | None, How, NeverIgnored] = None
     """The model to learn from, named as in `model.pretrained`. It brings its tokenizer."""
 
     def conflicts(self, config: Config) -> Problems:
@@ -132,22 +135,21 @@ class TeacherObjective(Objective):
     def other_models(self) -> dict[str, str]:
         return {"teacher": self.teacher} if self.teacher else {}
 
+    @cached_property
+    def frozen(self) -> Teacher:
+        return Teacher(self.spec.models["teacher"], self.teacher_class)
 
-class Distillation(TeacherObjective, MaskingObjective):
+
+class LogitDistillation(TeacherObjective, MaskingObjective):
     """DistilBERT's (Sanh et al. 2019): masked tokens, the teacher's soft targets, and the direction of its states."""
 
-    pipeline = "fill-mask"
+    pipeline, teacher_class = "fill-mask", "AutoModelForMaskedLM"
     default_weights = {"tokens": 2.0, "predictions": 5.0, "cosine": 1.0}
-    never_ignored = ("input_format", "teacher")
 
     start_from_teacher: bool = True
     """The student starts from the teacher's embeddings and some of its layers, where they fit."""
     temperature: Annotated[float, Field(gt=0)] = 2.0
     """What both models' logits are divided by."""
-
-    @cached_property
-    def frozen(self) -> Teacher:
-        return Teacher(self.spec.models["teacher"], "AutoModelForMaskedLM")
 
     @property
     def predicted_share(self) -> float:
@@ -264,12 +266,7 @@ class LayerDistillation(TeacherObjective, EncoderObjective):
 
     only_architectures = ("bert",)
     default_weights = {"embeddings": 1.0, "states": 1.0, "attention": 1.0}
-    never_ignored = ("input_format", "teacher")
     needs_all_positions = True
-
-    @cached_property
-    def frozen(self) -> Teacher:
-        return Teacher(self.spec.models["teacher"], "AutoModel")
 
     @property
     def predicted_share(self) -> float:

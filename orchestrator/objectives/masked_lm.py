@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import numpy as np
 from pydantic import Field
 
+from orchestrator.config.model import NeverIgnored
 from orchestrator.data.masking import choose, hide
 from orchestrator.data.packing import Cut, PackedSequences, Rows, frame
 from orchestrator.data.sentences import PairSequences, SentenceFormat, SentenceSequences, is_negative
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 NO_LABEL = -100
 Share = Annotated[float, Field(ge=0, le=1)]
+InputFormat = Literal["packed", "full_sentences", "doc_sentences", "segment_pair", "sentence_pair"]
 
 _LINES_SHUFFLED = "needs sentences in their order, and the lines of this corpus are shuffled: no two are related"
 
@@ -35,9 +37,8 @@ class EncoderObjective(Objective):
     """Reads `[CLS] text [SEP]`, or a pair of segments."""
 
     family = "mlm"
-    never_ignored = ("input_format",)
 
-    input_format: Literal["packed", "full_sentences", "doc_sentences", "segment_pair", "sentence_pair"] = "packed"
+    input_format: Annotated[InputFormat, NeverIgnored] = "packed"
     """Documents end to end and cut anywhere, or one of RoBERTa's four formats. A sentence task needs pairs, so with
     one, all but `sentence_pair` mean `segment_pair`.
     """
@@ -152,9 +153,8 @@ class MaskedLM(MaskingObjective):
     """Masked language modelling, as in BERT, with or without a sentence task."""
 
     pipeline, isolates_documents = "fill-mask", True
-    never_ignored = ("input_format", "sentence_task")
 
-    sentence_task: Literal["none", "nsp", "sop"] = "none"
+    sentence_task: Annotated[Literal["none", "nsp", "sop"], NeverIgnored] = "none"
     """Also predict whether the second segment is from another document, or whether the two are swapped."""
 
     @property

@@ -62,6 +62,7 @@ def test_a_faulty_file_is_refused_with_its_place(tmp_path, read, content, messag
         list(read(given_file(tmp_path / "bad", content)))
 
 
+@pytest.mark.slow
 def test_transe_ranks_the_true_tail_of_unseen_wikidata_triples_far_above_chance():
     path = shared_data("tasks/fewrel/wikidata-triples.tsv.gz")
     rows = np.array(list(read_triples(Input(find_files(str(path))[0], "")))[:20_000])
@@ -125,6 +126,7 @@ def test_paths_are_the_best_of_all_simple_paths_of_up_to_three_hops(seed):
     assert scores == pytest.approx([complete[walk] for walk in kept[:MOST_PATHS]])
 
 
+@pytest.mark.slow
 def test_names_come_from_a_table_and_from_wikipedias_links(workshop, tmp_path):
     (tmp_path / "triples").write_text("Q90\tcapital of\tQ142\nQ64\tcapital of\tQ183\n")
     (tmp_path / "names").write_text("Paris\tQ90\nFrance\tQ142\nthe\tQ64\nAtlantis\tQ0\n")

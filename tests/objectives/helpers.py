@@ -12,7 +12,7 @@ from orchestrator.training.estimates import planned_objective
 ARCHITECTURES = {name: registry.find("architecture", name)(kind=name) for name in registry.BUILT_IN["architecture"]}
 
 
-class Lesson:
+class LearnerSetup:
     """An objective's learner with its first weights and one batch of real text, with no engine around them."""
 
     def __init__(self, workshop, *overrides, finished=None):
@@ -26,10 +26,10 @@ class Lesson:
         # The same weights, without the hooks by which the learner skips unpredicted positions.
         self.model = empty_model(copy.deepcopy(self.objective.spec.model_config))
         self.model.load_state_dict(self.learner.model.state_dict(keep_vars=True), assign=True)
-        (self.arrays,) = self.feed_of(self.objective).micro_batches(0, 8, self.config.train.sequence_length)
+        (self.arrays,) = self.loader_of(self.objective).micro_batches(0, 8, self.config.train.sequence_length)
         self.batch = {name: torch.from_numpy(values) for name, values in self.arrays.items()}
 
-    def feed_of(self, objective):
+    def loader_of(self, objective):
         cache = FileCache(self._workshop.folder, 1 << 30)
         return DataLoader(self.config, objective, self._workshop.prepared.result("tokens"), cache)
 

@@ -13,7 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.models.loading import StoredModel
 from orchestrator.objectives.base import objective_of
 from orchestrator.tokenization.text import Vocabulary
-from tests.objectives.helpers import Lesson
+from tests.objectives.helpers import LearnerSetup
 from tests.support.resuming import resumes_as_unbroken
 
 SMOOTHED = "objective.kind=tests.support.plugin.objective:SmoothedMaskedLM"
@@ -36,14 +36,14 @@ def test_it_trains_on_two_ranks_resumes_and_is_exported(workshop, choice, auto, 
 
 def test_its_own_setting_is_checked_and_changes_the_loss(workshop):
     plain, none, some = (
-        Lesson(workshop, *overrides).loss()
+        LearnerSetup(workshop, *overrides).loss()
         for overrides in ([], [SMOOTHED, "objective.smoothing=0"], [SMOOTHED, "objective.smoothing=0.5"])
     )
     torch.testing.assert_close(none, plain)
     assert some != none
     for wrong, message in {"objective.smoothing=2": "less than 1", "model.architecture=gpt2": "trains with"}.items():
         with pytest.raises(InputError, match=message):
-            Lesson(workshop, SMOOTHED, wrong)
+            LearnerSetup(workshop, SMOOTHED, wrong)
 
 
 def continuing(published, *overrides):

@@ -92,6 +92,7 @@ def test_the_examples_load(name):
     assert orchestrator.load(name).corpus.sources
 
 
+@pytest.mark.slow
 def test_the_command_lists_all_and_compares_two(tmp_path):
     listed = {row["name"]: row for row in json.loads(command.orchestrator("recipes", "--json", cwd=tmp_path).stdout)}
     assert listed.keys() == recipes().keys() >= MILLIONS.keys()
@@ -107,6 +108,7 @@ def test_the_command_lists_all_and_compares_two(tmp_path):
 @pytest.mark.parametrize(
     "name", ["distilbert/distilgpt2", "sentence-transformers/all-MiniLM-L6-v2", "dslim/bert-base-NER"]
 )
+@pytest.mark.slow
 def test_continued_training_starts_from_the_published_weights(name, tmp_path):
     """They are stored without a prefix, without a head, and with another task's head."""
     from huggingface_hub import try_to_load_from_cache

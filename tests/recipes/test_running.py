@@ -12,6 +12,8 @@ from tests.recipes.helpers import SHRUNK, sources
 from tests.support.cli import status_of
 from tests.support.training import execute
 
+pytestmark = pytest.mark.slow
+
 TEXTS = {
     "bert": ["en-wikipedia-1"],
     "roberta": ["en-news-abc"],

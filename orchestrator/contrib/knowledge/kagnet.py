@@ -24,6 +24,7 @@ from orchestrator.plugins import (
     InputError,
     InputFile,
     Location,
+    NeverIgnored,
     PackedSequences,
     Part,
     Step,
@@ -73,9 +74,8 @@ class PathReasoning(KnowledgeObjective):
     """KagNet's (Lin et al. 2019): the right answer among a question's options, from the paths between concepts."""
 
     reads_corpus, inflected = False, True
-    never_ignored = ("questions",)
 
-    questions: Annotated[Location | None, How] = None
+    questions: Annotated[Location | None, How, NeverIgnored] = None
     """The multiple-choice questions to train on, in a format that `evaluate` knows by its content."""
 
     def missing_files(self, config: Config) -> Problems:

@@ -18,6 +18,8 @@ from tests.support.resuming import resumes_as_unbroken
 from tests.support.shared import shared_data
 from tests.support.training import execute
 
+pytestmark = pytest.mark.slow
+
 QUICK = (
     "model.size=tiny",
     "train={steps: 4, batch_size: 3, sequence_length: 32, workers: 2, precision: fp32, log_every: 1, max_restarts: 0}",
