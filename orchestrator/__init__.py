@@ -1,6 +1,6 @@
 """One YAML file takes raw web pages to a pretrained, exported language model.
 
-The public Python interface is the names in `__all__`, and `orchestrator.plugins`. Other modules may change in any release.
+The public Python interface is the names in `__all__`, and `orchestrator.plugins`. Other modules may change.
 """
 
 from __future__ import annotations
