@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from orchestrator.compute.ray_compute import RayCompute
 
 
-SUPPORTED_RAY = "2.61"
+SUPPORTED_RAY = ("2.60", "2.61")
+"""The releases that `ray_internals` is tested with."""
 TOKEN_REMEDY = "Put the cluster's token in RAY_AUTH_TOKEN, or in ~/.ray/auth_token"
 OBJECT_STORE_BYTES = 256 << 20
 """Only handles on files pass through the object store. Ray's default would claim 30% of the memory."""
@@ -44,6 +45,10 @@ _WITHOUT_DASHBOARD = {
     "RAY_TRAIN_ENABLE_STATE_ACTOR_RECONCILIATION": "0",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
+
+
+def is_supported(ray_version: str) -> bool:
+    return ray_version.startswith(tuple(f"{release}." for release in SUPPORTED_RAY))
 
 
 @contextmanager
@@ -68,9 +73,10 @@ def _joined_cluster(address: str) -> Iterator[None]:
     import ray
 
     cluster = f"the cluster at {address}"
-    if not ray.__version__.startswith(f"{SUPPORTED_RAY}."):
-        remedy = f"Start it with: pip install 'ray[default,train]~={SUPPORTED_RAY}.0'"
-        raise InputError(f"{cluster} is joined with Ray {ray.__version__}, and we need {SUPPORTED_RAY}. {remedy}")
+    if not is_supported(ray.__version__):
+        remedy = f"Start it with: pip install 'ray[default,train]~={SUPPORTED_RAY[-1]}.0'"
+        wanted = " or ".join(SUPPORTED_RAY)
+        raise InputError(f"{cluster} is joined with Ray {ray.__version__}, and we need {wanted}. {remedy}")
     try:
         ray.init(address, logging_level=logging.WARNING)
     except ray.exceptions.AuthenticationError:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from orchestrator.compute.cluster import OBJECT_STORE_BYTES, SUPPORTED_RAY
+from orchestrator.compute.cluster import OBJECT_STORE_BYTES, is_supported
 from orchestrator.errors import OrchestratorError
 from orchestrator.steps.process import release_of
 from orchestrator.store.filesystem import first_contact
@@ -88,7 +88,7 @@ def check_versions(nodes: Nodes) -> Finding:
         found = "; ".join(f"{names[0]} has {versions}" for versions, names in by_versions.items())
         return Finding("versions", found, "Give every node the same environment or image")
     (found,) = by_versions
-    wrong = "not installed" in found or f"ray {SUPPORTED_RAY}." not in found
+    wrong = "not installed" in found or not is_supported(found.partition("ray ")[2])
     return Finding("versions", found, "Install this package, with its dependencies, on every node" if wrong else None)
 
 

@@ -296,7 +296,7 @@ def ray_job(profile: KubernetesLauncher, job: JobSpec, stages: Collection[str]) 
         "shutdownAfterJobFinishes": True,
         "ttlSecondsAfterFinished": profile.keep_seconds,
         "rayClusterSpec": {
-            "rayVersion": f"{SUPPORTED_RAY}.0",
+            "rayVersion": f"{SUPPORTED_RAY[-1]}.0",
             "authOptions": {"mode": "token"},
             "enableInTreeAutoscaling": True,
             "autoscalerOptions": {"version": "v2", "upscalingMode": "Default"},

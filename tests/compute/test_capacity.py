@@ -138,7 +138,7 @@ def test_another_version_of_ray_gets_a_clear_message(monkeypatch):
     ],
 )
 def test_doctor_names_the_node_at_fault_and_a_remedy(check, change, found):
-    versions = {"ray": f"{doctor.SUPPORTED_RAY}.0"}
+    versions = {"ray": "2.61.0"}
     healthy = {"versions": versions, "gpus": 4, "torch_has_cuda": True, "shared_memory": 1 << 30}
     assert check({"n1": healthy, "n2": healthy}).remedy is None
     finding = check({"n1": healthy, "n2": healthy | change})

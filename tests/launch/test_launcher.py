@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from packaging.requirements import Requirement
 
 from orchestrator.compute.cluster import SUPPORTED_RAY
 from orchestrator.config.section import Section
@@ -95,7 +96,8 @@ def test_the_manual_names_every_key(kind):
 
 def test_the_ray_that_we_ask_of_a_cluster_is_the_one_that_we_depend_on():
     dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert f"ray[default,train]~={SUPPORTED_RAY}.0" in dependencies
+    (ray,) = (Requirement(entry).specifier for entry in dependencies if entry.startswith("ray"))
+    assert tuple(f"2.{minor}" for minor in range(100) if f"2.{minor}.0" in ray) == SUPPORTED_RAY
 
 
 class Spool(Launcher):
