@@ -89,7 +89,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class HubSnapshot:
     name: str
     commit: str
     names: tuple[str, ...]
@@ -122,10 +122,10 @@ def split(source: str) -> tuple[str, str]:
     return name, revision or "main"
 
 
-def resolve(source: str, store: str, weights: bool) -> Snapshot:
+def resolve(source: str, store: str, weights: bool) -> HubSnapshot:
     name, revision = split(source)
     answer = _on_hub(name, revision, time.monotonic() // _SECONDS_TO_REMEMBER)
-    if isinstance(answer, Snapshot):
+    if isinstance(answer, HubSnapshot):
         choose(answer.names, weights, source)
         return answer
     for snapshot in _at_hand(name, revision, store):
@@ -140,7 +140,7 @@ def resolve(source: str, store: str, weights: bool) -> Snapshot:
 
 
 @cache
-def _on_hub(name: str, revision: str, period: float) -> Snapshot | str | None:
+def _on_hub(name: str, revision: str, period: float) -> HubSnapshot | str | None:
     """The model, the hub's refusal, or None for silence. A study asks once for each arm, so even that is kept."""
     from huggingface_hub import hf_hub_download, model_info
 
@@ -151,22 +151,22 @@ def _on_hub(name: str, revision: str, period: float) -> Snapshot | str | None:
             hf_hub_download(name, CONFIG, revision=revision, etag_timeout=_TIMEOUT_SECONDS)
     except Exception as error:  # The hub's client lets the errors of its transports through.
         return _refusal(error)
-    return Snapshot(name, str(info.sha), names)
+    return HubSnapshot(name, str(info.sha), names)
 
 
-def _at_hand(name: str, revision: str, store: str) -> Iterator[Snapshot]:
+def _at_hand(name: str, revision: str, store: str) -> Iterator[HubSnapshot]:
     from huggingface_hub import try_to_load_from_cache
 
     folder = Folder(store) / KIND
     results = [result for entry in folder.subfolders() if (result := Result.open(folder.url_of(entry)))]
     copies = [result for result in results if result.summary.get("name") == name]
     copies.sort(key=lambda result: result.manifest["finished"], reverse=True)
-    stored = [(Snapshot(name, copy.summary["commit"], tuple(copy.files), copy), copy.summary) for copy in copies]
+    stored = [(HubSnapshot(name, copy.summary["commit"], tuple(copy.files), copy), copy.summary) for copy in copies]
     yield from (snapshot for snapshot, summary in stored if revision in (summary["revision"], summary["commit"]))
     for file in (CONFIG, *VOCABULARIES):
         if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
             root = Path(cached).parent
-            yield Snapshot(name, root.name, tuple(path.name for path in root.iterdir()))
+            yield HubSnapshot(name, root.name, tuple(path.name for path in root.iterdir()))
             break
     if revision == "main":  # A copy that was first asked for by its commit has served this name since.
         yield from (snapshot for snapshot, summary in stored if _COMMIT.fullmatch(summary["revision"]))
@@ -272,7 +272,7 @@ def _blaming(source: str, key: str | None) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Task:
+class _CopyTask:
     source: str
     inputs: list[InputFile]
     weights: bool
@@ -282,7 +282,7 @@ class _Task:
 def build(job: Job) -> dict[str, Any]:
     """The summary has the `source`, the model's `config` (or None), and from the hub `name`, `revision`, `commit`."""
     source, key = job.step.argument
-    task = _Task(source, job.inputs, job.step.settings["weights"], job.config.store)
+    task = _CopyTask(source, job.inputs, job.step.settings["weights"], job.config.store)
     try:
         summary = {"source": without_secrets(source), "config": job.call("fetching a model", _fetch, task).value}
     except InputError as error:
@@ -293,7 +293,7 @@ def build(job: Job) -> dict[str, Any]:
     return summary
 
 
-def _fetch(task: _Task, output: Folder) -> dict[str, Any] | None:
+def _fetch(task: _CopyTask, output: Folder) -> dict[str, Any] | None:
     if is_hub_name(task.source):
         _download(task, output)
     elif task.inputs[-1].url.endswith(f"/{MANIFEST}"):
@@ -318,7 +318,7 @@ def _fetch(task: _Task, output: Folder) -> dict[str, Any] | None:
     return settings.get(CONFIG)
 
 
-def _download(task: _Task, output: Folder) -> None:
+def _download(task: _CopyTask, output: Folder) -> None:
     snapshot = resolve(f"{split(task.source)[0]}@{task.inputs[0].digest}", task.store, task.weights)
     for name in choose(snapshot.names, task.weights, task.source):
         with (
@@ -331,7 +331,7 @@ def _download(task: _Task, output: Folder) -> None:
 
 def _copy(file: InputFile, recorded: dict[str, StoredFile], output: Folder) -> None:
     name = file.url.rpartition("/")[2]
-    with open_input(file.url, patiently=True) as stream, output.writing(name) as copy:
+    with open_input(file.url, wait=True) as stream, output.writing(name) as copy:
         shutil.copyfileobj(stream, copy)
     if name in recorded:
         recorded[name].compare(output.written[name].checksum)

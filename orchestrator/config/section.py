@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Self, get_args, get_origin
 
 from pydantic import (
@@ -35,16 +34,6 @@ class How:
 
     Either it says only how the work is done, or the step identifies it otherwise, as it does a path by its content.
     """
-
-
-@dataclass(frozen=True)
-class AddedLater:
-    """Marks a setting that is newer than some stored results: `Annotated[bool, AddedLater(False)]`.
-
-    It stays out of the identity while it holds the value that those results were made with.
-    """
-
-    old_value: Any
 
 
 class Text(str):
@@ -108,7 +97,7 @@ class Section(BaseModel):
         settings: dict[str, Any] = {}
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
-            if name in without or How in field.metadata or AddedLater(value) in field.metadata:
+            if name in without or How in field.metadata:
                 continue
             key = f"{prefix}.{field.alias or name}".lstrip(".")
             settings |= value.identity(key) if isinstance(value, Section) else {key: _identity_of(value)}

@@ -33,7 +33,7 @@ _LOOK_ALIKES = {"\u00a0": "a no-break space", "“": "a curly quote", "‘": "a 
 
 
 @dataclass
-class Document:
+class YamlDocument:
     value: Any = None
     lines: dict[str, int] = field(default_factory=dict)
     """By dotted key."""
@@ -56,7 +56,7 @@ def decode(data: bytes, name: str) -> str:
     raise InputError(f"{name}: is not text in UTF-8, UTF-16 or Windows-1252")
 
 
-def parse(text: str, name: str, base: str) -> Document:
+def parse(text: str, name: str, base: str) -> YamlDocument:
     """`name` is for messages. Relative paths in the text will start from `base`."""
     # Editors leave tabs at the ends of lines, where they mean nothing and PyYAML refuses them.
     text = re.sub(r"[ \t]+(?=\r?$)", "", text, flags=re.MULTILINE)
@@ -92,7 +92,7 @@ def _check_depth(text: str, name: str) -> None:
 class _Reader:
     def __init__(self, name: str, base: str) -> None:
         self.name, self.base = name, base
-        self.document = Document()
+        self.document = YamlDocument()
         self.values = 0
 
     def read(self, node: yaml.Node, key: str, depth: int) -> Any:

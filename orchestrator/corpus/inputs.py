@@ -95,7 +95,7 @@ def _data_files(place: str, found: list[InputFile]) -> list[InputFile]:
 @contextmanager
 def opened(given: Input) -> Iterator[IO[bytes]]:
     try:
-        with open_input(given.file.url, patiently=True) as stream:
+        with open_input(given.file.url, wait=True) as stream:
             yield stream
     except (FileNotFoundError, PermissionError) as error:
         raise given.error(f"it cannot be opened: {error.strerror or error}") from None

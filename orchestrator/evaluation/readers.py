@@ -84,7 +84,7 @@ def read_files(source: InputFile, encoding: str | None) -> list[File]:
     """The file itself, or those in it if it is a ZIP or tar archive."""
     name = without_secrets(source.url)
     try:
-        with open_input(source.url, patiently=True) as stream:
+        with open_input(source.url, wait=True) as stream:
             data = _unpacked(name, stream, MOST_BYTES)
     except OSError as error:
         raise InputError(f"{name} cannot be read: {error.strerror or error}") from None

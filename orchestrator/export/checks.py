@@ -48,7 +48,7 @@ def check_checksums(checkpoint: Checkpoint, files: Mapping[str, StoredFile]) -> 
     """Reads each tensor back from the store, one at a time."""
     unseen = set(exported_shapes(checkpoint))
     for file in (file for name, file in files.items() if name.endswith(".safetensors")):
-        with open_input(file.url, patiently=True) as stream:
+        with open_input(file.url, wait=True) as stream:
             for name, (_, _, start, stop) in read_header(stream).items():
                 stream.seek(start)
                 if checksum(stream.read(stop - start)) == checksum(checkpoint.read(WEIGHTS, EXPORTED + name).data):

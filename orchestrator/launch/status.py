@@ -308,7 +308,7 @@ class LogReader:
         """What has been added since the last call."""
         text, names = "", [name for name in self._logs.names() if name not in self._passed]
         for name in names:
-            with open_input(self._logs.url_of(name), patiently=True) as stream:
+            with open_input(self._logs.url_of(name), wait=True) as stream:
                 stream.seek(self._offset)
                 data = stream.read()
             text += data.decode(errors="replace")

@@ -100,7 +100,7 @@ def _upload(place: str, files: list[InputFile], store: str, progress: Progress) 
 
     def copy(name: str) -> None:
         file = by_name[name]
-        with open_input(file.url, patiently=True) as stream, target.writing(name) as output:
+        with open_input(file.url, wait=True) as stream, target.writing(name) as output:
             shutil.copyfileobj(stream, output)
         if is_local(file.url) and target.written[name].checksum != file.digest and not file.is_unchanged():
             raise InputError(f"{file.url} changed while it was being uploaded; submit again once it is complete")

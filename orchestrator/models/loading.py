@@ -79,7 +79,7 @@ class StoredModel:
             raise InputError(f"its {name} has the shape {found}, and training needs {list(shape)}", self.key)
         if dtype not in _TYPES:
             raise InputError(f"its {name} is quantised to {dtype}, and cannot be trained", self.key)
-        with open_input(file.url, patiently=True) as stream:
+        with open_input(file.url, wait=True) as stream:
             stream.seek(start)
             content = bytearray(stream.read(stop - start))
         if len(content) != stop - start:
@@ -99,7 +99,7 @@ class StoredModel:
         entries = {}
         for file in (file for name, file in self.files.items() if name.endswith(".safetensors")):
             file.verify()  # Its tensors have no checksums of their own.
-            with open_input(file.url, patiently=True) as stream:
+            with open_input(file.url, wait=True) as stream:
                 header = read_header(stream)
             for name, entry in header.items():
                 for old, new in _OLD_NAMES.items():

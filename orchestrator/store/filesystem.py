@@ -104,7 +104,7 @@ def _options(scheme: str) -> dict[str, Any]:
             # Many S3-compatible servers reject botocore's default checksums. Our manifests carry their own.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
-            # s3fs retries each request a few times, and `patient` rides out what is longer.
+            # s3fs retries each request a few times, and `retry` rides out what is longer.
             "retries": {"mode": "standard", "total_max_attempts": 1},
         }
     return options
@@ -113,7 +113,7 @@ def _options(scheme: str) -> dict[str, Any]:
 _LONGEST_PAUSE_SECONDS = 10.0
 _FIRST_CONTACT_SECONDS = 3.0
 _ANSWERS = (OrchestratorError, FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError, TypeError)
-_patience: ContextVar[float] = ContextVar("patience", default=600.0)
+_retry_seconds: ContextVar[float] = ContextVar("retry_seconds", default=600.0)
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -123,11 +123,11 @@ logger = logging.getLogger(__name__)
 @contextmanager
 def retry_for(seconds: float) -> Iterator[None]:
     """Sets how long this thread keeps trying."""
-    token = _patience.set(seconds)
+    token = _retry_seconds.set(seconds)
     try:
         yield
     finally:
-        _patience.reset(token)
+        _retry_seconds.reset(token)
 
 
 @contextmanager
@@ -151,7 +151,7 @@ def retry(method: Method) -> Method:
 
     @functools.wraps(method)
     def retrying(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        deadline, pause = time.monotonic() + _patience.get(), 0.25
+        deadline, pause = time.monotonic() + _retry_seconds.get(), 0.25
         while True:
             try:
                 return method(self, *arguments, **keywords)

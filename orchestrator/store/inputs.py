@@ -82,22 +82,22 @@ class InputFile:
             if is_local(self.url):
                 return _still_matches(self, _stamp(Path(self.url)))
             if is_http(self.url):
-                return _identify_on_server(self.url, patiently=True) == self
+                return _identify_on_server(self.url, wait=True) == self
             filesystem, path = connect(self.url)
             return _identify(self.url, filesystem.info(path)) == self
         except FileNotFoundError:
             return False
 
 
-def open_input(url: str, *, patiently: bool = False) -> IO[bytes]:
+def open_input(url: str, *, wait: bool = False) -> IO[bytes]:
     """Opens a file for reading. It can seek wherever the server allows that, and reads ride out outages.
 
-    Opening fails within seconds when there is no answer. Open `patiently` where the address is known to be right.
+    Opening fails within seconds when there is no answer. Pass `wait` where the address is known to be right.
     """
     if is_local(url):
         return open(url, "rb")
     file = RemoteFile(url)
-    file.connect(patiently)
+    file.connect(wait)
     return io.BufferedReader(file, CHUNK_BYTES)
 
 
@@ -109,7 +109,7 @@ def find_files(pattern: str, key: str | None = None, *, without: Collection[str]
     """
     try:
         if is_http(pattern):
-            files = [_identify_on_server(pattern, patiently=False)]
+            files = [_identify_on_server(pattern, wait=False)]
         else:
             matches = _matches(pattern, without)
             files = [_identify_on_disk(Path(url)) if is_local(url) else _identify(url, matches[url]) for url in matches]
@@ -175,9 +175,9 @@ def _content_hash(path: Path) -> str:
     return digest
 
 
-def _identify_on_server(url: str, patiently: bool) -> InputFile:
+def _identify_on_server(url: str, wait: bool) -> InputFile:
     with RemoteFile(url, request_bytes=1) as file:
-        file.connect(patiently)
+        file.connect(wait)
         return _identify(url, {"ETag": file.etag, "size": file.size})
 
 

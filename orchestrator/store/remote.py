@@ -88,19 +88,19 @@ class RemoteFile(io.RawIOBase):
         self._hang_up()
         super().close()
 
-    def connect(self, patiently: bool) -> None:
+    def connect(self, wait: bool) -> None:
         """Waits for the first answer, which tells the size and whether the server can seek.
 
         An address that fails from the start is more likely wrong than busy, so this gives up within seconds, with an
         OSError, unless it is told to wait.
         """
-        if patiently:
+        if wait:
             self._chunk = memoryview(self._next_chunk())
             return
         self._hurried = True
         try:
             with retry_for(_FIRST_CONTACT_SECONDS):
-                self.connect(patiently=True)
+                self.connect(wait=True)
         except StoppedError as error:
             raise OSError(errno.EIO, f"its server does not answer: {_first_cause(error)}") from None
         finally:

@@ -147,7 +147,7 @@ def derive(config: Config, changes: Mapping[str, Any], places: Mapping[str, str]
     return validate(layers)
 
 
-def _parse(name: str) -> tuple[yaml_reader.Document, str, str]:
+def _parse(name: str) -> tuple[yaml_reader.YamlDocument, str, str]:
     url = find_config(name, "", ())
     shown, folder = os.path.relpath(url) if url.startswith(os.getcwd() + os.sep) else url, url.rpartition("/")[0] or "/"
     return yaml_reader.parse(read_config(url, shown), shown, base=folder), shown, folder

@@ -6,12 +6,10 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Annotated
 
 import pytest
 
 import orchestrator
-from orchestrator.config.section import AddedLater, Section
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.pipeline import graph
 from orchestrator.pipeline.planning import forecast, make_plan, remarks_on
@@ -61,7 +59,7 @@ def snapshot(folder):
 
 
 def test_golden_fingerprints(project):
-    """If this fails, stored work would be built again. Mark a new key `AddedLater`, or raise the step's version."""
+    """If this fails, stored work would be built again. Raise the step's version, so that runs keep theirs."""
     found = fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]")
     del found["report"]  # It is made in a moment.
     assert found == {
@@ -109,13 +107,15 @@ def test_a_setting_changes_its_own_step_and_those_after_it(project, override, fi
     assert changed == (ALL[ALL.index(first_changed) :] if first_changed else [])
 
 
-def test_a_key_added_later_stays_out_while_it_has_its_old_value():
-    class Newer(Section):
-        old: int = 1
-        new: Annotated[str, AddedLater("as before")] = "better"
-
-    assert Newer(new="as before").identity("a") == {"a.old": 1}
-    assert Newer().identity("a") == {"a.old": 1, "a.new": "better"}
+@pytest.mark.parametrize(
+    ("source", "name", "fingerprint"),
+    [
+        ("{commoncrawl: CC-MAIN-2024-22, max_files: 3}", "commoncrawl-0", "9daf74decbc09aec3258"),
+        ("{crawl: {seeds: ['https://example.org/']}}", "crawl-0", "7567d27843092af3f024"),
+    ],
+)
+def test_what_the_first_release_fetched_is_never_fetched_again(project, source, name, fingerprint):
+    assert fingerprints(project, f"corpus.sources=[{source}]", "corpus.languages=[nl]")[name] == fingerprint
 
 
 def test_content_identifies_a_file_and_neither_place_nor_time_does(project, tmp_path):

@@ -23,7 +23,7 @@ class FileSource(Source):
 
     def open(self, file: InputFile) -> AbstractContextManager[IO[bytes]]:
         """The stream need not be able to seek."""
-        return open_input(file.url, patiently=True)
+        return open_input(file.url, wait=True)
 
     def spans(self, file: InputFile, target: int) -> list[Span]:
         from orchestrator.corpus.sources.formats import open_content

@@ -96,12 +96,14 @@ class CommonCrawlSource(FileSource):
                 message = "needs `corpus.languages`, with only languages that CLD2 knows"
                 raise InputError(message, context.key("use_index"))
 
-        settings = self.identity("corpus.sources", without=("kind", "sample", "max_bytes"))
+        # A download takes days, so its fingerprint has only what can change it.
+        unrelated = ("kind", "sample", "max_bytes", *["allow_truncated"] * (not self.allow_truncated))
+        settings = self.identity("corpus.sources", without=unrelated)
         step = Step(
             name=f"commoncrawl-{context.index}",
             stage="corpus",
             kind="commoncrawl",
-            version=2,
+            version=1,
             settings=settings | {"corpus.languages": _languages(context)},
             build="orchestrator.corpus.sources.commoncrawl:download",
             downloads={context.key("base_url"): self.url_of(self.listing(self.commoncrawl[0]))},
@@ -214,7 +216,7 @@ class _Mirror:
         source, crawl = self.source, task[1]
         with self._blaming(source.listing(crawl)) as url, retry_for(_LISTING_PATIENCE_SECONDS):
             try:
-                with open_input(url, patiently=True) as stream:
+                with open_input(url, wait=True) as stream:
                     paths = gzip.decompress(stream.read()).decode().split()
             except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
                 raise Unreadable(f"it is not a list of files: {error}", "base_url") from None
@@ -225,12 +227,12 @@ class _Mirror:
 
     def copy_file(self, task: tuple[int, str], output: Folder) -> list[Any]:
         number, path = task
-        with self._blaming(path) as url, open_input(url, patiently=True) as stream:
+        with self._blaming(path) as url, open_input(url, wait=True) as stream:
             return self._keep(_records(stream, without_secrets(url), self.source.allow_truncated), number, output)
 
     def look_up(self, task: tuple[int, str], output: Folder) -> list[Any]:
         (number, path), tally = task, Tally()
-        with self._blaming(path) as url, open_input(url, patiently=True) as stream:
+        with self._blaming(path) as url, open_input(url, wait=True) as stream:
             pointers = matching_records(stream, self.languages, tally)
             for part, batch in enumerate(_batches(pointers, _POINTERS_PER_TASK)):
                 output.write(f"{WORK}/pointers/{number}-{part:06d}", gzip.compress(json.dumps(batch).encode(), 1))

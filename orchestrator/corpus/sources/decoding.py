@@ -402,7 +402,10 @@ def is_binary(head: bytes) -> bool:
 
 
 def guess_charset(sample: bytes) -> str:
-    """The character set of text that states none. Empty while all of it is ASCII."""
+    """The character set of text that states none. Empty while all of it is ASCII.
+
+    No detector serves alone: those tried garble UTF-8 that has one stray byte, or ordinary Windows-1252.
+    """
     if sample.isascii():
         return ""
     return "utf-8" if _is_mostly_utf8(sample) else _legacy_charset(sample)

@@ -126,7 +126,7 @@ def test_an_empty_file_and_a_server_that_stays_busy(site, short_pauses):
     server = site({"/empty": with_ranges(b""), "/busy": Reply(status=503)})
     assert open_input(f"{server.url}/empty").read() == b""
     with retry_for(0.05), pytest.raises(StoppedError, match="/busy does not answer: HTTP 503"):
-        open_input(f"{server.url}/busy", patiently=True)
+        open_input(f"{server.url}/busy", wait=True)
 
 
 @pytest.fixture

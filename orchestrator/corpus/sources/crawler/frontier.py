@@ -251,7 +251,7 @@ class Starts:
     def _listed(self, file: str, tally: Tally) -> Iterator[str]:
         threshold, where = self.settings.min_score, file
         try:
-            with open_input(file, patiently=True) as stream:
+            with open_input(file, wait=True) as stream:
                 options = Options(text_field="url" if threshold is None else "score", split="line")
                 format, content = open_content(stream, options)
                 if format not in _LIST_FORMATS:

@@ -31,7 +31,7 @@ _MAX_OUTBOX_LINKS = 500_000
 
 
 @dataclass(frozen=True)
-class Task:
+class RoundTask:
     settings: CrawlSettings
     round: int
     partition: int
@@ -43,7 +43,7 @@ class Task:
     seconds: float
 
 
-def crawl(task: Task, output: Folder) -> dict[str, Any]:
+def crawl(task: RoundTask, output: Folder) -> dict[str, Any]:
     prefix = f"rounds/{task.round}/{task.partition}"
     again = output.exists(f"{WORK}/{prefix}-begun")
     output.write(f"{WORK}/{prefix}-begun", b"")
@@ -64,7 +64,7 @@ def crawl(task: Task, output: Folder) -> dict[str, Any]:
 
 
 class _Turns:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: RoundTask) -> None:
         self.task, self.tally, self.outbox = task, Tally(), Outbox()
         most_pages = task.settings.max_pages_per_host or task.settings.max_pages
         self.frontier = Frontier(task.frontier, SPARE_REQUESTS + REQUESTS_PER_PAGE * most_pages, self.tally)
@@ -279,7 +279,7 @@ class _Crawl:
         for name in spent:
             self.job.output.remove(name)
 
-    def _plan(self) -> list[Task]:
+    def _plan(self) -> list[RoundTask]:
         ledger, settings, output = self.ledger, self.settings, self.job.output
         seconds = ROUND_SECONDS[min(ledger.round, len(ROUND_SECONDS) - 1)]
         if settings.max_seconds is not None:
@@ -294,7 +294,7 @@ class _Crawl:
             mail = list(locate_files(output, part.mail).values())
             if quota:
                 count = len(ledger.partitions)
-                tasks.append(Task(settings, ledger.round, number, count, frontier, mail, quota, seconds))
+                tasks.append(RoundTask(settings, ledger.round, number, count, frontier, mail, quota, seconds))
         return tasks
 
     def _advance(self) -> None:
