@@ -27,9 +27,12 @@ from orchestrator.cli.output import (
     duration,
     printable,
     show,
+    summarise,
 )
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
-from orchestrator.store.filesystem import absolute, is_local, without_secrets
+from orchestrator.steps.process import signalled
+from orchestrator.store.filesystem import absolute, first_contact, is_local, without_secrets
+from orchestrator.store.folder import Folder
 
 if TYPE_CHECKING:
     from orchestrator.launch.launcher import JobSpec
@@ -60,7 +63,6 @@ def submit(
     from orchestrator.cli.progress import terminal_progress
     from orchestrator.launch import submit
     from orchestrator.launch.status import LogReader
-    from orchestrator.store.folder import Folder
 
     address = work.address
     if dry_run:
@@ -84,7 +86,6 @@ def submit(
 
 def wait_for(address: str, reader: LogReader) -> Observation:
     from orchestrator.launch.status import follow
-    from orchestrator.store.folder import Folder
 
     try:
         seen = follow(Folder(address), reader, lambda text: print_log(text, sys.stderr))
@@ -112,9 +113,8 @@ def status(run: RunArgument, as_json: Json = False) -> None:
 def logs(run: RunArgument, follow: Follow = False) -> None:
     """Print a run's logs, from its first start to its latest."""
     from orchestrator.launch import status
-    from orchestrator.launch.status import open_run
 
-    folder = open_run(run)
+    folder = status.open_run(run)
     reader = status.LogReader(folder)
     print_log(text := reader.read(), sys.stdout)
     if follow:
@@ -127,9 +127,8 @@ def logs(run: RunArgument, follow: Follow = False) -> None:
 def cancel(run: RunArgument, grace: Grace = 300, as_json: Json = False) -> None:
     """Stop a run after a checkpoint, and end its job. Running or submitting it again resumes it."""
     from orchestrator.launch import status
-    from orchestrator.launch.status import open_run
 
-    folder = open_run(run)
+    folder = status.open_run(run)
     done = status.cancel(folder, grace, lambda note: print_log(f"{note}\n", sys.stderr))
     show({"run": folder.url, "cancelled": done}, "Cancelled." if done else "The run had ended already.", as_json)
 
@@ -221,7 +220,6 @@ def _examine_there(store: str, cluster: str) -> list[dict[str, Any]]:
     from orchestrator.launch.launcher import JobSpec, load_profile
     from orchestrator.launch.status import LogReader
     from orchestrator.launch.submit import start_job
-    from orchestrator.store.folder import Folder
 
     profile = load_profile(cluster)
     if without_secrets(store) != store:
@@ -271,8 +269,6 @@ def job(
 def _run_job(spec: JobSpec) -> None:
     from orchestrator.launch.launcher import launcher_of
     from orchestrator.launch.status import Heartbeat
-    from orchestrator.steps.process import signalled
-    from orchestrator.store.folder import Folder
 
     has_started = _check_current(spec)
     heartbeat = Heartbeat(spec.submission, spec.last)
@@ -297,8 +293,6 @@ def _run_job(spec: JobSpec) -> None:
 def _check_current(spec: JobSpec) -> bool:
     """Returns whether an earlier job of this submission has worked on the run."""
     from orchestrator.launch.status import State, is_asked_to_stop
-    from orchestrator.store.filesystem import first_contact
-    from orchestrator.store.folder import Folder
 
     if spec.submission is None:
         return False
@@ -316,7 +310,6 @@ def _check_current(spec: JobSpec) -> bool:
 
 
 def _work(spec: JobSpec, restart: bool, heartbeat: Heartbeat) -> None:
-    from orchestrator.cli.output import summarise
     from orchestrator.cli.progress import drive
     from orchestrator.launch.submit import work_of
     from orchestrator.pipeline.running import Run

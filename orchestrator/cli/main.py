@@ -10,10 +10,11 @@ import typer
 
 import orchestrator
 from orchestrator.cli import cluster, plan, results
-from orchestrator.cli.output import ConfigArgument, Json, Overrides, Restart, Until, printable, show
+from orchestrator.cli.output import ConfigArgument, Json, Overrides, Restart, Until, printable, show, summarise
 from orchestrator.errors import DamagedError, InputError, OrchestratorError, StoppedError
 from orchestrator.steps.process import interruptible
 from orchestrator.store.filesystem import without_secrets
+from orchestrator.store.folder import Folder
 
 Repair = Annotated[
     bool, typer.Option("--repair", help="Check every file of the finished stages, and build damaged ones again.")
@@ -36,7 +37,6 @@ def run(
     try:
         loaded = orchestrator.load(config, overrides)
 
-        from orchestrator.cli.output import summarise
         from orchestrator.cli.progress import drive
         from orchestrator.pipeline.running import Run
 
@@ -60,7 +60,6 @@ def sweep(study: StudyArgument, overrides: Overrides = None, restart: Restart = 
         loaded = load_study(study, overrides)
 
         from orchestrator.cli.progress import drive
-        from orchestrator.store.folder import Folder
         from orchestrator.studies.sweep import Sweep
 
         invocation = Sweep(loaded, restart)

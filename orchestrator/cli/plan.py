@@ -13,19 +13,19 @@ import typer
 import orchestrator
 from orchestrator.cli.output import ConfigArgument, Json, Overrides, Until, printable, show, size, table
 from orchestrator.errors import InputError
+from orchestrator.store.filesystem import absolute
+from orchestrator.store.folder import StoredFile
 
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
     from orchestrator.corpus.explain import DocumentOutcome
-    from orchestrator.store.folder import StoredFile
 
 
 def plan(config: ConfigArgument, overrides: Overrides = None, until: Until = None, as_json: Json = False) -> None:
     """Check a config or a study, and say what would run, why, and what it needs."""
-    from orchestrator.studies.design import is_study
+    from orchestrator.studies.design import is_study, load_study
 
     if is_study(config):
-        from orchestrator.studies.design import load_study
         from orchestrator.studies.sweep import forecast_study
 
         if until:
@@ -88,7 +88,6 @@ def explain(
 ) -> None:
     """Show which rule drops each document of a file, with the value and the threshold, and what is edited."""
     from orchestrator.config.loading import load
-    from orchestrator.store.filesystem import absolute
 
     settings = load(config, overrides)
     from orchestrator.corpus import explain

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from orchestrator.cli.output import Json, RunArgument, printable, show
 from orchestrator.errors import DamagedError, InputError, did_you_mean
-
-if TYPE_CHECKING:
-    from orchestrator.store.folder import Folder
-
+from orchestrator.steps.step import MANIFEST, StoredRun
+from orchestrator.store.filesystem import absolute, first_contact
+from orchestrator.store.folder import Folder
 
 app = typer.Typer(help="List, verify and fetch a run's checkpoints.", no_args_is_help=True)
 
 
 def _open(run: str, needed: bool = True) -> tuple[Folder, dict[int, Folder]]:
     from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
-    from orchestrator.steps.step import StoredRun
-    from orchestrator.store.filesystem import first_contact
 
     with first_contact(f"{run} cannot be read"):
         training = StoredRun.open(run).training
@@ -41,7 +38,6 @@ def list_(run: RunArgument, as_json: Json = False) -> None:
 def verify(run: RunArgument, as_json: Json = False) -> None:
     """Read every kept checkpoint and compare it with its checksums. The exit status is 1 if one is damaged."""
     from orchestrator.checkpoints.reader import faults_of
-    from orchestrator.steps.step import MANIFEST
 
     kept = _open(run)[1]
     faults = {step: faults_of(folder) for step, folder in kept.items()}
@@ -64,7 +60,6 @@ def pull(
 ) -> None:
     """Fetch a checkpoint's weights as a folder that transformers loads."""
     from orchestrator.checkpoints.reader import Checkpoint, write_model_folder
-    from orchestrator.store.folder import Folder
 
     training, kept = _open(run)
     step = max(kept) if step is None else step
@@ -86,9 +81,6 @@ def report(run: Address, output: Output = None, as_json: Json = False) -> None:
     """Write report.html and report.json for a run or a study, finished or not."""
     from orchestrator.report.build import report_of
     from orchestrator.report.pages import PAGE, report_files
-    from orchestrator.steps.step import StoredRun
-    from orchestrator.store.filesystem import absolute, first_contact
-    from orchestrator.store.folder import Folder
     from orchestrator.studies.analysis import RECORD, analyse
 
     address = absolute(run).rstrip("/")

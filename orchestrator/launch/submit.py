@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import ValidationError
 
+from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
 from orchestrator.config.section import Place
 from orchestrator.config.validation import require_files
@@ -28,7 +29,7 @@ from orchestrator.store import inputs
 from orchestrator.store.filesystem import first_contact, is_local, redacted
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile, find_files, local_size, open_input
-from orchestrator.studies.design import Study
+from orchestrator.studies.design import Study, is_study, load_study
 
 if TYPE_CHECKING:
     from orchestrator.studies.sweep import Sweep
@@ -186,14 +187,11 @@ Work = OneRun | OneStudy
 
 
 def load_work(name: str, overrides: Iterable[str] | None, until: str | None, restart: bool) -> Work:
-    from orchestrator.config.loading import load
-    from orchestrator.studies.design import is_study
 
     if not is_study(name):
         return OneRun(load(name, overrides), until, restart)
     if until:
         raise InputError("--until is for a config: a study runs to its end")
-    from orchestrator.studies.design import load_study
 
     return OneStudy(load_study(name, overrides), None, restart)
 
