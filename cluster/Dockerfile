@@ -25,7 +25,7 @@ RUN case "$DEVICE" in \
 COPY pyproject.toml README.md LICENSE /src/
 COPY configs /src/configs
 COPY orchestrator /src/orchestrator
-RUN pip install --constraint /src/constraints.txt /src && rm -rf /src
+RUN pip install --constraint /src/constraints.txt '/src[fasttext,generation]' && rm -rf /src
 
 # A number, since Kubernetes can verify runAsNonRoot only from one.
 RUN useradd --create-home --uid 1000 orchestrator

@@ -1,6 +1,7 @@
 """Failures that are reported as a message, without a traceback. Each class has its exit status."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -46,3 +47,9 @@ def did_you_mean(word: object, choices: Iterable[str]) -> str:
     names = list(choices)
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.55)
     return f"did you mean '{nearest[0]}'?" if nearest else f"the choices are {', '.join(names)}"
+
+
+def require_extra(extra: str, module: str, key: str) -> None:
+    """For the check of a step, so that a missing package is found before any work is done."""
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"needs the extra `{extra}`. In a checkout: pip install '.[{extra}]'", key)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from orchestrator.config.corpus import CorpusConfig, SourceContext
 from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import find_inputs
+from orchestrator.errors import require_extra
 from orchestrator.steps.step import Step
 from orchestrator.store.filesystem import is_local
 
@@ -74,6 +75,8 @@ def check(config: Config) -> None:
 
         return Context.of(config, find_inputs(corpus))
 
+    if corpus.language_model:
+        require_extra("fasttext", "fasttext", "corpus.language_model")
     for listed in corpus.all_filters():
         listed.filter.check(listed.key, get_context)
     if corpus.language_model and is_local(corpus.language_model):

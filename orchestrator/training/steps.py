@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Sequence
 from functools import partial
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
 from orchestrator.config.schema import Config, models_named, source_weights, train_settings
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, require_extra
 from orchestrator.steps.process import heavy_imports
 from orchestrator.steps.step import Step, StoredRun
 from orchestrator.store.inputs import InputFile
@@ -54,8 +53,8 @@ def _find_parent(config: Config) -> list[InputFile]:
 
 def _check(config: Config) -> None:
     train = train_settings(config)
-    if train.wandb and importlib.util.find_spec("wandb") is None:
-        raise InputError("needs the wandb package: pip install wandb", "train.wandb")
+    if train.wandb:
+        require_extra("wandb", "wandb", "train.wandb")
     config.objective.check(config)
     # Building the model loads transformers, which takes seconds, so it is tried only where it can fail.
     if config.model.config or models_named(config) or config.model.chosen_architecture.has_limits:

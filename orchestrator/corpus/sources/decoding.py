@@ -365,6 +365,7 @@ _ASCII = bytes(range(128))
 _CONTROLS = bytes(set(range(32)) - set(b"\t\n\v\f\r\b\x1b"))
 _RUN_OF_HIGH_BYTES = re.compile(rb"[\x80-\xff]{4}")
 _SIGN_IN_A_WORD = re.compile(rb"(?<![A-Za-z])[A-Za-z]*[a-z][\x80-\x84\x86-\x8b\x8d-\x91\x9d\x9f][a-z]{2,}")
+_CAPITAL_IN_A_WORD = re.compile(rb"(?<![A-Za-z])(?:[A-Za-z]*[a-z][\x82\x88-\x8a\x8e\x91\x95\xd2-\xd5]|\x8e\x8e)[a-z]*")
 _META_CHARSET = re.compile(rb"""<(?:meta[^>]{0,200}charset|\?xml[^>]{0,100}encoding)\s*=\s*["']?\s*([\w-]+)""", re.I)
 # With fewer bytes outside ASCII than this, a detector cannot tell the Latin character sets apart.
 _EVIDENCE_BYTES = 40
@@ -416,8 +417,9 @@ def file_charset(sample: bytes) -> str:
     charset = guess_charset(sample)
     if charset.startswith(("cp1252", "cp1257", "iso8859")):
         signs = _SIGN_IN_A_WORD.findall(sample)
-        if len(signs) > _count_high_bytes(sample) / 20:
-            word = signs[0].decode("cp1252", "replace")
+        capitals = _CAPITAL_IN_A_WORD.findall(sample)
+        if len(signs) > _count_high_bytes(sample) / 20 or len(capitals) > _count_high_bytes(sample) / 5:
+            word = (signs or capitals)[0].decode("cp1252", "replace")
             raise Unreadable(
                 f"its character set is unclear, since Windows-1252 gives words such as '{word}'. "
                 "Set `encoding`, such as mac_roman, cp850 or cp1250",

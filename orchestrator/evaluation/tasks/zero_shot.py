@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field
 
 from orchestrator.config.evaluate import Names, Task, spelt
 from orchestrator.config.training import Count
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, require_extra
 from orchestrator.evaluation import metrics
 from orchestrator.evaluation.examples import (
     Example,
@@ -272,6 +272,8 @@ class Prompt(LabelTask, TaskWithTrain):
         super().check_dataset(data, key)
         if self.shots > len(data.train):
             raise InputError(f"is more than the {len(data.train)} examples of `train`", f"{key}.shots")
+        if not self.choices and not all(examples[0].options for examples in data.tests.values()):
+            require_extra("generation", "sacrebleu", key)
 
     def container_of(self, file: File, is_table: bool) -> str:
         return "story" if not is_table and file.is_story else "table"

@@ -75,3 +75,8 @@ def test_a_stated_encoding_that_cannot_be_right():
     with pytest.raises(InputError, match="it is not in utf-16") as error:
         extract_bytes(b"Plain ASCII.", encoding="utf-16")
     assert error.value.key == "corpus.sources.0.encoding"
+
+
+def test_a_mac_file_whose_accents_end_its_words_is_not_garbled_either():
+    with pytest.raises(InputError, match="character set is unclear"):
+        extract_bytes("In België was één café open, en in Italië geen.".encode("mac_roman"))
