@@ -63,12 +63,12 @@ def test_golden_fingerprints(project):
     found = fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]")
     del found["report"]  # It is made in a moment.
     assert found == {
-        "extract-0": "8d6d3957be9d2dedd685",
-        "corpus": "1602b25d83b69bff6133",
-        "tokenizer": "08ade6a7b57ff0c7996d",
-        "tokens": "3e294755604d486f4223",
-        "train": "856b3f4c3d67be404b82",
-        "export": "abb6029389b355e23f56",
+        "extract-0": "c6525b9448d383ad4c07",
+        "corpus": "514c4994f48550df5190",
+        "tokenizer": "26129ab1c89f7e359244",
+        "tokens": "c87761462b897679ae3c",
+        "train": "b4c3c08840d2e5fd919e",
+        "export": "624de4e45945a58c631f",
     }
 
 
