@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 import psutil
 
 from orchestrator.compute import ray_internals, reaper
-from orchestrator.compute.environment import add_ray_train_defaults, with_variables
+from orchestrator.compute.ray_internals import add_ray_train_defaults, with_variables
 from orchestrator.errors import InputError, StoppedError
 from orchestrator.steps.process import uninterruptible
 

@@ -15,7 +15,7 @@ from ray.job_submission import JobSubmissionClient
 
 from orchestrator.compute import ray_internals
 from orchestrator.compute.cluster import TOKEN_REMEDY
-from orchestrator.compute.environment import with_variables
+from orchestrator.compute.ray_internals import with_variables
 from orchestrator.errors import InputError, OrchestratorError
 
 _SECONDS_TO_CONNECT, _SECONDS_TO_ANSWER = 5, 120

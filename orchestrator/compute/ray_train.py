@@ -13,8 +13,8 @@ from ray import train
 from ray.train.torch import get_device
 
 from orchestrator.compute import ray_internals
-from orchestrator.compute.environment import RANK_TIMEOUT
 from orchestrator.compute.nodes import Node
+from orchestrator.compute.ray_internals import RANK_TIMEOUT
 from orchestrator.errors import OrchestratorError
 from orchestrator.steps.job import RanksLostError, RanksNotPlacedError
 

@@ -265,15 +265,5 @@ def differences(first: Config, second: Config) -> dict[str, tuple[Any, Any]]:
     found = {}
     for key in {*pair[0], *pair[1]}:
         if pair[0].get(key) != pair[1].get(key):
-            found[key] = (_value(first, pair[0], key), _value(second, pair[1], key))
+            found[key] = (pair[0].get(key), pair[1].get(key))
     return dict(sorted(found.items(), key=lambda entry: (_SECTIONS.index(entry[0].partition(".")[0]), entry[0])))
-
-
-def _value(config: Config, choices: dict[str, Any], key: str) -> Any:
-    """A newer setting is left out of the choices while it has its default, which is then what to show."""
-    section, _, name = key.partition(".")
-    if key in choices or not any(other.startswith(f"{section}.") for other in choices):
-        return choices.get(key)
-    value = getattr(getattr(config, section), name, None)
-    is_brought = section == "model" and config.model.pretrained
-    return value if isinstance(value, str | int | float) and not is_brought else None

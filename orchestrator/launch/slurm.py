@@ -20,7 +20,7 @@ import psutil
 from pydantic import AfterValidator, Field, model_validator
 
 from orchestrator.compute.cluster import Share, connect, count_nodes, started_node
-from orchestrator.compute.environment import add_ray_train_defaults
+from orchestrator.compute.ray_internals import add_ray_train_defaults
 from orchestrator.config.section import Section
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.launch.launcher import (

@@ -75,10 +75,6 @@ class EncoderObjective(Objective):
 class TokenSelection(Objective):
     """Chooses the tokens to predict."""
 
-    masking: Literal["dynamic", "static"] = "dynamic"
-    """Masks are drawn afresh each time that an example is seen, or recur after `copies` epochs."""
-    copies: Annotated[int, Field(ge=1)] = 10
-    """`static`: the number of masks that an example has, as if the corpus had been written out this often."""
     unit: Literal["subword", "word", "ngram"] = "subword"
     """Mask single pieces, all the pieces of a word together, or runs of whole words."""
     longest_ngram: Annotated[int, Field(ge=1, le=100)] = 3
@@ -106,6 +102,10 @@ class MaskingObjective(EncoderObjective, TokenSelection):
 
     masks_tokens = True
 
+    masking: Literal["dynamic", "static"] = "dynamic"
+    """Masks are drawn afresh each time that an example is seen, or recur after `copies` epochs."""
+    copies: Annotated[int, Field(ge=1)] = 10
+    """`static`: the number of masks that an example has, as if the corpus had been written out this often."""
     masked_share: Share = 0.8
     """The share of the predicted tokens that become `[MASK]`."""
     random_share: Share = 0.1

@@ -30,7 +30,8 @@ def test_help_and_config_errors_import_nothing_heavy(tmp_path, arguments, status
     result = orchestrator(*arguments, cwd=tmp_path, command=TRACED)
     assert result.returncode == status
     assert "typer" in imported(result)
-    assert not imported(result) & (HEAVY | {"numpy"})
+    assert not imported(result) & HEAVY
+    assert status or "numpy" not in imported(result)  # A config loads its objective, which is written in NumPy.
 
 
 @pytest.mark.parametrize(

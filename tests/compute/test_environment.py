@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from orchestrator.compute.environment import with_variables
+from orchestrator.compute.ray_internals import with_variables
 from tests.support.command import orchestrator
 from tests.support.training import SMALL
 

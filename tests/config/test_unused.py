@@ -17,6 +17,7 @@ PAIRS = [
     ("objective.mask_rate=0.4", "model.architecture=gpt2"),
     ("objective.temperature=3", "objective.kind=mlm"),
     ("objective.longest_ngram=2", "objective.unit=word"),
+    ("objective.masking=static", "model={architecture: xlnet, config: null}"),
     ("train.decay_share=0.3", "train.schedule=cosine"),
     ("train.betas=[0.8, 0.9]", "train={optimizer: adafactor, zero_stage: 0}"),
 ]

@@ -142,7 +142,7 @@ import sys
 from orchestrator.config.schema import Config
 from orchestrator.corpus.steps import corpus_step
 corpus_step(Config.model_validate({"corpus": {"sources": ["a"], "languages": ["nl"], "filters": ["oscar"]}}))
-print(sorted({"numpy", "numba", "pyarrow"} & set(sys.modules)))
+print(sorted({"numba", "pyarrow"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
 

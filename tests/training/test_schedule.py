@@ -12,23 +12,23 @@ from orchestrator.training.schedule import Schedule
 BERT = [{"share": 0.9, "sequence_length": 128}, {"share": 0.1, "sequence_length": 512, "batch_size": 64}]
 
 
-def schedule(epoch_tokens=0, **settings):
+def schedule_of(epoch_tokens=0, **settings):
     return Schedule.of(TrainConfig(**settings), epoch_tokens)
 
 
 def test_phases_divide_the_steps():
-    line = schedule(steps=1000, phases=BERT)
+    line = schedule_of(steps=1000, phases=BERT)
     assert [line.at(step)[1:3] for step in (1, 900, 901, 1000)] == [(256, 128), (256, 128), (64, 512), (64, 512)]
 
 
 def test_the_batch_ramps_linearly_to_its_full_size():
-    line = schedule(steps=100, batch_size=50, batch_ramp={"start": 10, "share": 0.4})
+    line = schedule_of(steps=100, batch_size=50, batch_ramp={"start": 10, "share": 0.4})
     assert [line.at(step).batch_size for step in range(1, 101)] == [*range(10, 50), *[50] * 60]
 
 
 @given(st.integers(1, 300), st.booleans(), st.booleans())
 def test_the_closed_form_equals_counting(steps, phases, ramp):
-    line = schedule(steps=steps, phases=BERT * phases, batch_ramp={"start": 3, "share": 0.95} if ramp else None)
+    line = schedule_of(steps=steps, phases=BERT * phases, batch_ramp={"start": 3, "share": 0.95} if ramp else None)
     seen = 0
     for step in range(1, steps + 1):
         seen += line.at(step).tokens_per_step
@@ -37,13 +37,13 @@ def test_the_closed_form_equals_counting(steps, phases, ramp):
 
 @given(st.integers(1, 10**13))
 def test_a_budget_in_tokens_is_met_within_a_step(tokens):
-    line = schedule(tokens=tokens, phases=BERT)
+    line = schedule_of(tokens=tokens, phases=BERT)
     assert 0 <= line.tokens_after(line.steps) - tokens < 256 * 128
 
 
 def test_a_budget_in_epochs():
     settings = {"batch_size": 10, "sequence_length": 10, "epoch_tokens": 1000}
-    assert (schedule(epochs=2.5, **settings).steps, schedule(**settings).steps) == (25, 10)
+    assert (schedule_of(epochs=2.5, **settings).steps, schedule_of(**settings).steps) == (25, 10)
 
 
 @pytest.mark.parametrize(
@@ -56,12 +56,12 @@ def test_a_budget_in_epochs():
     ],
 )
 def test_schedules(schedule, expected):
-    line = schedule(steps=99, schedule=schedule, learning_rate=1, warmup_share=0.1)
+    line = schedule_of(steps=99, schedule=schedule, learning_rate=1, warmup_share=0.1)
     assert {step: line.learning_rate(step) for step in expected} == pytest.approx(expected)
 
 
 def test_the_rate_falls_towards_its_floor():
-    line = schedule(steps=10_000, schedule="cosine", learning_rate=1, final_rate_share=0.1)
+    line = schedule_of(steps=10_000, schedule="cosine", learning_rate=1, final_rate_share=0.1)
     assert line.learning_rate(10_000) == pytest.approx(0.1, rel=1e-4)
 
 
