@@ -30,6 +30,8 @@ class ModelConfig(Section):
     """Layers × width: `tiny` is 2 × 128, `mini` 4 × 256 and `small` 4 × 512. The others are published shapes."""
     dropout: Annotated[float | None, Field(ge=0, lt=1)] = None
     """The rate of every dropout layer. By default, the architecture's own."""
+    output_bias: Literal["zero", "frequencies"] = "zero"
+    """From scratch: `frequencies` starts the output layer's bias at the logarithms of the corpus's token shares."""
     config: dict[str, JsonValue] = {}
     """Keys for the transformers config, such as `num_hidden_layers`. They win over `size` and `dropout`."""
 

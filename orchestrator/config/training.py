@@ -127,7 +127,7 @@ class TrainConfig(Section):
     language_exponent: Share = 1.0
     """A language is sampled in proportion to its size raised to this. Multilingual BERT used 0.7."""
     optimizer: Annotated[str, name_in("optimizer")] = "adamw"
-    """`lamb` and `adafactor` need whole tensors, and so ZeRO 0."""
+    """`muon` takes the layers' matrices, and leaves embeddings and vectors to AdamW."""
     optimizer_settings: dict[str, JsonValue] = {}
     """The optimiser's own settings, if it has any."""
     learning_rate: Annotated[float, Field(gt=0)] = 1e-4
@@ -140,12 +140,16 @@ class TrainConfig(Section):
     """`wsd`: the share of the steps that cool down."""
     final_rate_share: Share = 0.0
     """The share of the peak that the rate falls towards."""
+    embedding_rate_factor: Annotated[float, Field(gt=0)] = 1.0
+    """The token embeddings and the output layer learn at this multiple of the rate."""
+    embeddings_first_share: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The share of the steps, at the start, in which only they learn. The other weights warm up after it."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
     """Decoupled decay, for matrices only: not for biases and norms."""
     betas: tuple[Beta, Beta] = (0.9, 0.98)
-    """`adamw`, `lamb`: the rates of the two moments."""
+    """`adamw`, `lamb`, `muon`: the rates of the two moments."""
     epsilon: Annotated[float, Field(gt=0)] = 1e-6
-    """`adamw`, `lamb`: the term against division by zero."""
+    """`adamw`, `lamb`, `muon`: the term against division by zero."""
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. 0 turns clipping off."""
     continue_from: ContinueFrom | None = None

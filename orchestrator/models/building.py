@@ -18,11 +18,13 @@ from transformers.initialization import no_init_weights
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.schema import Config
 from orchestrator.config.training import TrainConfig
+from orchestrator.data.shards import STATISTICS
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.models.architectures import SIZES, Architecture, Keys, Shape, architectures_by_type
 from orchestrator.models.forward import Learner
 from orchestrator.models.loading import ContinuedWeights, StoredModel, class_named, register_models
 from orchestrator.steps.step import Result
+from orchestrator.store.cache import view_tensors
 from orchestrator.tokenization.text import Vocabulary
 
 if TYPE_CHECKING:
@@ -83,7 +85,7 @@ class ModelSpec:
             if missing := continued.missing():
                 note(f"{start.key} lacks {len(missing)} weights, which start at random: {', '.join(missing):.300}")
         else:
-            inherited = self.objective.inherited_weights(learner.model, note).get
+            inherited = {**self._output_bias(learner.model), **self.objective.inherited_weights(learner.model, note)}.get
 
         def initial(name: str) -> torch.Tensor:
             holder, _, inner = name.partition(".")
@@ -91,6 +93,17 @@ class ModelSpec:
             return drawn(name) if found is None else found
 
         return initial
+
+    def _output_bias(self, model: Any) -> dict[str, torch.Tensor]:
+        """With it a new model starts at the unigram loss, and spends no steps on learning token frequencies."""
+        if self.config.model.output_bias == "zero" or not (tokens := self.needs["tokens"]):
+            return {}
+        if (bias := getattr(model.get_output_embeddings(), "bias", None)) is None:
+            raise InputError(f"{self.architecture.kind} has no bias in its output layer", "model.output_bias")
+        seen = torch.tensor(view_tensors(tokens.files[STATISTICS].read())["counts"], dtype=torch.float64)
+        counts = nn.functional.pad(seen, (0, len(bias) - len(seen))) + 1
+        names = (name for name, weight in model.named_parameters(remove_duplicate=False) if weight is bias)
+        return dict.fromkeys(names, (counts / counts.mean()).log().float())
 
 
 class InitialWeights:

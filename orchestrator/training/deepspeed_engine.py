@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from orchestrator.config.section import deep_merge
 from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.training.devices import clip_gradients
+from orchestrator.training.schedule import Rates
 
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 BUCKET_ELEMENTS = 1 << 23
@@ -60,10 +62,7 @@ class DeepSpeedEngine:
             self._parameters: dict[str, Any] = {
                 name: weight for name, weight in self.learner.named_parameters() if weight.requires_grad
             }
-            matrices = [weight for weight in self._parameters.values() if len(_shape(weight)) > 1]
-            others = [weight for weight in self._parameters.values() if len(_shape(weight)) <= 1]
-            groups = [{"params": matrices, "weight_decay": train.weight_decay}, {"params": others, "weight_decay": 0.0}]
-            self._optimizer = train.chosen_optimizer.build(groups, train)
+            self._optimizer = train.chosen_optimizer.build(self._parameter_groups(), train)
             self._engine = deepspeed.initialize(model=self.learner, optimizer=self._optimizer, config=config)[0]
         except (AssertionError, ValueError, KeyError, TypeError) as error:
             if not train.deepspeed:
@@ -90,10 +89,10 @@ class DeepSpeedEngine:
         # A loss that is not finite spoils the gradient, so that all ranks skip the step.
         self._engine.backward(loss * torch.where(loss.isfinite(), factor, torch.nan))
 
-    def step(self, learning_rate: float) -> float | None:
+    def step(self, rates: Rates) -> float | None:
         """Clips and applies the gradient, and returns its norm. One that is not finite is dropped, and gives None."""
         for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = rates.embeddings if group["embeddings"] else rates.layers
         scale = self._own_loss_scale
         if self.layout.zero_stage == 0 and self._engine.enable_backward_allreduce:
             # DeepSpeed would fill in the gradient of an unused weight itself, but in the weight's own type.
@@ -145,6 +144,15 @@ class DeepSpeedEngine:
         rank, size = distributed.get_rank(), distributed.get_world_size()
         cuts = ((part, view, part.stop * rank // size, part.stop * (rank + 1) // size) for part, view in self._held())
         return [(part._replace(start=start, stop=stop), view[start:stop]) for part, view, start, stop in cuts]
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        model: Any = self.learner.model
+        layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        embeddings = {id(weight) for layer in layers for weight in layer.parameters()}
+        alike = defaultdict(list)
+        for weight in self._parameters.values():
+            alike[id(weight) in embeddings, self._train.weight_decay if len(_shape(weight)) > 1 else 0.0].append(weight)
+        return [{"params": group, "embeddings": kind, "weight_decay": decay} for (kind, decay), group in alike.items()]
 
     def _held(self) -> Iterator[tuple[Slice, Tensor]]:
         for name, shape, start, count, master, offset in self._partitions():

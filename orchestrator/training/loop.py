@@ -20,7 +20,7 @@ from orchestrator.objectives.base import Batch
 from orchestrator.training.checkpointing import TrainState
 from orchestrator.training.deepspeed_engine import Layout
 from orchestrator.training.devices import clip_gradients
-from orchestrator.training.schedule import Schedule, Segment
+from orchestrator.training.schedule import Rates, Schedule, Segment
 from orchestrator.training.status import Request
 
 Item = TypeVar("Item")
@@ -44,7 +44,7 @@ class Engine(Protocol):
 
     def backward(self, loss: Tensor) -> None: ...
 
-    def step(self, learning_rate: float) -> float | None: ...
+    def step(self, rates: Rates) -> float | None: ...
 
 
 class Group(Protocol):
@@ -107,7 +107,7 @@ class TrainingLoop:
         skipped, bad_in_a_row, high_in_a_row, last_saved = set(train.skip_steps), 0, 0, time.monotonic()
         for step, micro_batches in self.metrics_logger.timed(prefetched(self._batches())):
             segment, rate = self.schedule.at(step), self.schedule.learning_rate(step)
-            local_loss, norm = (math.nan, None) if step in skipped else self._train_step(step, micro_batches, rate)
+            local_loss, norm = (math.nan, None) if step in skipped else self._train_step(step, micro_batches)
             # Only the first rank hears from the driver, and only its clock counts.
             overdue = self.group.rank == 0 and time.monotonic() - last_saved > 60 * self.checkpoint.every_minutes
             loss, request, save_due = self.group.sum([local_loss, self.metrics_logger.request, overdue])
@@ -162,7 +162,7 @@ class TrainingLoop:
             yield step, self.loader.micro_batches(tokens, segment.batch_size, segment.sequence_length)
             tokens += segment.tokens_per_step
 
-    def _train_step(self, step: int, micro_batches: list[Batch], rate: float) -> tuple[float, float | None]:
+    def _train_step(self, step: int, micro_batches: list[Batch]) -> tuple[float, float | None]:
         """Returns this rank's share of the loss, and the gradient's norm if it was applied."""
         # loss = Σ over terms (Σ over ranks and micro-batches of the summed loss) / (the term's labels in the batch).
         # Dividing by that one global count makes the result the same at any world size and gradient accumulation.
@@ -177,7 +177,7 @@ class TrainingLoop:
             ).sum()
             self.engine.backward(loss)
             local_loss += loss.detach()
-        norm = self.engine.step(rate)
+        norm = self.engine.step(self.schedule.rates(step))
         return local_loss.item(), norm
 
 
@@ -203,9 +203,9 @@ class SingleDeviceEngine:
     def backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def step(self, learning_rate: float) -> float | None:
+    def step(self, rates: Rates) -> float | None:
         for group in self._optimizer.param_groups:
-            group["lr"] = learning_rate * group["share"]
+            group["lr"] = rates.layers * group["share"]
         norm = clip_gradients(self._weights, self._limit)
         if math.isfinite(norm):
             self._optimizer.step()

@@ -26,6 +26,14 @@ class Segment(NamedTuple):
         return self.batch_size * self.sequence_length
 
 
+class Rates(NamedTuple):
+    """A step's learning rates."""
+
+    layers: float
+    embeddings: float
+    """Of the token embeddings and the output layer."""
+
+
 class Schedule:
     """Steps count from 1."""
 
@@ -35,7 +43,7 @@ class Schedule:
         phase_ends = [round(steps * share) for share in itertools.accumulate(phase.share for phase in phases)]
         ramp_steps = round(steps * train.batch_ramp.share) if train.batch_ramp else 0
         stairs = (ramp_steps * stair // _STAIRS for stair in range(_STAIRS + 1))
-        self._stretches: list[Segment] = []
+        self._segments: list[Segment] = []
         for done in sorted(edge for edge in {*phase_ends, *stairs} if edge < steps):
             phase = phases[min(bisect.bisect_right(phase_ends, done), len(phases) - 1)]
             batch_size = phase.batch_in(train)
@@ -43,11 +51,11 @@ class Schedule:
                 start = train.batch_ramp.start_of(batch_size)
                 batch_size = start + (batch_size - start) * done // ramp_steps
             length = phase.length_in(train)
-            self._stretches.append(Segment(done + 1, batch_size, length, self.tokens_after(done)))
+            self._segments.append(Segment(done + 1, batch_size, length, self.tokens_after(done)))
 
     @classmethod
     def of(cls, train: TrainConfig, epoch_tokens: int) -> Schedule:
-        """The timeline that spends the config's budget."""
+        """The schedule that spends the config's budget."""
         if train.steps:
             return cls(train, train.steps)
         budget = train.tokens or math.ceil((train.epochs or 1) * epoch_tokens)
@@ -57,16 +65,23 @@ class Schedule:
 
     @property
     def segments(self) -> list[Segment]:
-        return list(self._stretches)
+        return list(self._segments)
 
     def at(self, step: int) -> Segment:
-        return self._stretches[bisect.bisect_right(self._stretches, step, key=lambda segment: segment.first) - 1]
+        return self._segments[bisect.bisect_right(self._segments, step, key=lambda segment: segment.first) - 1]
 
     def tokens_after(self, step: int) -> int:
         if step == 0:
             return 0
         segment = self.at(step)
         return segment.tokens_before + (step - segment.first + 1) * segment.tokens_per_step
+
+    def rates(self, step: int) -> Rates:
+        train, rate = self.train, self.learning_rate(step)
+        thawed = 1.0
+        if frozen := round(train.embeddings_first_share * self.steps):
+            thawed = min(1, max(0, step - frozen) / max(1, round(train.warmup_share * self.steps)))
+        return Rates(rate * thawed, rate * train.embedding_rate_factor)
 
     def learning_rate(self, step: int) -> float:
         train = self.train
