@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from orchestrator.config import yaml_reader
-from orchestrator.config.schema import Config, Origins
+from orchestrator.config.schema import Config, Origins, models_keeping_vocabulary
 from orchestrator.config.validation import ALTERNATIVES, Conflict, find_conflicts, unused_settings
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.store.filesystem import absolute, is_local
@@ -78,8 +78,22 @@ class Layers:
             except InputError as error:
                 raise InputError(f"{shown}:{document.lines.get('extends', 1)}: extends: {error}") from None
         self._merge(self.data, document.value, "")
+        self.settle_vocabulary()
         self.origins.layer += 1
+        self.origins.has_recipe |= Path(url).parent == shipped_folder() / "recipes"
         self.origins.places |= {key: f"{shown}:{line}" for key, line in document.lines.items()}
+
+    def settle_vocabulary(self) -> None:
+        """Decides `model.new_vocabulary` at the end of a layer, since a config that is saved has lost its layers."""
+        model, tokenizer, layers = self.data.get("model"), self.data.get("tokenizer"), self.origins.layers
+        if not isinstance(model, dict) or ("new_vocabulary" in model and "model.new_vocabulary" in layers):
+            return
+        if not (model.get("pretrained") and tokenizer):
+            model.pop("new_vocabulary", None)
+        elif any(key.startswith("tokenizer.") and layer == self.origins.layer for key, layer in layers.items()):
+            model["new_vocabulary"] = True
+        else:
+            model.setdefault("new_vocabulary", False)
 
     def add_override(self, override: str) -> None:
         key, equals, text = override.partition("=")
@@ -178,6 +192,7 @@ def read_config(url: str, shown: str) -> str:
 def validate(layers: Layers, is_final: bool = True) -> Config:
     """A config that is not final, such as a study's base, may have settings that only its variants use."""
     config, wrong = None, []
+    layers.settle_vocabulary()
     try:
         config = Config.model_validate(layers.data)
     except ValidationError as failure:
@@ -185,6 +200,8 @@ def validate(layers: Layers, is_final: bool = True) -> Config:
         # Without the wrong keys the rest can still be checked, so that one round of corrections is enough.
         with suppress(ValidationError):
             config = Config.model_validate(_without(layers.data, {key for key, _ in wrong}, ""))
+    if config:
+        config._origins = layers.origins
     doubtful = [key for key, _ in wrong]
     unused = [
         Conflict(key, f"has no effect, since {reason}. Remove it", causes)
@@ -198,7 +215,6 @@ def validate(layers: Layers, is_final: bool = True) -> Config:
     if problems or config is None:
         heading = [f"the config has {len(problems)} mistakes:"] if len(problems) > 1 else []
         raise InputError("\n  ".join(heading + problems))
-    config._origins = layers.origins
     return config
 
 
@@ -252,7 +268,7 @@ def choices_of(config: Config) -> dict[str, Any]:
     for name in _SECTIONS:
         if section := getattr(config, name):
             choices |= section.identity(name, without=["sources"])
-    if config.model.pretrained or config.objective.other_models().get("teacher"):  # Its tokenizer comes with it.
+    if models_keeping_vocabulary(config):  # The tokenizer comes with one of them.
         choices = {key: value for key, value in choices.items() if not key.startswith("tokenizer.")}
     if config.corpus:
         for key in ("filters", "dedup"):

@@ -22,7 +22,11 @@ Size = Literal[
 class ModelConfig(Section):
     pretrained: Annotated[Pretrained | None, How] = None
     """A model to start from or to evaluate: a Hugging Face name, a folder, an export, a run or a checkpoint.
-    It brings its own architecture, size and tokenizer.
+    It brings its own architecture and size, and its tokenizer unless there is a `tokenizer` section.
+    """
+    new_vocabulary: Annotated[bool, How] = False  # The tokenizer's own step tells the two results apart.
+    """Moves the pretrained model to the run's tokenizer. Unless it is given, it is true where `tokenizer` settings are
+    written beside or after `model.pretrained`, and false where they are only inherited.
     """
     architecture: Annotated[str, name_in("architecture")] = "bert"
     """The transformers model to train from scratch."""

@@ -32,6 +32,8 @@ class Origins:
     """By dotted key, which layer set it last: each file is one, after those that it extends, and the overrides are."""
     layer: int = 0
     """The layer that is being laid."""
+    has_recipe: bool = field(default=False, compare=False)
+    """Whether one of the layers is a shipped recipe."""
 
     def is_overruled(self, key: str, by: Iterable[str]) -> bool:
         """Whether `key` is only inherited by the layer that set one of the others."""
@@ -134,6 +136,11 @@ class Config(Section):
         return self.objective.kind
 
     @property
+    def is_recipe(self) -> bool:
+        """A recipe loads and plans without its text and other files, so that it can be looked at."""
+        return self._origins.has_recipe or self.published is not None
+
+    @property
     def run_url(self) -> str:
         return f"{self.store.rstrip('/')}/runs/{self.name}"
 
@@ -157,3 +164,9 @@ def models_named(config: Config) -> dict[str, tuple[str, str]]:
     """The models from elsewhere that training reads, by the name of their step: the source, and the key that has it."""
     start = {"pretrained": (config.model.pretrained, "model.pretrained")} if config.model.pretrained else {}
     return start | {name: (source, f"objective.{name}") for name, source in config.objective.other_models().items()}
+
+
+def models_keeping_vocabulary(config: Config) -> dict[str, tuple[str, str]]:
+    """Those of `models_named` that must read the run's tokens as they are. The first brings the default tokenizer."""
+    moves = config.model.new_vocabulary and config.train
+    return {name: model for name, model in models_named(config).items() if not (moves and name == "pretrained")}

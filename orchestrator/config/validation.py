@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from orchestrator import registry
 from orchestrator.config.evaluate import EvaluateConfig
 from orchestrator.config.model import NeverIgnored
-from orchestrator.config.schema import Config, models_named
+from orchestrator.config.schema import Config, models_keeping_vocabulary
 from orchestrator.config.section import Section
 from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError, did_you_mean
@@ -42,7 +42,7 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
             yield Conflict(f"{name}.{given[1]}", f"cannot be set together with {name}.{given[0]}")
     if config.corpus is None and _needs_corpus(config):
         yield Conflict("corpus", "is required: it says where the text comes from", ("evaluate",))
-    elif config.corpus and not config.corpus.sources and not config.corpus.from_ and not config.published:
+    elif config.corpus and not config.corpus.sources and not config.corpus.from_ and not config.is_recipe:
         yield Conflict("corpus.sources", "needs at least one source", ("corpus.from",))
     yield from _objective_conflicts(config)
     if config.evaluate:
@@ -54,7 +54,8 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
 
 
 def _needs_corpus(config: Config) -> bool:
-    needs_no_text = not config.objective.reads_corpus and config.model.pretrained
+    has_tokenizer = config.tokenizer or not config.model.new_vocabulary
+    needs_no_text = not config.objective.reads_corpus and config.model.pretrained and has_tokenizer
     if (config.train and not needs_no_text) or config.tokens:
         return True
     if config.tokenizer:
@@ -68,14 +69,14 @@ def _objective_conflicts(config: Config) -> Iterator[Conflict]:
     if config.knowledge and not objective.reads_knowledge:
         users = [name for name, kind in _objectives().items() if kind.reads_knowledge]
         yield Conflict("knowledge", f"is for the objectives {_either(users)}", ("objective.kind",))
-    if not config.published:  # A recipe loads without its files, so that it can be looked at.
-        yield from missing_files(config)
+    if not config.is_recipe:
+        yield from (Conflict(key, message) for key, message in objective.missing_files(config))
     if not config.model.pretrained:
         yield from architecture_conflicts(config, objective, config.model.chosen_architecture)
 
 
 def missing_files(config: Config) -> Iterator[Conflict]:
-    if config.corpus and not config.corpus.sources and not config.corpus.from_ and config.published:
+    if config.corpus and not config.corpus.sources and not config.corpus.from_:
         message = "needs at least one source: a recipe brings no text. Try corpus.sources=[FILE]"
         yield Conflict("corpus.sources", message)
     yield from (Conflict(key, message) for key, message in config.objective.missing_files(config))
@@ -217,11 +218,19 @@ def _beside_results(config: Config) -> Iterator[Unused]:
     bringers = {
         "tokenizer.from": tokenizer and tokenizer.from_,
         "tokenizer.pretrained": tokenizer and tokenizer.pretrained,
-        **{key: source for source, key in models_named(config).values()},
+        **{key: source for source, key in models_keeping_vocabulary(config).values()},
     }
     if bringing := tuple(key for key, value in bringers.items() if value):
         keys = _given(tokenizer, "tokenizer", but=("from_", "pretrained"))
-        yield from (Unused(key, f"{bringing[0]} brings a tokenizer", bringing) for key in keys)
+        reason, causes = f"{bringing[0]} brings a tokenizer", bringing
+        if bringing == ("model.pretrained",):
+            reason += " unless `train` moves it to another" if model.new_vocabulary else ""
+            causes += ("train" if model.new_vocabulary else "model.new_vocabulary",)
+        yield from (Unused(key, reason, causes) for key in keys)
+    if model.new_vocabulary and not model.pretrained:
+        yield Unused("model.new_vocabulary", "it is for model.pretrained", ("model.architecture", "model.pretrained"))
+    if model.pretrained and _is_changed(model, "output_bias"):
+        yield Unused("model.output_bias", "model.pretrained brings its output layer", ("model.pretrained",))
     if model.pretrained and "size" in model.model_fields_set:
         yield Unused("model.size", "model.pretrained brings its size", ("model.pretrained",))
 

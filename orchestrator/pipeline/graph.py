@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from orchestrator.config.schema import Config, models_named
+from orchestrator.config.schema import Config, models_keeping_vocabulary, models_named
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.evaluation.steps import evaluate_step
 from orchestrator.export.steps import export_step
@@ -38,7 +38,8 @@ def _goals(config: Config, until: str | None) -> Iterator[Step]:
 
     stage = "tokenizer" if config.corpus or config.train else "evaluate"
     models = {name: bring_in(name, source, key, stage) for name, (source, key) in models_named(config).items()}
-    subject, vocabulary = models.get("pretrained"), next(iter(models.values()), None)
+    subject = models.get("pretrained")
+    vocabulary = next((models[name] for name in models_keeping_vocabulary(config)), None)
     if config.tokenizer and config.tokenizer.pretrained:
         vocabulary = bring_in("vocabulary", config.tokenizer.pretrained, "tokenizer.pretrained", "tokenizer", False)
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from tokenizers import Tokenizer
 
-from orchestrator.config.schema import Config, models_named, source_weights, train_settings
+from orchestrator.config.schema import Config, models_keeping_vocabulary, models_named, source_weights, train_settings
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.config.training import TrainConfig
 from orchestrator.data.packing import count_sequences
@@ -37,12 +37,15 @@ def planned_objective(config: Config, finished: Mapping[str, Result | None]) -> 
         published = result.summary["config"] if result else config_of(source, config.store, key)
         models[name] = StoredModel(key, published, result.files if result else {})
     settings = config.tokenizer or TokenizerConfig.default()
+    is_named, keeping = (
+        settings.from_ or settings.pretrained,
+        [models[name] for name in models_keeping_vocabulary(config)],
+    )
     if tokenizer := finished.get("tokenizer"):
-        # Unless another is named, the tokenizer is the first model's own.
-        for model in list(models.values())[0 if settings.from_ or settings.pretrained else 1 :]:
+        for model in keeping[0 if is_named else 1 :]:  # Unless another is named, the tokenizer is the first's own.
             _check_same_pieces(model, tokenizer)
         return objective_of(config, Vocabulary(**tokenizer.summary["vocabulary"]), models, finished)
-    sizes = [model.config.get("vocab_size") for model in models.values()]
+    sizes = [model.config.get("vocab_size") for model in (models.values() if is_named else keeping)]
     if settings.pretrained:
         with suppress(InputError):  # A tokenizer needs no config.json, and its own step reports a wrong source.
             sizes.insert(0, config_of(settings.pretrained, config.store).get("vocab_size"))

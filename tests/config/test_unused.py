@@ -11,7 +11,8 @@ PAIRS = [
     ("corpus.languages=[nl]", "corpus.from=/store/corpus/a"),
     ("tokenizer.vocab_size=500", "tokenizer.from=/store/tokenizer/a"),
     ("tokenizer.lowercase=true", "tokenizer.pretrained=gpt2"),
-    ("tokenizer.vocab_size=500", "model.pretrained=gpt2"),
+    ("tokenizer.vocab_size=500", "model={pretrained: gpt2, new_vocabulary: false}"),
+    ("model.output_bias=frequencies", "model.pretrained=gpt2"),
     ("tokenizer.kind=bpe", "objective={kind: distillation, teacher: bert}"),
     ("model.size=mini", "model.pretrained=gpt2"),
     ("objective.mask_rate=0.4", "model.architecture=gpt2"),
@@ -35,8 +36,8 @@ def test_beside_the_choice_it_is_refused_and_below_it_it_gives_way(tmp_path, set
 
 
 def test_a_recipes_choice_does_not_silence_the_users_setting(tmp_path):
-    (tmp_path / "mine.yaml").write_text("extends: biobert\ntokenizer:\n  vocab_size: 8000\n")
-    with pytest.raises(InputError, match=r"mine.yaml:3: tokenizer.vocab_size: .* model.pretrained brings a tokenizer"):
+    (tmp_path / "mine.yaml").write_text("extends: distilbert\ntokenizer:\n  vocab_size: 8000\n")
+    with pytest.raises(InputError, match=r"mine.yaml:3: tokenizer.vocab_size: .* objective.teacher brings a tokenizer"):
         orchestrator.load(tmp_path / "mine.yaml")
 
 
