@@ -103,6 +103,7 @@ BUILT_IN["objective"] = {
 
 BUILT_IN["optimizer"] = {
     "adamw": "training.optimizers:AdamW",
+    "muon": "training.optimizers:Muon",
     "lamb": "training.optimizers:Lamb",
     "adafactor": "training.optimizers:Adafactor",
 }

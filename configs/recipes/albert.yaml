@@ -17,7 +17,7 @@ train:
   steps: 125_000
   batch_size: 4096
   sequence_length: 512
-  optimizer: lamb  # It needs ZeRO 0. For another stage, take adamw.
+  optimizer: lamb
   learning_rate: 0.00176
   warmup_share: 0.025
   betas: [0.9, 0.999]

@@ -21,7 +21,7 @@ train:
   steps: 524_288
   batch_size: 128
   sequence_length: 512
-  optimizer: adafactor  # It needs ZeRO 0. For another stage, take adamw at a rate of about 5e-4.
+  optimizer: adafactor
   learning_rate: 0.01
   schedule: inverse_sqrt
   warmup_share: 0.019

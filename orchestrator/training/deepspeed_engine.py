@@ -8,11 +8,10 @@ from __future__ import annotations
 import math
 import os
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.training.devices import clip_gradients
 from orchestrator.training.schedule import Rates
+from orchestrator.training.sharding import Shard, ShardedOptimizer, ShardGroup
 
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 BUCKET_ELEMENTS = 1 << 23
@@ -40,17 +40,6 @@ class Layout:
     precision: str
 
 
-class _Partition(NamedTuple):
-    """`count` elements of a parameter from `start` on, which lie at `offset` in a tensor that the optimiser updates."""
-
-    name: str
-    shape: tuple[int, ...]
-    start: int
-    count: int  # type: ignore[assignment]
-    master: Tensor
-    offset: int
-
-
 class DeepSpeedEngine:
     def __init__(self, make_learner: Callable[[], nn.Module], train: TrainConfig, layout: Layout) -> None:
         """The weights mean nothing until `load` has filled them."""
@@ -63,6 +52,8 @@ class DeepSpeedEngine:
                 name: weight for name, weight in self.learner.named_parameters() if weight.requires_grad
             }
             self._optimizer = train.chosen_optimizer.build(self._parameter_groups(), train)
+            groups = self._optimizer.param_groups  # ZeRO is about to put its partitions in place of their weights.
+            self._groups = {id(weight): group for group in groups for weight in group["params"]}
             self._engine = deepspeed.initialize(model=self.learner, optimizer=self._optimizer, config=config)[0]
         except (AssertionError, ValueError, KeyError, TypeError) as error:
             if not train.deepspeed:
@@ -71,6 +62,7 @@ class DeepSpeedEngine:
         self._zero = self._engine.optimizer
         self._norm = math.nan
         self._is_plain = self._zero is self._optimizer
+        self._shards = list(self._find_shards())
         if self._is_plain:
             self._guard_plain_optimizer()
         elif layout.zero_stage == 0:
@@ -115,10 +107,8 @@ class DeepSpeedEngine:
     @torch.no_grad()
     def load(self, read: Callable[[Slice], Tensor | None], updates: int, loss_scale: Mapping[str, float]) -> None:
         """Fills this rank's weights and optimiser state from `read`, where None means zeros. Then call `publish`."""
-        for master in {id(share.master): share.master for share in self._partitions()}.values():
-            self._optimizer.state.pop(master, None)
-            self._optimizer.state[master] = self._train.chosen_optimizer.initial_state(master, updates)
-        for part, target in self._held():
+        self._reset_optimizer(updates)
+        for part, target, _ in self._held():
             if (values := read(part)) is not None:
                 target.copy_(values)
         for name in self.loss_scale_state.keys() & loss_scale.keys():
@@ -134,53 +124,78 @@ class DeepSpeedEngine:
         elif self.layout.zero_stage > 0:
             self._zero.update_lp_params()
         elif not self._is_plain:
-            for share in self._partitions():
-                self._parameters[share.name].copy_(share.master)
+            for shard in self._shards:
+                self._parameters[shard.name].copy_(shard.master)
 
     def owned(self) -> list[tuple[Slice, Tensor]]:
         """Views of what this rank saves. Together the ranks cover every tensor once."""
-        if self.layout.zero_stage > 0:
-            return list(self._held())
-        rank, size = distributed.get_rank(), distributed.get_world_size()
-        cuts = ((part, view, part.stop * rank // size, part.stop * (rank + 1) // size) for part, view in self._held())
-        return [(part._replace(start=start, stop=stop), view[start:stop]) for part, view, start, stop in cuts]
+        rank, size, owned = distributed.get_rank(), distributed.get_world_size(), []
+        for part, view, is_replicated in self._held():
+            start, stop = part.stop * rank // size, part.stop * (rank + 1) // size
+            owned.append((part._replace(start=start, stop=stop), view[start:stop]) if is_replicated else (part, view))
+        return owned
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         model: Any = self.learner.model
         layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
         embeddings = {id(weight) for layer in layers for weight in layer.parameters()}
-        alike = defaultdict(list)
+        tables = embeddings | {id(inner.weight) for inner in self.learner.modules() if isinstance(inner, nn.Embedding)}
+        groups: dict[tuple[Any, ...], dict[str, Any]] = {}
         for weight in self._parameters.values():
-            alike[id(weight) in embeddings, self._train.weight_decay if len(_shape(weight)) > 1 else 0.0].append(weight)
-        return [{"params": group, "embeddings": kind, "weight_decay": decay} for (kind, decay), group in alike.items()]
+            options = {
+                "embeddings": id(weight) in embeddings,
+                "hidden": len(_shape(weight)) == 2 and id(weight) not in tables,
+                "weight_decay": self._train.weight_decay if len(_shape(weight)) > 1 else 0.0,
+            }
+            groups.setdefault(tuple(options.values()), {"params": [], **options})["params"].append(weight)
+        return list(groups.values())
 
-    def _held(self) -> Iterator[tuple[Slice, Tensor]]:
-        for name, shape, start, count, master, offset in self._partitions():
-            state = {key: value for key, value in self._optimizer.state[master].items() if key != "step"}
-            for group, values in {WEIGHTS: master.detach(), **state}.items():
-                if values.shape == master.shape:
-                    yield Slice(group, name, shape, start, start + count), values.view(-1)[offset : offset + count]
-                else:  # Adafactor's rows and columns, which are never sharded.
-                    yield Slice(group, name, tuple(values.shape), 0, values.numel()), values.view(-1)
+    def _reset_optimizer(self, updates: int) -> None:
+        if isinstance(self._optimizer, ShardedOptimizer):
+            dtype = torch.bfloat16 if self.layout.precision == "bf16" else torch.float32
+            size = distributed.get_world_size() if self.layout.zero_stage else 1
+            self._optimizer.reset(self._shards, ShardGroup(self.layout.device, dtype, size), updates)
+            return
+        states = self._optimizer.state
+        for master in {id(shard.master): shard.master for shard in self._shards}.values():
+            states.pop(master, None)
+            states[master] = self._train.chosen_optimizer.initial_state(master, updates)
 
-    def _partitions(self) -> Iterator[_Partition]:
+    def _held(self) -> Iterator[tuple[Slice, Tensor, bool]]:
+        """Views of this rank's weights and state, and whether every rank has the same one."""
+        for shard in self._shards:
+            moments, statistics = {WEIGHTS: shard.weight, **shard.moments}, dict(shard.statistics)
+            for key, values in self._optimizer.state.get(shard.master, {}).items():
+                if key != "step" and values.shape == shard.master.shape:
+                    moments[key] = shard.cut_from(values)
+                elif key != "step":
+                    statistics[key] = values
+            for key, values in moments.items() if shard.count else ():
+                part = Slice(key, shard.name, shard.shape, shard.start, shard.start + shard.count)
+                yield part, values, self.layout.zero_stage == 0
+            for key, values in statistics.items():
+                yield Slice(key, shard.name, tuple(values.shape), 0, values.numel()), values.view(-1), True
+
+    def _find_shards(self) -> Iterator[Shard]:
         zero, stage = self._zero, self.layout.zero_stage
         masters: dict[int, Tensor] = {}
         if stage == 0 and not self._is_plain:
             for halves, fulls in zip(zero.fp16_groups, zero.fp32_groups, strict=True):
                 masters |= {id(half): full for half, full in zip(halves, fulls, strict=True)}
         for name, weight in self._parameters.items():
+            group, start, count, offset = self._groups[id(weight)], 0, 0, 0
             if stage == 0:
-                yield _Partition(name, _shape(weight), 0, weight.numel(), masters.get(id(weight), weight), 0)
+                master, count = masters.get(id(weight), weight), weight.numel()
             elif stage == 3:
                 index, offset, padded = zero.grad_position[zero.get_param_id(weight)]
                 start = min(distributed.get_rank() * padded, weight.ds_numel)
-                count = min(padded, weight.ds_numel - start)
-                yield _Partition(name, _shape(weight), start, count, zero.fp32_partitioned_groups_flat[index], offset)
-            elif (mapping := weight._hp_mapping) is not None:
-                place, master = mapping.lp_fragment_address, self._optimizer.param_groups[mapping.param_group_index]
-                offset = mapping.hp_fragment_address.start
-                yield _Partition(name, _shape(weight), place.start, place.numel, master["params"][0], offset)
+                master, count = zero.fp32_partitioned_groups_flat[index], min(padded, weight.ds_numel - start)
+            else:
+                (master,) = group["params"]
+                if (mapping := weight._hp_mapping) is not None:
+                    place = mapping.lp_fragment_address
+                    start, count, offset = place.start, place.numel, mapping.hp_fragment_address.start
+            yield Shard(name, _shape(weight), start, count, master, offset, group)
 
     @property
     def _own_loss_scale(self) -> float:
@@ -232,13 +247,13 @@ def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
     is_plain = layout.zero_stage == 0 and layout.precision == "fp32"
     ours = {
         # The loop scales each micro-batch's loss and ends the step itself, so DeepSpeed must divide by nothing.
-        "train_micro_batch_size_per_gpu": train.micro_batch_size,
+        "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "managed_gradient_accumulation": False,
         "gradient_clipping": 0 if is_plain else train.max_grad_norm,
         "bf16": {"enabled": layout.precision == "bf16"},
         "fp16": {"enabled": layout.precision == "fp16", "hysteresis": 1},
-        # 16 bits have too few digits to add up micro-batches or ranks in. ZeRO 0 has no such setting: see `Engine`.
+        # 16 bits have too few digits to add up micro-batches or ranks in. ZeRO 0 has no such setting: see `grad_dtype`.
         **({"data_types": {"grad_accum_dtype": "fp32"}} if layout.zero_stage else {}),
         "communication_data_type": "fp32",
         "zero_allow_untested_optimizer": True,

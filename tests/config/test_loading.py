@@ -120,11 +120,6 @@ tokeniser: {}
         (CORPUS + "train: {learning_rate: nan}\n", "c.yaml:3: train.learning_rate: should be a finite number"),
         (CORPUS + "train: {workers: 0}\n", "c.yaml:3: train.workers: should be a number from 1 up"),
         (CORPUS + "train: {workers: {min: 3, max: 2}}\n", "c.yaml:3: train.workers: min (3) is above max (2)"),
-        (CORPUS + "train: {optimizer: lamb, zero_stage: 2}\n", "c.yaml:3: train.zero_stage: lamb needs the norm"),
-        (
-            CORPUS + "train: {optimizer: adafactor, offload: all}\n",
-            "c.yaml:3: train.zero_stage: adafactor needs the rows",
-        ),
         (CORPUS + "train: {offload: all, zero_stage: 2}\n", "c.yaml:3: train.zero_stage: `offload: all` needs ZeRO 3"),
         (CORPUS + "train: {phases: [{share: 0.5}]}\n", "c.yaml:3: train.phases: the shares add up to 0.5"),
         (CORPUS + "train: {deepspeed: {optimizer: {}}}\n", "c.yaml:3: train.deepspeed.optimizer: is set through"),

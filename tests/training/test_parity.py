@@ -19,6 +19,33 @@ from tests.support.sampling import usually
 UNEVEN = ("objective.unit=word", "train.batch_size=7")
 
 
+class TorchMuon:
+    """torch's own Muon and AdamW, as one optimiser."""
+
+    def __init__(self, model):
+        output = model.get_output_embeddings()
+        hidden = [
+            layer.weight for layer in model.modules() if isinstance(layer, torch.nn.Linear) and layer is not output
+        ]
+        others = [weight for weight in model.parameters() if all(weight is not matrix for matrix in hidden)]
+        groups = [{"params": [weight], "weight_decay": 0.01 * (weight.dim() > 1)} for weight in others]
+        self.parts = [
+            torch.optim.Muon(hidden, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"),
+            torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-6),
+        ]
+        self.param_groups = [group for part in self.parts for group in part.param_groups]
+
+    def step(self):
+        with pytest.MonkeyPatch.context() as patch:  # It would round to bf16, whatever the precision.
+            patch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+            for part in self.parts:
+                part.step()
+
+    def zero_grad(self):
+        for part in self.parts:
+            part.zero_grad()
+
+
 @cache
 def plain_pytorch(workshop, *overrides):
     """transformers' own model, its full logits and its own mean loss, on whole batches."""
@@ -35,6 +62,7 @@ def plain_pytorch(workshop, *overrides):
         {"params": [weight for weight in model.parameters() if weight.dim() == 1], "weight_decay": 0.0},
     ]
     optimizer = {
+        "muon": lambda: TorchMuon(model),
         "adamw": lambda: torch.optim.AdamW(groups, betas=(0.9, 0.98), eps=1e-6),
         "adafactor": lambda: torch.optim.Adafactor(groups),
         "lamb": lambda: Lamb().build(groups, train),
@@ -122,11 +150,34 @@ def test_saving_memory_changes_no_result(workshop, how):
     check(workshop, UNEVEN, ("train.workers=2", "train.micro_batch_size=3", *how))
 
 
-@pytest.mark.parametrize("optimizer", ["lamb", "adafactor"])
+@pytest.mark.parametrize(
+    ("optimizer", "workers", "stage"),
+    usually(
+        [*product(["muon"], [3], range(4)), *product(["lamb", "adafactor"], [2], [1, 3]), ("adafactor", 1, 0)],
+        product(["muon", "lamb", "adafactor"], [1, 2, 3], range(4)),
+    ),
+)
 @pytest.mark.slow
-def test_optimizers_that_need_whole_tensors_get_zero_0_and_equal_their_unsharded_selves(workshop, optimizer):
-    outcome = check(workshop, (*UNEVEN, f"train.optimizer={optimizer}"), ("train.workers=2",))
-    assert outcome.result("train").summary["zero_stage"] == 0
+def test_optimizers_that_need_whole_tensors_work_on_shards(workshop, optimizer, workers, stage):
+    how = (f"train.workers={workers}", f"train.zero_stage={stage}", "train.micro_batch_size=2")
+    # The keys' bias has no gradient but rounding errors, which Adafactor's tiny epsilon would blow up into steps.
+    model = ["model.architecture=modernbert"] * (optimizer == "adafactor")
+    check(workshop, (*UNEVEN, *model, f"train.optimizer={optimizer}"), how)
+
+
+@pytest.mark.parametrize(
+    ("how", "tolerance"),
+    [
+        (("train.zero_stage=3", "train.offload=all", "train.deepspeed.zero_optimization.sub_group_size=2000"), 1e-4),
+        (("train.zero_stage=2", "train.offload=optimizer"), 1e-4),
+        (("train.zero_stage=1", "train.precision=bf16"), 0.05),
+        (("train.zero_stage=0", "train.precision=bf16"), 0.05),
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+def test_muon_with_offload_and_in_bf16(workshop, how, tolerance):
+    check(workshop, (*UNEVEN, "train.optimizer=muon"), ("train.workers=2", *how), tolerance)
 
 
 @pytest.mark.slow
