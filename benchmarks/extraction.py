@@ -25,9 +25,9 @@ import trafilatura
 import xxhash
 from resiliparse.extract.html2text import extract_plain_text
 
-from orchestrator.corpus.sources import http
 from orchestrator.corpus.sources.decoding import decode_page
 from orchestrator.corpus.sources.formats import Options, open_content
+from orchestrator.corpus.sources.formats.web import payload
 from orchestrator.corpus.sources.records import Drop, Record
 from orchestrator.corpus.sources.sandbox import EXTRACTORS
 
@@ -57,7 +57,7 @@ def pages(data: Path) -> Iterator[tuple[Gold, str]]:
             format, content = open_content(file, Options())
             for record in format.read(content):
                 assert isinstance(record, Record), record
-                yield golds[record.labels["warc-record-id"]], decode_page(http.payload(record).body)
+                yield golds[record.labels["warc-record-id"]], decode_page(payload(record).body)
 
 
 def f1(precision: float, recall: float) -> float:

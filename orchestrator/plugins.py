@@ -17,7 +17,7 @@ _MODULES |= {"Optimizer": "training.optimizers"}
 # Sources and filters.
 _MODULES |= dict.fromkeys(("Source", "SourceContext", "Filter", "Files"), "config.corpus")
 _MODULES |= dict.fromkeys(("Record", "Drop"), "corpus.sources.records")
-_MODULES |= dict.fromkeys(("InputFile", "find_files", "open_input"), "store.inputs")
+_MODULES |= dict.fromkeys(("InputFile", "choose_files", "find_files", "open_input"), "store.inputs")
 _MODULES |= dict.fromkeys(("Check", "at_least", "at_most"), "corpus.filters")
 _MODULES |= {"FileSource": "corpus.sources", "Document": "corpus.document", "Context": "corpus.filtering"}
 
@@ -43,7 +43,6 @@ _MODULES |= dict.fromkeys(("FORMAT", "SAMPLES", "Part"), "data.shards")
 _MODULES |= dict.fromkeys(("Folder", "StoredFile", "downloaded"), "store.folder")
 _MODULES |= dict.fromkeys(("FileCache", "view_tensors"), "store.cache")
 _MODULES |= dict.fromkeys(("Input", "opened", "read_text"), "corpus.inputs")
-_MODULES |= {"choose_files": "corpus.sources.choosing"}
 _MODULES |= dict.fromkeys(("FORMATS", "Options", "open_content", "records_of"), "corpus.sources.formats")
 _MODULES |= {"Damage": "corpus.sources.records"}
 _MODULES |= dict.fromkeys(("find_layout", "read_rows"), "corpus.sources.tables")

@@ -16,8 +16,7 @@ from orchestrator.corpus.document import ShardSlice, slices_of
 from orchestrator.corpus.filtering import Context, FilterChain, write_samples
 from orchestrator.corpus.filters.classifier import ClassifierTraining, QualityClassifier, model_name
 from orchestrator.corpus.inputs import finished_corpus
-from orchestrator.corpus.passes import DedupRounds, Extract, FilterShard
-from orchestrator.corpus.shuffling import shuffle_lines
+from orchestrator.corpus.passes import DedupRounds, Extract, FilterShard, shuffle_lines
 from orchestrator.corpus.steps import source_names
 from orchestrator.errors import InputError
 from orchestrator.steps.job import Done, Job

@@ -16,12 +16,11 @@ from dataclasses import replace
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from orchestrator.config.corpus import CorpusConfig
-from orchestrator.corpus.sources.choosing import choose_files
 from orchestrator.corpus.sources.records import Drop, Options, Unreadable
 from orchestrator.errors import InputError
 from orchestrator.steps.step import Result
 from orchestrator.store.filesystem import scheme_of
-from orchestrator.store.inputs import InputFile, find_files, open_input
+from orchestrator.store.inputs import InputFile, choose_files, find_files, open_input
 
 if TYPE_CHECKING:
     from orchestrator.corpus.sources.extract import ExtractedText

@@ -1,4 +1,4 @@
-"""The distributed passes over the shards: filtering, then one round for each kind of deduplication.
+"""The distributed passes over the shards: filtering, a round for each kind of deduplication, and shuffling lines.
 
 In a round, shards send out their keys, reducers compare them, and shards remove the matches.
 
@@ -9,15 +9,18 @@ three, and no process ever holds the graph.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import count
+from functools import partial
+from itertools import count, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from xxhash import xxh3_64_intdigest
 
 from orchestrator.config.corpus import CorpusConfig
 from orchestrator.corpus.dedup import NOWHERE, ROW_MASK, DedupMethod, Keys, no_matches
@@ -310,3 +313,93 @@ def _resolve(task: _Lookup, output: Folder) -> dict[str, Any]:
     passed_on = lookups.filter(~ends_here).drop_columns("original")
     passed_on = passed_on.append_column("original", pa.array(onward[entries[~ends_here]]))
     return {"questions": send_lookups(passed_on, task.shards, output, f"questions/hop-{task.hop}-{task.shard}")}
+
+
+Group = tuple[int, str]
+"""A source and a language."""
+
+
+def shuffle_lines(
+    job: Job, shards: dict[int, Done], sources: dict[int, int], fields: list[str], workers: int | None
+) -> dict[int, Done]:
+    """Shuffles the lines of each source and language over all its shards, as in the OSCAR that RobBERT was trained on.
+
+    A document keeps its id and its number of lines, and gets other lines. Multiplying a line's number by a stride deals
+    each shard exactly as many lines as it gave, evenly from the whole corpus, and the shard then shuffles those.
+    """
+    files = {shard: task.files[task.value["file"]] for shard, task in shards.items()}
+    counted = job.map("counting lines", _count, list(files.values()), workers=workers)
+    groups: dict[Group, dict[int, int]] = defaultdict(dict)
+    for shard, task in zip(files, counted, strict=True):
+        for language, lines in task.value.items():
+            groups[sources[shard], language][shard] = lines
+    tasks = [(shard, sources[shard], file) for shard, file in files.items()]
+    scattered = job.map(
+        "dealing lines", _ScatterLines(groups, max(files) + 1, job.config.data_seed), tasks, workers=workers
+    )
+    received = deliver(job, "lines", scattered, "lines", workers)
+    gathered = job.map(
+        "shuffling lines",
+        partial(_gather, fields),
+        [(shard, files[shard], received[shard]) for shard in files],
+        workers=workers,
+    )
+    return dict(zip(files, gathered, strict=True))
+
+
+def _lines_by_document(table: pa.Table) -> list[tuple[str, list[str]]]:
+    pairs = zip(table["language"].to_pylist(), table["text"].to_pylist(), strict=True)
+    return [(language, [line for line in text.split("\n") if line.strip()]) for language, text in pairs]
+
+
+def _count(file: StoredFile, output: Folder) -> dict[str, int]:
+    counts: Counter[str] = Counter()
+    for language, lines in _lines_by_document(read_table(file, ["language", "text"])):
+        counts[language] += len(lines)
+    return counts
+
+
+@dataclass
+class _ScatterLines:
+    groups: dict[Group, dict[int, int]]
+    """The number of lines in each shard."""
+    shards: int
+    seed: int
+
+    def __call__(self, task: tuple[int, int, StoredFile], output: Folder) -> dict[str, Any]:
+        shard, source, file = task
+        by_language: dict[str, list[str]] = defaultdict(list)
+        for language, lines in _lines_by_document(read_table(file, ["language", "text"])):
+            by_language[language] += lines
+        tables, targets = [], []
+        for language, lines in by_language.items():
+            holders = self.groups[source, language]
+            ends = np.cumsum(list(holders.values()))
+            total, first = int(ends[-1]), int(ends[list(holders).index(shard)]) - len(lines)
+            stride = next(n for n in count(total * 618 // 1000) if math.gcd(n, total) == 1)
+            places = [(number * stride + self.seed) % total for number in range(first, first + len(lines))]
+            targets.append(np.array(list(holders))[np.searchsorted(ends, places, side="right")])
+            ranks = pa.array([xxh3_64_intdigest(b"%d" % place, self.seed) for place in places], pa.uint64())
+            tables.append(pa.table({"language": [language] * len(lines), "line": lines, "rank": ranks}))
+        return {
+            "lines": send(
+                pa.concat_tables(tables), np.concatenate(targets), range(self.shards), output, f"lines/{shard}"
+            )
+        }
+
+
+def _gather(fields: list[str], task: tuple[int, StoredFile, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
+    shard, file, blocks = task
+    table, arrived = read_table(file), receive(blocks).sort_by("rank")
+    pools = defaultdict(list)
+    for language, line in zip(arrived["language"].to_pylist(), arrived["line"].to_pylist(), strict=True):
+        pools[language].append(line)
+    supplies = {language: iter(pool) for language, pool in pools.items()}
+    texts = ["\n".join(islice(supplies[language], len(lines))) for language, lines in _lines_by_document(table)]
+    # Addresses, scores, annotations and fields described the text that a document had before.
+    schema = finished(table, fields).schema
+    columns = {column.name: pa.nulls(len(table), column.type) for column in schema}
+    columns |= {name: table[name] for name in ("id", "language", "source")} | {"text": texts}
+    shuffled, name = pa.table(columns, schema=schema), f"documents/{shard:06d}.parquet"
+    output.write(name, parquet_bytes(shuffled))
+    return describe(shuffled) | {"file": name, "shard": shard}

@@ -15,7 +15,6 @@ from typing import IO, Any
 import pyarrow
 from pyarrow import parquet
 
-from orchestrator.corpus.sources.choosing import HELD_OUT, choose_files, why_not_data
 from orchestrator.corpus.sources.decoding import (
     codec_of,
     decompress,
@@ -35,7 +34,7 @@ from orchestrator.corpus.sources.tables import Row, TableLayout, find_field, fin
 from orchestrator.errors import InputError
 from orchestrator.evaluation.examples import Spot, TaskRow
 from orchestrator.store.filesystem import without_secrets
-from orchestrator.store.inputs import InputFile, open_input
+from orchestrator.store.inputs import HELD_OUT, InputFile, choose_files, open_input, why_not_data
 
 MOST_BYTES = 1 << 30
 """Of one file, once unpacked. A task is held in memory."""

@@ -63,7 +63,7 @@ def stage(config: Config, profile: Launcher, progress: Progress) -> dict[str, An
     models = {}
     for step in steps_of(config):
         if step.kind == PRETRAINED and not is_within(source := step.argument[0], profile.cluster_only):
-            copy = build_alone(config, step, cast(Compute, _Here()), progress)
+            copy = build_alone(config, step, cast(Compute, _LocalCompute()), progress)
             # A hub name stays, and is found in the store by a node that cannot reach the hub.
             moved = os.path.isabs(source) and not is_within(source, left_alone)
             if source not in models or step.settings["weights"]:
@@ -114,7 +114,7 @@ def _upload(place: str, files: list[InputFile], store: str, progress: Progress) 
     return target.url_of(next(iter(by_name))) if len(files) == 1 and root != place.rstrip("/") else target.url
 
 
-class _Here:
+class _LocalCompute:
     """As much of a `Compute` as copying a model needs."""
 
     def map(self, function: Callable[[Any], Any], tasks: Sequence[Any], workers: int | None = None) -> Iterator[Any]:
@@ -125,7 +125,7 @@ Resolve = Callable[[Config], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class OneRun:
+class RunSubmission:
     config: Config
     until: str | None
     restart: bool
@@ -155,7 +155,7 @@ class OneRun:
 
 
 @dataclass(frozen=True)
-class OneStudy:
+class StudySubmission:
     study: Study
     until: str | None
     """Set for a job that builds only the data."""
@@ -183,24 +183,24 @@ class OneStudy:
         return sweep.missing or (None if all(arm.is_finished for arm in sweep.arms) else [])
 
 
-Work = OneRun | OneStudy
+Work = RunSubmission | StudySubmission
 
 
 def load_work(name: str, overrides: Iterable[str] | None, until: str | None, restart: bool) -> Work:
 
     if not is_study(name):
-        return OneRun(load(name, overrides), until, restart)
+        return RunSubmission(load(name, overrides), until, restart)
     if until:
         raise InputError("--until is for a config: a study runs to its end")
 
-    return OneStudy(load_study(name, overrides), None, restart)
+    return StudySubmission(load_study(name, overrides), None, restart)
 
 
 def work_of(job: JobSpec) -> Work:
     try:
         if job.task == "sweep":
-            return OneStudy(Study.from_dict(job.config), job.until, job.restart)
-        return OneRun(Config.model_validate(job.config), job.until, job.restart)
+            return StudySubmission(Study.from_dict(job.config), job.until, job.restart)
+        return RunSubmission(Config.model_validate(job.config), job.until, job.restart)
     except ValidationError as failure:
         wrong = "; ".join(f"{'.'.join(map(str, error['loc']))}: {error['msg']}" for error in failure.errors())
         raise InputError(f"the cluster refuses what `submit` accepted, so its release may differ: {wrong}") from None

@@ -1,9 +1,11 @@
-"""Turns a path or URL into an fsspec file system, and retries requests to it."""
+"""Opens a path or URL as an fsspec file system, retries requests to it, lists its folders and expands globs."""
 
 from __future__ import annotations
 
 import errno
+import fnmatch
 import functools
+import glob
 import logging
 import os
 import random
@@ -12,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
@@ -112,7 +115,7 @@ def _options(scheme: str) -> dict[str, Any]:
 
 _LONGEST_PAUSE_SECONDS = 10.0
 _FIRST_CONTACT_SECONDS = 3.0
-_ANSWERS = (OrchestratorError, FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError, TypeError)
+_PERMANENT = (OrchestratorError, FileNotFoundError, FileExistsError, NotADirectoryError, PermissionError, TypeError)
 _retry_seconds: ContextVar[float] = ContextVar("retry_seconds", default=600.0)
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -156,7 +159,7 @@ def retry(method: Method) -> Method:
             try:
                 return method(self, *arguments, **keywords)
             except Exception as error:  # Each fsspec back end raises its own client's errors.
-                if _is_an_answer(error, is_local(self.url)):
+                if _is_permanent(error, is_local(self.url)):
                     raise
                 cause = without_secrets(f"{self.url} does not answer: {error or type(error).__name__}")
                 if time.monotonic() >= deadline:
@@ -168,9 +171,129 @@ def retry(method: Method) -> Method:
     return cast(Method, retrying)
 
 
-def _is_an_answer(error: Exception, local: bool) -> bool:
+def _is_permanent(error: Exception, local: bool) -> bool:
     """Whether the same request would fail the same way again."""
     if local:  # NFS says this of a file that another machine has just replaced.
         return getattr(error, "errno", None) != errno.ESTALE
     refused = getattr(error, "errno", None) == errno.EINVAL or "Credentials" in type(error).__name__
-    return refused or isinstance(error, _ANSWERS)
+    return refused or isinstance(error, _PERMANENT)
+
+
+Details = dict[str, Any]
+"""What fsspec tells of a file or folder: its `type`, its `size`, and an ETag where there is one."""
+
+_CLUTTER = ("__MACOSX", "lost+found")
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name in _CLUTTER
+
+
+@dataclass(frozen=True)
+class Listing:
+    """fsspec's `find` and `glob`, like the standard library's, take a listing that failed for an empty folder.
+
+    Here a failure is retried or raised, so that no file is ever left out unnoticed.
+    """
+
+    url: str
+
+    def __truediv__(self, name: str) -> Listing:
+        return Listing(f"{self.url.removesuffix('/')}/{name}")
+
+    @retry
+    def details(self) -> Details | None:
+        """None when nothing is there. fsspec's own `exists` says so in an outage too."""
+        filesystem, path = connect(self.url)
+        try:
+            return filesystem.info(path)
+        except (FileNotFoundError, NotADirectoryError):
+            if is_local(self.url) and os.path.islink(path):
+                return {"type": "file"}  # A broken link, whose reader will say so.
+            return None
+
+    def is_file(self) -> bool:
+        return (self.details() or {}).get("type") == "file"
+
+    @retry
+    def entries(self) -> dict[str, Details]:
+        """What lies directly in this folder, by name. Links are followed."""
+        filesystem, root = connect(self.url)
+        try:
+            found = _by_name(filesystem.ls(root, detail=True), root)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        for name in [name for name, details in found.items() if details.get("islink") and is_local(self.url)]:
+            found[name] = (self / name).details() or found[name]
+            if os.path.commonpath([target := os.path.realpath(f"{root}/{name}"), os.path.realpath(root)]) == target:
+                del found[name]  # A link to a folder above it would be followed for ever.
+        return found
+
+    def files(self, skip: Callable[[Listing], bool] = lambda listing: False) -> dict[str, Details]:
+        """All files in this folder and below it, by relative name, but for the files and folders to `skip`."""
+        if scheme_of(self.url) in ("s3", "s3a"):
+            return {name: details for name, details in self._objects().items() if not self._skips(name, skip)}
+        found: dict[str, Details] = {}
+        for name, details in self.entries().items():
+            if skip(self / name):
+                continue
+            if details["type"] == "directory":
+                found |= {f"{name}/{inner}": file for inner, file in (self / name).files(skip).items()}
+            elif details["type"] == "file":
+                found[name] = details
+        return found
+
+    def glob(self, skip: Callable[[Listing], bool]) -> dict[str, Details]:
+        """The files that this URL matches, and those in the folders that it matches, by URL.
+
+        As in a shell, a wildcard matches no hidden name. A part that exists as it is written is no pattern.
+        """
+
+        def passed_over(listing: Listing) -> bool:
+            return is_hidden(listing.url.rpartition("/")[2]) or skip(listing)
+
+        def expand(place: Listing, parts: list[str], details: Details | None) -> dict[str, Details]:
+            if details is None or skip(place) or (parts and details["type"] != "directory"):
+                return {}
+            if not parts and details["type"] == "directory":
+                return {(place / name).url: file for name, file in place.files(passed_over).items()}
+            if not parts:
+                return {place.url: details}
+            part, *rest = parts
+            if part == "**" and not rest:
+                return expand(place, [], details)
+            if not glob.has_magic(part):
+                return expand(place / part, rest, (place / part).details())
+            entries = place.entries()
+            if part in entries:
+                return expand(place / part, rest, entries[part])
+            found = expand(place, rest, details) if part == "**" else {}
+            for name in fnmatch.filter(entries, part):
+                if not is_hidden(name) or part.startswith("."):
+                    found |= expand(place / name, parts if part == "**" else rest, entries[name])
+            return found
+
+        root = self.root()
+        return expand(root, [part for part in self.url[len(root.url) :].split("/") if part], root.details())
+
+    def root(self) -> Listing:
+        """This URL up to its first part with a wildcard."""
+        wildcard = re.search(r"[*?[]", self.url)
+        folder = self.url[: self.url.rindex("/", 0, wildcard.start()) + 1] if wildcard else self.url
+        return Listing(folder if folder == "/" or folder.endswith("://") else folder.rstrip("/"))
+
+    @retry
+    def _objects(self) -> dict[str, Details]:
+        """S3 lists a whole tree in one series of requests, and s3fs raises when one of those fails."""
+        filesystem, root = connect(self.url)
+        objects = filesystem.find(root, detail=True)
+        return _by_name([details for name, details in objects.items() if not name.endswith("/")], root)
+
+    def _skips(self, name: str, skip: Callable[[Listing], bool]) -> bool:
+        parts = name.split("/")
+        return any(skip(self / "/".join(parts[:end])) for end in range(1, len(parts) + 1))
+
+
+def _by_name(entries: list[Details], root: str) -> dict[str, Details]:
+    named = {details["name"].strip("/").removeprefix(root.strip("/")).lstrip("/"): details for details in entries}
+    return {name: details for name, details in named.items() if name}

@@ -17,8 +17,7 @@ from typing import IO, Any
 import xxhash
 
 from orchestrator.errors import DamagedError, LeaseLostError, StoppedError
-from orchestrator.store.filesystem import connect, is_local, retry
-from orchestrator.store.listing import Listing
+from orchestrator.store.filesystem import Listing, connect, is_local, retry
 
 _PARTIAL = ".partial"
 

@@ -13,7 +13,7 @@ from orchestrator.store.filesystem import is_local, retry_for, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.remote import RemoteFile
 
-_SECONDS_OF_PATIENCE = 15
+_RETRY_SECONDS = 15
 # A network file system may take a moment to show a new file.
 _LOOKS_AT_THE_MARK = 5
 
@@ -64,7 +64,7 @@ class Probe:
         faults = []
         for target in (self.mark, *self.targets):
             try:
-                with retry_for(_SECONDS_OF_PATIENCE):
+                with retry_for(_RETRY_SECONDS):
                     self._use_store() if target == self.mark else _read_a_byte(target.url)
             except Exception as error:  # Each fsspec back end raises its own client's errors.
                 cause = without_secrets(str(getattr(error, "strerror", None) or error.__cause__ or error))

@@ -22,7 +22,7 @@ from orchestrator.store.folder import Folder, to_json
 from orchestrator.studies.design import Study, confounders
 
 if TYPE_CHECKING:
-    from orchestrator.studies.arms import Arms
+    from orchestrator.studies.sweep import Arms
 
 
 Scores = Mapping[tuple[str, ...], Mapping[int, float]]

@@ -12,7 +12,7 @@ from orchestrator.errors import InputError
 from orchestrator.launch.launcher import JobSpec
 from orchestrator.launch.ray import RayLauncher
 from orchestrator.launch.slurm import SlurmLauncher
-from orchestrator.launch.submit import OneRun, load_work, resolved, stage, steps_to_do, work_of
+from orchestrator.launch.submit import RunSubmission, load_work, resolved, stage, steps_to_do, work_of
 from orchestrator.pipeline.planning import make_plan
 from tests.support import command
 from tests.support.hub import hub_model
@@ -87,15 +87,15 @@ def test_large_inputs_and_those_of_the_cluster_stay_where_they_are(laptop, tmp_p
     arrived = as_the_job_reads_it(stage(config, profile, notes))
     assert arrived.corpus.sources == config.corpus.sources
     assert "is over the profile's upload_limit" in notes.notes[0]
-    assert steps_to_do(OneRun(arrived, None, False), profile)[-1].name == "corpus"
+    assert steps_to_do(RunSubmission(arrived, None, False), profile)[-1].name == "corpus"
 
 
 def test_more_workers_than_the_profile_holds_are_refused(workshop):
     profile = SlurmLauncher(kind="slurm", gpu={"nodes": 2, "gpus": 4})
-    (step,) = steps_to_do(OneRun(workshop.config("train.workers=8"), "train", False), profile)
+    (step,) = steps_to_do(RunSubmission(workshop.config("train.workers=8"), "train", False), profile)
     assert step.name == "train"
     with pytest.raises(InputError, match="asks for 9 workers, but the profile has room for 8"):
-        steps_to_do(OneRun(workshop.config("train.workers=9"), None, False), profile)
+        steps_to_do(RunSubmission(workshop.config("train.workers=9"), None, False), profile)
 
 
 def test_a_model_in_a_local_folder_is_copied_whatever_its_size(workshop, tmp_path, any_store):

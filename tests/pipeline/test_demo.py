@@ -4,8 +4,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import orchestrator
-from orchestrator.demo import NAMES, content_of
 from orchestrator.errors import InputError
+from orchestrator.store.demo import NAMES, content_of
 from orchestrator.store.inputs import find_files, open_input
 from tests.support.demo import CORPUS, hash_of
 from tests.support.training import execute

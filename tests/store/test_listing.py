@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
+from orchestrator.store.filesystem import Listing
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import find_files
-from orchestrator.store.listing import Listing
 from tests.support.proxy import FaultyProxy
 
 NAMES = ["data/a/1.jsonl", "data/b/2.jsonl", "data/b/deep/3.jsonl"]

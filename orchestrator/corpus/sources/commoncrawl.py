@@ -20,14 +20,7 @@ from typing import IO, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from orchestrator.config.corpus import (
-    MULTILINGUAL,
-    UNKNOWN,
-    SourceContext,
-    as_list,
-    embedded_languages,
-    iso_code,
-)
+from orchestrator.config.corpus import MULTILINGUAL, UNKNOWN, SourceContext, as_list, embedded_languages, iso_code
 from orchestrator.config.section import Location
 from orchestrator.corpus.sources import ARCHIVES, FileSource
 from orchestrator.corpus.sources.records import (
@@ -177,7 +170,7 @@ _ARCHIVE_BYTES = 64 << 20
 _POINTERS_PER_TASK = 5000
 _RANGE_REQUESTS_AT_ONCE = 8
 # Shorter than for the archives, because an address that fails from the start is more likely wrong than busy.
-_LISTING_PATIENCE_SECONDS = 60
+_LISTING_RETRY_SECONDS = 60
 _KEPT_HEADERS = ("WARC-Type", "WARC-Record-ID", "WARC-Date", "WARC-Target-URI", "WARC-Truncated", "Content-Type")
 
 Found = tuple[str, Record | Drop]
@@ -214,7 +207,7 @@ class _Mirror:
 
     def list_files(self, task: tuple[int, str], output: Folder) -> list[str]:
         source, crawl = self.source, task[1]
-        with self._blaming(source.listing(crawl)) as url, retry_for(_LISTING_PATIENCE_SECONDS):
+        with self._blaming(source.listing(crawl)) as url, retry_for(_LISTING_RETRY_SECONDS):
             try:
                 with open_input(url, wait=True) as stream:
                     paths = gzip.decompress(stream.read()).decode().split()
@@ -257,7 +250,7 @@ class _Mirror:
             return where, Damage(record.cause, "record 1") if isinstance(record, Truncated) else record
 
     def _keep(self, records: Iterable[Found], number: int, output: Folder) -> list[Any]:
-        from orchestrator.corpus.sources.http import WarcWriter
+        from orchestrator.corpus.sources.formats.web import WarcWriter
 
         tally = Tally()
         wanted = self._select(records, tally)

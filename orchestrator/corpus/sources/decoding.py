@@ -74,7 +74,7 @@ CODECS = (
 
 
 @dataclass
-class Losses:
+class DecompressionStats:
     """What `decompress` has met so far."""
 
     reaches_end: bool = True
@@ -117,13 +117,13 @@ def look_ahead(blocks: Iterable[Any], length: int) -> tuple[bytes, Iterator[Any]
     return bytes(head), chain(seen, blocks)
 
 
-def decompress(chunks: Iterator[bytes], codec: Codec, losses: Losses | None = None) -> Blocks:
+def decompress(chunks: Iterator[bytes], codec: Codec, stats: DecompressionStats | None = None) -> Blocks:
     """Feeds a library's decompressor one member at a time.
 
     `gzip.open` and its like stop at the first damaged member, so one bad byte would cost the rest of a WARC file, and
     they hand out a member's content before its checksum fails. zstandard's reader takes a cut-off file for a whole one.
     """
-    losses = losses or Losses()
+    stats = stats or DecompressionStats()
     pending, lost, taken, start = b"", False, 0, 0
 
     def count(chunk: bytes) -> bytes:
@@ -135,10 +135,10 @@ def decompress(chunks: Iterator[bytes], codec: Codec, losses: Losses | None = No
     while True:
         pending = _next_member(pending, chunks, codec, lost)
         if lost:
-            losses.longest_gap = max(losses.longest_gap, taken - len(pending) - start)
+            stats.longest_gap = max(stats.longest_gap, taken - len(pending) - start)
         if not pending:
             return
-        start, losses.is_cut_off = taken - len(pending), False
+        start, stats.is_cut_off = taken - len(pending), False
         held: list[bytes] = []
         member, fed, held_bytes, cause = codec.decompressor(), [], 0, None
         while not member.eof and not cause:
@@ -155,16 +155,19 @@ def decompress(chunks: Iterator[bytes], codec: Codec, losses: Losses | None = No
                 fed, held, held_bytes = [], [], 0
             pending = b""
             if member.needs_input and not member.eof and not (pending := next(chunks, b"")) and not block:
-                cause, losses.is_cut_off = f"the file is cut off: it ends in the middle of its {codec.name} data", True
+                cause, stats.is_cut_off = (
+                    f"the file is cut off: it ends in the middle of its {codec.name} data",
+                    True,
+                )
         # A broken member may have swallowed sound ones before it failed, and what it made of them is noise.
         pending, lost = b"".join(fed)[1:] if cause else member.unused_data, bool(cause)
         if not (lost and codec.magic.search(pending)):
             yield from filter(None, held)
         if cause:
-            losses.gaps, losses.cause = losses.gaps + 1, cause
+            stats.gaps, stats.cause = stats.gaps + 1, cause
             yield Damage(cause)
         else:
-            losses.sound_members += 1
+            stats.sound_members += 1
 
 
 def _next_member(pending: bytes, chunks: Iterator[bytes], codec: Codec, search: bool) -> bytes:
@@ -262,7 +265,7 @@ class Stream:
         return True
 
 
-class Forward(io.RawIOBase):
+class ForwardReader(io.RawIOBase):
     """A `read` function as a file that cannot seek, for libraries that want one."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
@@ -339,7 +342,7 @@ def _guarded(content: IO[bytes], kind: str) -> IO[bytes]:
         with _reading(kind):
             return content.read(length)
 
-    return cast(IO[bytes], Forward(read))
+    return cast(IO[bytes], ForwardReader(read))
 
 
 @contextmanager

@@ -16,9 +16,10 @@ import xxhash
 import zstandard
 
 from orchestrator.config.corpus import SourceContext
-from orchestrator.corpus.sources import ARCHIVES, http
+from orchestrator.corpus.sources import ARCHIVES
 from orchestrator.corpus.sources.decoding import decode_page, decode_text, is_binary, marked_charset
 from orchestrator.corpus.sources.formats.jsonl import parse_json
+from orchestrator.corpus.sources.formats.web import payload
 from orchestrator.corpus.sources.records import (
     EMPTY,
     NOT_TEXT,
@@ -79,7 +80,7 @@ def _wikitext(converter: Converter, record: Record) -> ExtractedText:
 CONVERTERS: dict[str, Callable[[Converter, Record], ExtractedText]] = {
     "text": lambda converter, record: ExtractedText(decode_text(record.body, record.charset), record.url),
     "json": lambda converter, record: ExtractedText(*parse_json(record, converter.options)),
-    "http": lambda converter, record: converter(http.payload(record)),
+    "http": lambda converter, record: converter(payload(record)),
     "plain": lambda converter, record: ExtractedText(_page(record).replace("\r\n", "\n").strip(), record.url),
     "html": _html,
     "wikitext": _wikitext,
@@ -303,7 +304,7 @@ def build(job: Job) -> dict[str, Any]:
         job.progress.note(note)
     archives = (file for need in job.needs.values() for file in need.files_under(ARCHIVES))
     files = job.inputs + [InputFile(file.url, file.size, file.checksum) for file in archives]
-    reading = _Reading(job, ExtractionWorker(context, task_bytes(files)), corpus.workers)
+    reading = _ExtractionDriver(job, ExtractionWorker(context, task_bytes(files)), corpus.workers)
     wholes = [FilePart(number, file, file.size) for number, file in enumerate(files)]
     if (cap := source.max_bytes) is None:
         reading.extract(pack(reading.cut(wholes), reading.worker.target))
@@ -327,7 +328,7 @@ def build(job: Job) -> dict[str, Any]:
     return {"documents_in": total.records, "documents_out": kept, "dropped": dropped, "shards": shards}
 
 
-class _Reading:
+class _ExtractionDriver:
     def __init__(self, job: Job, worker: ExtractionWorker, workers: int | None) -> None:
         self.job, self.worker, self.workers = job, worker, workers
         self.tallies: dict[int, list[Tally]] = defaultdict(list)

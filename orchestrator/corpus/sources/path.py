@@ -10,16 +10,12 @@ from typing import IO, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from orchestrator.config.corpus import (
-    SourceContext,
-    as_list,
-)
+from orchestrator.config.corpus import SourceContext, as_list
 from orchestrator.config.section import Location
 from orchestrator.corpus.sources import FileSource
-from orchestrator.corpus.sources.choosing import FileSelection, choose_files
 from orchestrator.corpus.sources.records import Options, Records, Span, Truncated, Unreadable
 from orchestrator.errors import InputError
-from orchestrator.store.inputs import InputFile, find_files
+from orchestrator.store.inputs import FileSelection, InputFile, choose_files, find_files
 
 _PACKED = re.compile(r"\.(t?gz|zst|bz2|xz|zip|tar|parquet|arrow)$", re.IGNORECASE)
 _SHORTEST_PACKED_BYTES = 9

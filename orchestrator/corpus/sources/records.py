@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any
 from orchestrator.errors import InputError
 
 if TYPE_CHECKING:
-    from orchestrator.corpus.sources.decoding import Codec, Losses, Stream
+    from orchestrator.corpus.sources.decoding import Codec, DecompressionStats, Stream
 
 MAX_RECORD_BYTES = 16 << 20
 OVER_RECORD_LIMIT = f"it is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB for a record"
@@ -200,7 +200,7 @@ class Content:
     """The part to read, if `Format.spans` cut the file. The stream already holds just that part."""
     name: str
     """The file's name within its source, or nothing."""
-    losses: Losses
+    decompression: DecompressionStats
 
     @contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:

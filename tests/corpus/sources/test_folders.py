@@ -5,11 +5,10 @@ import gzip
 import pytest
 
 from orchestrator.config.schema import Config
-from orchestrator.corpus.sources.choosing import choose_files
 from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
 from orchestrator.pipeline.fingerprints import record_of
-from orchestrator.store.inputs import InputFile
+from orchestrator.store.inputs import InputFile, choose_files
 from tests.corpus.sources.helpers import (
     arrow,
     configure,

@@ -216,7 +216,7 @@ class Outbox:
         return names
 
 
-def read_mail(files: Iterable[StoredFile]) -> Iterable[Link]:
+def read_links(files: Iterable[StoredFile]) -> Iterable[Link]:
     return (Link._make(fields) for file in files for fields in unpack(file))
 
 
@@ -225,7 +225,7 @@ _LIST_FORMATS = {FORMATS[name]: name for name in ("csv", "jsonl", "text")}
 
 
 @dataclass(frozen=True)
-class Starts:
+class SeedReader:
     settings: CrawlSettings
     key: str
     partitions: int

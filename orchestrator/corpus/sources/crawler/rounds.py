@@ -14,9 +14,8 @@ from typing import Any
 from orchestrator.config.corpus import SourceContext
 from orchestrator.corpus.sources import ARCHIVES
 from orchestrator.corpus.sources.crawler import CrawlSettings, CrawlSource
-from orchestrator.corpus.sources.crawler.fetching import Failure
-from orchestrator.corpus.sources.crawler.frontier import Frontier, Link, Outbox, Starts, partition_of, read_mail
-from orchestrator.corpus.sources.crawler.visits import REQUESTS_PER_PAGE, SPARE_REQUESTS, Visitor
+from orchestrator.corpus.sources.crawler.fetching import REQUESTS_PER_PAGE, SPARE_REQUESTS, Fetcher, TransientError
+from orchestrator.corpus.sources.crawler.frontier import Frontier, Link, Outbox, SeedReader, partition_of, read_links
 from orchestrator.corpus.sources.records import Tally
 from orchestrator.errors import InputError
 from orchestrator.steps.job import WORK, Done, Job, Progress
@@ -47,57 +46,57 @@ def crawl(task: RoundTask, output: Folder) -> dict[str, Any]:
     prefix = f"rounds/{task.round}/{task.partition}"
     again = output.exists(f"{WORK}/{prefix}-begun")
     output.write(f"{WORK}/{prefix}-begun", b"")
-    turns = _Turns(task)
-    visitor = asyncio.run(turns.run(again))
-    frontier, mail = f"{WORK}/{prefix}-frontier", turns.outbox.write(output, prefix)
-    output.write(frontier, turns.frontier.dump())
-    if visitor.archive.records:
-        output.write(f"{ARCHIVES}{task.round:06d}-{task.partition:04d}.warc.gz", visitor.archive.data)
+    scheduler = _HostScheduler(task)
+    fetcher = asyncio.run(scheduler.run(again))
+    frontier, mail = f"{WORK}/{prefix}-frontier", scheduler.outbox.write(output, prefix)
+    output.write(frontier, scheduler.frontier.dump())
+    if fetcher.archive.records:
+        output.write(f"{ARCHIVES}{task.round:06d}-{task.partition:04d}.warc.gz", fetcher.archive.data)
     return {
         "frontier": frontier,
         "mail": mail,
-        "tally": turns.tally.to_json(),
-        "requests": visitor.requests,
-        "waiting": turns.frontier.waiting,
-        "ready_at": min((host.ready_at for host in turns.frontier.hosts.values() if host.queue), default=0),
+        "tally": scheduler.tally.to_json(),
+        "requests": fetcher.requests,
+        "waiting": scheduler.frontier.waiting,
+        "ready_at": min((host.ready_at for host in scheduler.frontier.hosts.values() if host.queue), default=0),
     }
 
 
-class _Turns:
+class _HostScheduler:
     def __init__(self, task: RoundTask) -> None:
         self.task, self.tally, self.outbox = task, Tally(), Outbox()
         most_pages = task.settings.max_pages_per_host or task.settings.max_pages
         self.frontier = Frontier(task.frontier, SPARE_REQUESTS + REQUESTS_PER_PAGE * most_pages, self.tally)
-        for link in read_mail(task.mail):
+        for link in read_links(task.mail):
             self.frontier.add(link)
         # A host with URLs waiting is in just one of these three, so it never has two requests at once.
         self._running: dict[str, asyncio.Task[None]] = {}
         self._resting: list[tuple[float, str]] = []
         self._unvisited: deque[str] = deque()
 
-    async def run(self, again: bool) -> Visitor:
+    async def run(self, again: bool) -> Fetcher:
         # Names are looked up in threads, and the default pool would let a few dead name servers block all others.
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_REQUESTS_AT_ONCE))
-        visitor = Visitor(self.task.settings, self.frontier, self._post)
+        fetcher = Fetcher(self.task.settings, self.frontier, self._post)
         for name, host in self.frontier.hosts.items():
             if again and host.queue:  # The attempt that died may have asked this host a moment ago.
-                host.ready_at = max(host.ready_at, time.time() + visitor.delay(host, host.queue[0].url))
+                host.ready_at = max(host.ready_at, time.time() + fetcher.delay(host, host.queue[0].url))
             self._line_up(name)
-        async with visitor.client.session:
-            await self._give_turns(visitor, time.time() + self.task.seconds)
-            await self._wind_down(visitor)
-        return visitor
+        async with fetcher.client.session:
+            await self._give_turns(fetcher, time.time() + self.task.seconds)
+            await self._wind_down(fetcher)
+        return fetcher
 
-    async def _give_turns(self, visitor: Visitor, deadline: float) -> None:
+    async def _give_turns(self, fetcher: Fetcher, deadline: float) -> None:
         finished: asyncio.Queue[str] = asyncio.Queue()
 
         async def turn(name: str) -> None:
             try:
-                await visitor.visit(self.frontier.hosts[name])
+                await fetcher.visit(self.frontier.hosts[name])
             finally:
                 finished.put_nowait(name)
 
-        while (now := time.time()) < deadline and not self._is_full(visitor):
+        while (now := time.time()) < deadline and not self._is_full(fetcher):
             # Any request under way may yet store a page, so it holds a place in the quota.
             room = min(_REQUESTS_AT_ONCE, self.task.quota - self.tally.kept)
             while len(self._running) < room and (name := self._next_host(now)):
@@ -111,7 +110,7 @@ class _Turns:
             while not finished.empty():
                 self._collect(finished.get_nowait())
 
-    async def _wind_down(self, visitor: Visitor) -> None:
+    async def _wind_down(self, fetcher: Fetcher) -> None:
         if self._running:
             await asyncio.wait(self._running.values(), timeout=GRACE_SECONDS)
         cut = [name for name, turn in self._running.items() if turn.cancel()]
@@ -119,10 +118,10 @@ class _Turns:
             with suppress(asyncio.CancelledError):
                 await turn
             if name in cut:  # Its next try starts with the next round, and has all of that.
-                visitor.fail(self.frontier.hosts[name], Failure("timeout", "it outlasted its round"))
+                fetcher.fail(self.frontier.hosts[name], TransientError("timeout", "it outlasted its round"))
 
-    def _is_full(self, visitor: Visitor) -> bool:
-        too_much = len(visitor.archive.data) > _MAX_ARCHIVE_BYTES or self.outbox.size > _MAX_OUTBOX_LINKS
+    def _is_full(self, fetcher: Fetcher) -> bool:
+        too_much = len(fetcher.archive.data) > _MAX_ARCHIVE_BYTES or self.outbox.size > _MAX_OUTBOX_LINKS
         return too_much or self.tally.kept >= self.task.quota
 
     def _next_host(self, now: float) -> str | None:
@@ -150,7 +149,7 @@ class _Turns:
 
 # Short at first, while links still have to reach the other partitions. A crash loses at most one round.
 ROUND_SECONDS = (5.0, 10.0, 20.0, 30.0)
-_LEDGER = f"{WORK}/ledger.json"
+_STATE = f"{WORK}/ledger.json"
 
 Files = dict[str, Any]
 """Files as a manifest describes them."""
@@ -167,7 +166,7 @@ class _HostPartition:
 
 
 @dataclass
-class _Ledger:
+class _CrawlState:
     """All that the next round follows from. It is saved after each round, so a new driver plans the same tasks."""
 
     partitions: list[_HostPartition]
@@ -190,17 +189,17 @@ def build(job: Job) -> dict[str, Any]:
     context = SourceContext(job.config, job.step.argument)
     assert isinstance(context.source, CrawlSource)
     crawl = _Crawl(job, context.source.crawl, context.key("crawl"))
-    ledger = crawl.ledger
-    if ledger.round < 0:
+    state = crawl.state
+    if state.round < 0:
         crawl.start()
     job.progress.begin("corpus: crawling", crawl.settings.max_pages, "pages", crawl.stored)
     while not (ended_by := crawl.end()):
         if not crawl.rest():
             crawl.run_round()
-        job.progress.update(crawl.stored, f"{sum(part.waiting for part in ledger.partitions):,} URLs wait")
+        job.progress.update(crawl.stored, f"{sum(part.waiting for part in state.partitions):,} URLs wait")
 
-    tally = Tally.from_json(ledger.tally)
-    tally.dropped["not_reached"] = sum(partition.waiting for partition in ledger.partitions)
+    tally = Tally.from_json(state.tally)
+    tally.dropped["not_reached"] = sum(partition.waiting for partition in state.partitions)
     skipped = dict((+tally.dropped).most_common())
     counts = ", ".join(f"{count:,} {reason}" for reason, count in skipped.items()) or "none"
     if not tally.kept:
@@ -208,9 +207,9 @@ def build(job: Job) -> dict[str, Any]:
         causes = [tally.examples[reason] for reason in skipped if reason in tally.examples][:3]
         message = f"the crawl stored no page and ended by {ended_by}. URLs skipped: {counts}"
         raise InputError(". ".join([message, *causes]), crawl.key)
-    job.output.written.update(locate_files(job.output, ledger.archives))
+    job.output.written.update(locate_files(job.output, state.archives))
     job.progress.note(f"Crawled {tally.kept:,} pages into {job.output.url_of(ARCHIVES)}. URLs skipped: {counts}")
-    summary = {"pages": tally.kept, "requests": ledger.requests, "ended_by": ended_by}
+    summary = {"pages": tally.kept, "requests": state.requests, "ended_by": ended_by}
     return summary | {"skipped": skipped, "examples": tally.examples}
 
 
@@ -218,88 +217,88 @@ class _Crawl:
     def __init__(self, job: Job, settings: CrawlSettings, key: str) -> None:
         assert job.config.corpus
         self.job, self.settings, self.key, self.workers = job, settings, key, job.config.corpus.workers
-        if saved := job.output.read_json(_LEDGER):
-            self.ledger = _Ledger(
+        if saved := job.output.read_json(_STATE):
+            self.state = _CrawlState(
                 **saved | {"partitions": [_HostPartition(**fields) for fields in saved["partitions"]]}
             )
         else:  # A partition mostly waits for its hosts, so more partitions than can run at once would only queue.
             cpus = max(1, job.compute.cpus())
-            self.ledger = _Ledger([_HostPartition() for _ in range(min(self.workers or cpus, cpus))])
-            job.output.write_json(_LEDGER, asdict(self.ledger))
+            self.state = _CrawlState([_HostPartition() for _ in range(min(self.workers or cpus, cpus))])
+            job.output.write_json(_STATE, asdict(self.state))
 
     @property
     def stored(self) -> int:
-        return Tally.from_json(self.ledger.tally).kept
+        return Tally.from_json(self.state.tally).kept
 
     def start(self) -> None:
-        starts = Starts(self.settings, self.key, len(self.ledger.partitions))
+        starts = SeedReader(self.settings, self.key, len(self.state.partitions))
         files = list(enumerate([None, *(file.url for file in self.job.inputs)]))
         posted = 0
         for done in self.job.map("reading the seeds and links", starts, files, workers=self.workers, unit="files"):
-            self.ledger.enter(done)
+            self.state.enter(done)
             posted += done.value["posted"]
-        self.ledger.max_requests += REQUESTS_PER_PAGE * (self.settings.max_pages + posted)
+        self.state.max_requests += REQUESTS_PER_PAGE * (self.settings.max_pages + posted)
         self._advance()
 
     def end(self) -> str | None:
         """What has ended the crawl, if anything has."""
-        ledger, settings = self.ledger, self.settings
+        state, settings = self.state, self.settings
         ends = {
             "max_pages": self.stored >= settings.max_pages,
-            "running out of URLs": not any(part.waiting or part.mail for part in ledger.partitions),
-            "max_seconds": settings.max_seconds is not None and ledger.seconds >= settings.max_seconds,
-            "too many fruitless requests": ledger.requests >= ledger.max_requests,
+            "running out of URLs": not any(part.waiting or part.mail for part in state.partitions),
+            "max_seconds": settings.max_seconds is not None and state.seconds >= settings.max_seconds,
+            "too many fruitless requests": state.requests >= state.max_requests,
         }
         return next((name for name, reached in ends.items() if reached), None)
 
     def rest(self) -> bool:
         """Waits a moment if no host may be asked yet, and says whether it did."""
-        busy = (part for part in self.ledger.partitions if part.waiting or part.mail)
+        busy = (part for part in self.state.partitions if part.waiting or part.mail)
         pause = min(1.0, min(0 if part.mail else part.ready_at for part in busy) - time.time())
         if pause > 0:
             time.sleep(pause)
-            self.ledger.seconds += pause
+            self.state.seconds += pause
         return pause > 0
 
     def run_round(self) -> None:
-        ledger, began, tasks = self.ledger, time.time(), self._plan()
-        parts = [ledger.partitions[task.partition] for task in tasks]
+        state, began, tasks = self.state, time.time(), self._plan()
+        parts = [state.partitions[task.partition] for task in tasks]
         quiet = replace(self.job, progress=Progress())
-        outcomes = quiet.map(f"round {ledger.round}", crawl, tasks, workers=self.workers)
+        outcomes = quiet.map(f"round {state.round}", crawl, tasks, workers=self.workers)
         spent = [name for part in parts for name in (*part.frontier, *part.mail)]
         for task, done in zip(tasks, outcomes, strict=True):
             value, name = done.value, done.value["frontier"]
             frontier, pace = describe_files({name: done.files[name]}), Tally.from_json(value["tally"]).kept
-            ledger.partitions[task.partition] = _HostPartition(frontier, {}, value["waiting"], value["ready_at"], pace)
-            ledger.requests += value["requests"]
+            state.partitions[task.partition] = _HostPartition(frontier, {}, value["waiting"], value["ready_at"], pace)
+            state.requests += value["requests"]
         for done in outcomes:
-            ledger.enter(done)
-        ledger.seconds += time.time() - began
+            state.enter(done)
+        state.seconds += time.time() - began
         self._advance()
         for name in spent:
             self.job.output.remove(name)
 
     def _plan(self) -> list[RoundTask]:
-        ledger, settings, output = self.ledger, self.settings, self.job.output
-        seconds = ROUND_SECONDS[min(ledger.round, len(ROUND_SECONDS) - 1)]
+        state, settings, output = self.state, self.settings, self.job.output
+        seconds = ROUND_SECONDS[min(state.round, len(ROUND_SECONDS) - 1)]
         if settings.max_seconds is not None:
-            seconds = min(seconds, settings.max_seconds - ledger.seconds)
-        busy = [(number, part) for number, part in enumerate(ledger.partitions) if part.waiting or part.mail]
+            seconds = min(seconds, settings.max_seconds - state.seconds)
+        busy = [(number, part) for number, part in enumerate(state.partitions) if part.waiting or part.mail]
         # The last few pages go to each partition in turn, so that a slow one cannot sit on them.
-        busy = busy[ledger.round % len(busy) :] + busy[: ledger.round % len(busy)]
+        busy = busy[state.round % len(busy) :] + busy[: state.round % len(busy)]
         quotas = share_out(settings.max_pages - self.stored, [1 + part.pace for _, part in busy])
         tasks = []
         for (number, part), quota in zip(busy, quotas, strict=True):
             frontier = next(iter(locate_files(output, part.frontier).values()), None)
             mail = list(locate_files(output, part.mail).values())
             if quota:
-                count = len(ledger.partitions)
-                tasks.append(RoundTask(settings, ledger.round, number, count, frontier, mail, quota, seconds))
+                count = len(state.partitions)
+                tasks.append(RoundTask(settings, state.round, number, count, frontier, mail, quota, seconds))
         return tasks
 
     def _advance(self) -> None:
-        self.ledger.round += 1
-        self.job.output.write_json(_LEDGER, asdict(self.ledger))
+        self.state.round += 1
+        self.job.output.write_json(_STATE, asdict(self.state))
 
 
 def share_out(total: int, weights: list[int]) -> list[int]:

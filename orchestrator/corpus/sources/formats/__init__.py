@@ -6,8 +6,15 @@ from contextlib import nullcontext
 from typing import IO, cast
 
 from orchestrator.corpus.sources import decoding
-from orchestrator.corpus.sources.choosing import why_not_data
-from orchestrator.corpus.sources.decoding import Forward, Losses, Stream, codec_of, decompress, look_ahead, read_chunks
+from orchestrator.corpus.sources.decoding import (
+    DecompressionStats,
+    ForwardReader,
+    Stream,
+    codec_of,
+    decompress,
+    look_ahead,
+    read_chunks,
+)
 from orchestrator.corpus.sources.formats import columnar, jsonl, text, web
 from orchestrator.corpus.sources.records import (
     PASSED_OVER,
@@ -20,6 +27,7 @@ from orchestrator.corpus.sources.records import (
     Truncated,
     Unreadable,
 )
+from orchestrator.store.inputs import why_not_data
 
 FORMATS: dict[str, FileFormat] = {
     "warc": web.WARC,
@@ -60,7 +68,7 @@ def _with_losses(format: FileFormat, content: Content) -> Records:
             yield record
     except Truncated as error:
         truncated = error
-    if cause := content.losses.beyond_counting(count):
+    if cause := content.decompression.beyond_counting(count):
         truncated = Truncated(cause)
     if truncated:
         yield truncated
@@ -70,17 +78,17 @@ def open_content(
     file: IO[bytes], options: Options, span: Span | None = None, name: str = ""
 ) -> tuple[FileFormat, Content]:
     magic, blocks = look_ahead(read_chunks(file), 16)
-    losses = Losses()
+    stats = DecompressionStats()
     if codec := codec_of(magic):
-        blocks = decompress(blocks, codec, losses)
+        blocks = decompress(blocks, codec, stats)
     head, blocks = look_ahead(blocks, _HEAD_BYTES)
     marked = decoding.marked_charset(head)
     format = _format_of(head, marked, options)
     if span:
-        losses = Losses(reaches_end=span[1] >= file.seek(0, 2))
+        stats = DecompressionStats(reaches_end=span[1] >= file.seek(0, 2))
         file.seek(span[0])
         blocks = read_chunks(file, span[1] - span[0])
-        blocks = decompress(blocks, codec, losses) if codec else blocks
+        blocks = decompress(blocks, codec, stats) if codec else blocks
 
     charset, as_stored = "", not codec
     if format.is_text:
@@ -91,7 +99,7 @@ def open_content(
             blocks = (block.replace(b"\r", b"\n") if isinstance(block, bytes) else block for block in blocks)
         charset = "utf-8" if stated else decoding.file_charset(head)
         as_stored = not (codec or stated or old_mac)
-    return format, Content(Stream(blocks), head, charset, options, file, codec, as_stored, span, name, losses)
+    return format, Content(Stream(blocks), head, charset, options, file, codec, as_stored, span, name, stats)
 
 
 def _format_of(head: bytes, marked: str | None, options: Options) -> FileFormat:
@@ -115,7 +123,7 @@ def _read_archive(content: Content, depth: int = 1) -> Records:
     if depth > MAX_ARCHIVE_DEPTH:
         raise Unreadable(f"archives lie more than {MAX_ARCHIVE_DEPTH} deep in one another: unpack them")
     is_zip = decoding.is_zip(content.head)
-    with content.seekable() if is_zip else nullcontext(cast(IO[bytes], Forward(content.stream.read))) as file:
+    with content.seekable() if is_zip else nullcontext(cast(IO[bytes], ForwardReader(content.stream.read))) as file:
         for name, member in decoding.zip_members(file) if is_zip else decoding.tar_members(file):
             if reason := why_not_data(name):
                 yield Drop(PASSED_OVER, f"it is {reason}", name)

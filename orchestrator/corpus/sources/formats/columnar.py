@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.corpus.sources.decoding import Forward
+from orchestrator.corpus.sources.decoding import ForwardReader
 from orchestrator.corpus.sources.records import (
     MAX_RECORD_BYTES,
     OVER_TEXT_LIMIT,
@@ -192,7 +192,7 @@ def read_batches(file: IO[bytes], head: bytes) -> Iterator[pa.RecordBatch]:
 
 
 def _read_arrow(content: Content) -> Records:
-    forward = nullcontext(cast(IO[bytes], Forward(content.stream.read)))
+    forward = nullcontext(cast(IO[bytes], ForwardReader(content.stream.read)))
     with content.seekable() if content.head.startswith(_ARROW_FILE) else forward as file:
         rows = 0
         for batch in read_batches(file, content.head):

@@ -3,7 +3,7 @@ import pytest
 
 @pytest.fixture(autouse=True)
 def short_back_off(monkeypatch):
-    monkeypatch.setattr("orchestrator.corpus.sources.crawler.visits.FIRST_BACK_OFF_SECONDS", 0.002)
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.fetching.FIRST_BACK_OFF_SECONDS", 0.002)
 
 
 @pytest.fixture

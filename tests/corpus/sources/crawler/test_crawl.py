@@ -107,7 +107,7 @@ def test_limits_per_host_and_on_time(site):
 
 
 def test_endless_runs_that_store_nothing_end(site, monkeypatch):
-    monkeypatch.setattr("orchestrator.corpus.sources.crawler.visits.SPARE_REQUESTS", 30)
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.fetching.SPARE_REQUESTS", 30)
     hidden = site({"*": lambda request: Reply(endless(request), headers={"X-Robots-Tag": "noindex"})})
     bouncing = site({"/robots.txt": b"", "*": lambda request: redirect(f"{request.path}x")})
     with pytest.raises(InputError, match=r"30 host_fruitless, 29 noindex, 10 redirect, 1 too_many_redirects"):

@@ -3,10 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.corpus.sources.crawler import CrawlSettings
-from orchestrator.corpus.sources.crawler.fetching import directives
+from orchestrator.corpus.sources.crawler.fetching import directives, read_markup, read_sitemap
 from orchestrator.corpus.sources.crawler.frontier import Scope, host_of, looks_like_a_page, normalise
 from orchestrator.corpus.sources.crawler.rounds import share_out
-from orchestrator.corpus.sources.crawler.visits import read_markup, read_sitemap
 
 BASE = "https://example.org/a/b?x=1"
 
