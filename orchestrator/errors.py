@@ -2,7 +2,7 @@
 
 import difflib
 import importlib.util
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class OrchestratorError(Exception):
@@ -47,6 +47,12 @@ def did_you_mean(word: object, choices: Iterable[str]) -> str:
     names = list(choices)
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.55)
     return f"did you mean '{nearest[0]}'?" if nearest else f"the choices are {', '.join(names)}"
+
+
+def mistakes_in(what: str, problems: Sequence[str]) -> InputError:
+    """One error that lists all that is wrong with a file."""
+    heading = [f"the {what} has {len(problems)} mistakes:"] if len(problems) > 1 else []
+    return InputError("\n  ".join([*heading, *problems]))
 
 
 def require_extra(extra: str, module: str, key: str) -> None:

@@ -55,15 +55,12 @@ def submit(
     as_json: Json = False,
 ) -> None:
     """Run a config or a study on a cluster, through Ray Jobs, SLURM or Kubernetes."""
-    from orchestrator.launch.launcher import load_profile
-    from orchestrator.launch.submit import load_work
-
-    profile, work = load_profile(cluster), load_work(config, overrides, until, restart)
-
     from orchestrator.cli.progress import terminal_progress
     from orchestrator.launch import submit
+    from orchestrator.launch.launcher import load_profile
     from orchestrator.launch.status import LogReader
 
+    profile, work = load_profile(cluster), submit.load_work(config, overrides, until, restart)
     address = work.address
     if dry_run:
         text = submit.dry_run(work, profile)
@@ -119,7 +116,8 @@ def logs(run: RunArgument, follow: Follow = False) -> None:
     print_log(text := reader.read(), sys.stdout)
     if follow:
         with suppress(KeyboardInterrupt):
-            print(f"The run is {status.follow(folder, reader, _print_output).state}.", file=sys.stderr)
+            seen = status.follow(folder, reader, lambda text: print_log(text, sys.stdout))
+            print(f"The run is {seen.state}.", file=sys.stderr)
     elif not text:
         print("There is no log yet. `status` says why.", file=sys.stderr)
 
@@ -137,10 +135,6 @@ def print_log(text: str, stream: IO[str]) -> None:
     """A log may quote web pages, which must not be able to send the terminal commands."""
     stream.write("\n".join(printable(line.expandtabs()) for line in text.split("\n")))
     stream.flush()
-
-
-def _print_output(text: str) -> None:
-    print_log(text, sys.stdout)
 
 
 def _describe(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -250,11 +244,9 @@ def job(
     """What `submit` starts on the cluster. It is internal, and may change."""
     from orchestrator.launch.launcher import VARIABLE, JobSpec, launcher_of
 
-    if join:
-        from orchestrator.launch.slurm import as_worker
-
-        return as_worker(join)
     spec = JobSpec.from_json(file.read_text() if file else os.environ.get(VARIABLE, ""))
+    if join:
+        return launcher_of(spec.launcher).join(join)
     promised = {"ORCHESTRATOR_CPUS": spec.cpus, "ORCHESTRATOR_GPUS": spec.gpus}
     os.environ.update({name: str(count) for name, count in promised.items() if count is not None})
     try:

@@ -18,7 +18,8 @@ from orchestrator.config.section import Choice, Component, How, Section
 
 _INTRODUCTION = """# Config keys
 
-`orchestrator reference` generates this page. [config.md](config.md) explains the file as a whole.
+`orchestrator reference` generates this page. [config.md](config.md) explains the file as a whole, and
+[clusters.md](clusters.md) the profile that `--cluster` names, whose keys come last.
 A key marked † is in no fingerprint: changing it builds nothing again, unless it names a file with other content.
 """
 _KEY_OF_GROUP = {
@@ -29,6 +30,7 @@ _KEY_OF_GROUP = {
     "objective": "objective",
     "optimizer": "train.optimizer",
     "task": "evaluate.tasks",
+    "launcher": "profile",
 }
 
 # Editors read YAML's core schema, in which `1_000` is text.
@@ -44,7 +46,7 @@ def reference() -> str:
         parts += _describe_sections(field, name, shown)
         for group in (group for group, key in _KEY_OF_GROUP.items() if key.partition(".")[0] == name):
             parts += _describe_group(group, shown)
-    return "\n".join(parts)
+    return "\n".join([*parts, *_describe_group("launcher", shown)])
 
 
 def json_schema() -> dict[str, Any]:
@@ -58,14 +60,14 @@ def sections_in(field: FieldInfo) -> list[type[Section]]:
     return [part for part in _parts(field.annotation) if isinstance(part, type) and issubclass(part, Section)]
 
 
-def _describe_sections(field: FieldInfo, key: str, shown: set[type]) -> Iterator[str]:
-    """Each section once, under the first key that leads to it."""
+def _describe_sections(field: FieldInfo, key: str, shown: set[type], kinds: str = "") -> Iterator[str]:
+    """Each section once, under the first key that leads to it. `kinds` ends its title."""
     for section in sections_in(field):
         if section not in shown and not issubclass(section, Component):
             shown.add(section)
-            yield from _table(f"## {key}", section.fields_by_key())
+            yield from _table(f"## {key}{kinds}", section.fields_by_key())
             for name, inner in section.fields_by_key().items():
-                yield from _describe_sections(inner, f"{key}.{name}", shown)
+                yield from _describe_sections(inner, f"{key}.{name}", shown, kinds)
 
 
 def _describe_group(group: str, shown: set[type]) -> Iterator[str]:
@@ -73,19 +75,19 @@ def _describe_group(group: str, shown: set[type]) -> Iterator[str]:
     key, components = _KEY_OF_GROUP[group], registry.components(group)
     rows = [f"| `{name}` | {_one_line(inspect.getdoc(component))} |" for name, component in components.items()]
     yield "\n".join([f"## {key}\n", "| Name | Is |", "|---|---|", *rows, ""])
-    users: dict[tuple[str, str], list[str]] = defaultdict(list)
+    users: dict[tuple[Any, ...], list[str]] = defaultdict(list)
     for kind, component in components.items():
         for name, field in component.fields_by_key().items():
-            users[name, _row(name, field)].append(kind)
+            users[name, _row(name, field), *sections_in(field)].append(kind)
     tables: dict[tuple[str, ...], dict[str, FieldInfo]] = defaultdict(dict)
-    for (name, _), kinds in users.items():
+    for (name, *_), kinds in users.items():
         if name != "kind":
             tables[tuple(kinds)][name] = components[kinds[0]].fields_by_key()[name]
     for having, fields in sorted(tables.items(), key=lambda table: len(table[0]) < len(components)):
         title = "every kind" if len(having) == len(components) else ", ".join(f"`{kind}`" for kind in having)
         yield from _table(f"### {key}: {title}", fields)
         for name, field in fields.items():
-            yield from _describe_sections(field, f"{key}.{name}", shown)
+            yield from _describe_sections(field, f"{key}.{name}", shown, f": {title}" * (group == "launcher"))
 
 
 def _table(title: str, fields: dict[str, FieldInfo]) -> list[str]:

@@ -5,7 +5,7 @@ Plain scalars follow YAML 1.2, where `1e-4` is a number and `no` is Norwegian. P
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,12 +23,6 @@ MAX_VALUES = 100_000
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,30})")
 _FLOAT = re.compile(r"[-+]?([0-9][0-9_]*\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _LOOK_ALIKES = {"\u00a0": "a no-break space", "“": "a curly quote", "‘": "a curly quote", "„": "a curly quote"}
 
 
@@ -45,10 +39,8 @@ def decode(data: bytes, name: str) -> str:
     """The text of a file as editors save it: UTF-8, UTF-16 or Windows-1252."""
     if len(data) > MAX_BYTES:
         raise InputError(f"{name}: is larger than a config may be ({MAX_BYTES >> 20} MiB)")
-    encodings = [encoding for mark, encoding in _BYTE_ORDER_MARKS if data.startswith(mark)][:1]
-    if not encodings and b"\0" in data[:2]:
-        encodings = ["utf-16-le" if data[0] else "utf-16-be"]
-    for encoding in encodings or ["utf-8-sig", "cp1252"]:
+    detected = json.detect_encoding(data)  # YAML's rules for this are JSON's.
+    for encoding in ("utf-8", "cp1252") if detected == "utf-8" else (detected,):
         try:
             return data.decode(encoding).lstrip("\ufeff").removesuffix("\x1a")
         except UnicodeDecodeError:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -191,11 +192,11 @@ def _check_apart(task: Task, key: str, read: Mapping[str, list[Example]]) -> Non
         if "dev" in read and [one.texts for one in read[name]] == [one.texts for one in read["dev"]]:
             message = f"has the same examples as `{name}`, and nothing may be chosen on those. Leave `dev` out"
             raise InputError(f"{message}, and some of `train` is held out for it", f"{key}.dev")
-        scored = {(one.spot, *one.texts) for one in read[name]}
+        scored = {(one.location, *one.texts) for one in read[name]}
         for other in ("dev", "train") if task.splits[name] != task.splits.get("train") else ("dev",):
-            if shared := next((one for one in read.get(other, ()) if (one.spot, *one.texts) in scored), None):
+            if shared := next((one for one in read.get(other, ()) if (one.location, *one.texts) in scored), None):
                 with blaming(f"{key}.{other}"):
-                    raise shared.spot.fault(f"this row is in both `{other}` and `{name}`")
+                    raise shared.location.error(f"this row is in both `{other}` and `{name}`")
 
 
 @contextmanager
@@ -219,17 +220,28 @@ def _read_split(
         raise InputError(f"`path` has {len(files)} files, and `references` has {len(references)}")
     examples, layout = [], TaskFormat()
     for index, file in enumerate(files):
-        partner = references[index] if references else None
+        partner, first = references[index] if references else None, len(examples)
         for record, layout in read_records(file, partner, split.format or task.format, task):
             if all(str(record[column]).strip() == value for column, value in split.where.items()):
                 example = task.example(record, layout)
-                example.spot, example.lines = record.spot, record.lines
+                example.location, example.lines = record.location, record.lines
                 example.id = None if record.lines or record.find("id") is None else str(record["id"])
                 examples.append(example)
+        _refuse_total_row(examples[first:])
     if not examples:
         raise InputError(f"{split.path} has no examples{f' with {split.where}' if split.where else ''}")
+    if not any(text.strip() for example in examples for text in (*example.texts, *example.options)):
+        raise InputError(f"{split.path} has no text in any of its examples: check the columns that `text` names")
     settle_choices(examples)
     return examples, layout
+
+
+def _refuse_total_row(examples: list[Example]) -> None:
+    """A spreadsheet's sum under the scores would pass for an example, and outweigh all others in a correlation."""
+    if len(examples) > 3 and isinstance((last := examples[-1]).label, float) and len(" ".join(last.texts).split()) < 3:
+        others = [example.label for example in examples[:-1]]
+        if math.isclose(last.label, sum(others)) and not min(others) <= last.label <= max(others):
+            raise last.location.error("this row is the total of those above it, and no example: remove it")
 
 
 def _check_labels(
@@ -249,7 +261,7 @@ def _check_labels(
     for name, examples in read.items():
         with blaming(f"{key}.{name}"):
             if odd := next((one for one in examples if type(one.label) is not type(first.label)), None):
-                raise odd.spot.fault("either every example has a list of labels, or none has")
+                raise odd.location.error("either every example has a list of labels, or none has")
             if name == "train":
                 task.check_train(examples)
             if known:

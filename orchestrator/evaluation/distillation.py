@@ -45,7 +45,7 @@ class Augmenter:
             word for (word, _), sum_ in zip(counts, covered, strict=True) if sum_ <= _STOP_WORD_SHARE * covered[-1]
         }
         spelt = [tokenizer.decode([piece]).strip() for piece in range(len(tokenizer))]
-        again = language.framer.pieces([f" {word}" for word in spelt])
+        again = language.builder.pieces([f" {word}" for word in spelt])
         whole = [piece for piece, word in enumerate(spelt) if _LETTERS.fullmatch(word) and again[piece] == [piece]]
         self._whole, self._words = torch.tensor(whole, device=language.device), [spelt[piece] for piece in whole]
         self._table = language.model.get_input_embeddings().weight.detach()
@@ -53,17 +53,17 @@ class Augmenter:
 
     def candidates(self, parts: list[str]) -> dict[int, list[str]]:
         """For a word of one piece, the best guesses under a mask. For another, its nearest input embeddings."""
-        framer, found, queries = self._language.framer, {}, []
+        builder, found, queries = self._language.builder, {}, []
         chosen = [
             at for at, part in enumerate(parts) if _LETTERS.fullmatch(part) and part.lower() not in self.stop_words
         ]
-        for at, pieces in zip(chosen, framer.pieces([f" {parts[at]}" for at in chosen]), strict=True):
+        for at, pieces in zip(chosen, builder.pieces([f" {parts[at]}" for at in chosen]), strict=True):
             if len(pieces) > 1:
                 found[at] = self._best(self._directions @ self._table[pieces].mean(0))
                 continue
-            before, after = framer.pieces(["".join(parts[:at]).rstrip(" "), "".join(parts[at + 1 :])])
-            before = before[-(framer.room() // 2) :]
-            row = framer.frame([*before, self._language.tokenizer.mask_token_id, *after])
+            before, after = builder.pieces(["".join(parts[:at]).rstrip(" "), "".join(parts[at + 1 :])])
+            before = before[-(builder.room() // 2) :]
+            row = builder.frame([*before, self._language.tokenizer.mask_token_id, *after])
             queries.append(Query(at, row.ids, [row.starts[0] + len(before)], []))
         for batch in by_length([len(query.ids) for query in queries], self._language.most_rows):
             rows = [queries[index] for index in batch]

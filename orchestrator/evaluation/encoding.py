@@ -35,8 +35,8 @@ class Row:
     is_cut: bool = False
 
 
-class Framer:
-    """It learns a tokenizer's pattern, such as `[CLS] A [SEP] B [SEP]`, from what it does with two words."""
+class InputBuilder:
+    """Tokenizes, truncates and adds special tokens, by a template such as `[CLS] A [SEP] B [SEP]` that it infers."""
 
     def __init__(self, tokenizer: Any, max_length: int) -> None:
         self.tokenizer, self.max_length = tokenizer, max_length
@@ -90,6 +90,9 @@ class Framer:
             for _ in range(0 if is_special else next(lengths) - 1):
                 next(entries)
         return pattern
+
+
+Framer = InputBuilder
 
 
 def padded(lists: Sequence[Sequence[Any]], filler: int, dtype: Any = np.int64) -> np.ndarray:

@@ -37,7 +37,7 @@ class TaskFormat:
     """Where its columns have common names, the kinds of task for which they mean this format."""
 
 
-class Spot(NamedTuple):
+class RowLocation(NamedTuple):
     file: str
     line: int
     part: str = ""
@@ -46,14 +46,14 @@ class Spot(NamedTuple):
     def __str__(self) -> str:
         return f"{self.file}, line {self.line}{f' ({self.part})' if self.part else ''}"
 
-    def fault(self, message: str) -> InputError:
+    def error(self, message: str) -> InputError:
         return InputError(f"{self}: {message}")
 
 
 @dataclass
 class TaskRow:
     fields: dict[str, Any]
-    spot: Spot
+    location: RowLocation
     lines: list[int] = field(default_factory=list)
     """For a sentence with one word on a line, the line of each."""
 
@@ -66,10 +66,10 @@ class TaskRow:
         if (value := self.find(column)) is not None:
             return value
         if find_field(self.fields, column) is None:
-            raise self.spot.fault(f"'{column}' has no value")
+            raise self.location.error(f"'{column}' has no value")
         names = [f"{name:.40}" for name in self.fields][:30]
         hint = "If the file has no header, give its `format` or name its `columns`"
-        raise self.spot.fault(f"there is no column '{column}'; {did_you_mean(column, names)}. {hint}")
+        raise self.location.error(f"there is no column '{column}'; {did_you_mean(column, names)}. {hint}")
 
     def require(self, columns: Iterable[str]) -> None:
         for column in columns:
@@ -85,25 +85,29 @@ class Example:
     options: list[str] = field(default_factory=list)
     spans: list[tuple[int, int]] = field(default_factory=list)
     """Of the mentions or the answers, in characters of the last text."""
-    spot: Spot = field(default=Spot("", 0))
+    location: RowLocation = field(default=RowLocation("", 0))
     lines: list[int] = field(default_factory=list)
     id: str | None = None
+
+    @property
+    def spot(self) -> RowLocation:
+        return self.location
 
 
 def text_of(value: Any, record: TaskRow, column: str) -> str:
     if isinstance(value, list):
         return " ".join(text_of(part, record, column).strip() for part in value)
     if isinstance(value, dict) or value is None:
-        raise record.spot.fault(f"'{column}' should be text, not {value!r:.40}")
+        raise record.location.error(f"'{column}' should be text, not {value!r:.40}")
     text = str(value).lower() if isinstance(value, bool) else str(value)
     if _SURROGATE.search(text):
-        raise record.spot.fault(f"'{column}' holds half of a character (a lone surrogate)")
+        raise record.location.error(f"'{column}' holds half of a character (a lone surrogate)")
     return text
 
 
 def texts_of(record: TaskRow, layout: TaskFormat, count: int | None = None) -> list[str]:
     if count and len(layout.text) != count:
-        raise record.spot.fault(
+        raise record.location.error(
             f"this kind of task reads {count} column(s) of text, not {list(layout.text)}: set `text`"
         )
     return [text_of(record[column], record, column) for column in layout.text]
@@ -115,9 +119,9 @@ def label_of(record: TaskRow, layout: TaskFormat) -> Any:
 
 def name_of(value: Any, record: TaskRow) -> str:
     if isinstance(value, list | dict):
-        raise record.spot.fault(f"the label should be one name or number, not {value!r:.40}")
+        raise record.location.error(f"the label should be one name or number, not {value!r:.40}")
     if not (name := text_of(value, record, "label").strip()):
-        raise record.spot.fault("the label is empty")
+        raise record.location.error("the label is empty")
     return name
 
 
@@ -126,7 +130,7 @@ def choice_example(record: TaskRow, layout: TaskFormat, texts: list[str]) -> Exa
     listed = values[0] if len(values) == 1 and isinstance(values[0], list) else values
     options = [text_of(value, record, "options") for value in listed]
     if len(options) < 2:
-        raise record.spot.fault("there should be two options or more: set `options`")
+        raise record.location.error("there should be two options or more: set `options`")
     name = name_of(label_of(record, layout), record)
     ways = {
         "the option itself": [option.strip() for option in options],
@@ -135,7 +139,7 @@ def choice_example(record: TaskRow, layout: TaskFormat, texts: list[str]) -> Exa
     }
     readings = {way: spellings.index(name) for way, spellings in ways.items() if name in spellings}
     if not readings:
-        raise record.spot.fault(f"the label {name!r:.40} is no option, no letter of one, and no index from 0")
+        raise record.location.error(f"the label {name!r:.40} is no option, no letter of one, and no index from 0")
     return Example(texts, readings, options)
 
 
@@ -145,11 +149,11 @@ def settle_choices(examples: list[Example]) -> None:
     ways = list(chosen[0].label) if chosen else []
     for example in chosen:
         if not (left := [way for way in ways if way in example.label]):
-            raise example.spot.fault(f"the label is {next(iter(example.label))}, and earlier ones are {ways[0]}")
+            raise example.location.error(f"the label is {next(iter(example.label))}, and earlier ones are {ways[0]}")
         ways = left
     for example in chosen:
         if len({example.label[way] for way in ways}) > 1:
-            raise example.spot.fault(f"every label may be {' or '.join(ways)}. Write them so that only one fits")
+            raise example.location.error(f"every label may be {' or '.join(ways)}. Write them so that only one fits")
         example.label = example.label[ways[0]]
 
 
@@ -170,10 +174,10 @@ def names_in(example: Example) -> list[str]:
     return example.label if isinstance(example.label, list) else [example.label]
 
 
-def occurrences(examples: Iterable[Example]) -> Iterator[tuple[str, Spot]]:
+def occurrences(examples: Iterable[Example]) -> Iterator[tuple[str, RowLocation]]:
     for example in examples:
         for index, name in enumerate(names_in(example)):
-            yield name, example.spot._replace(line=example.lines[index]) if example.lines else example.spot
+            yield name, example.location._replace(line=example.lines[index]) if example.lines else example.location
 
 
 def labels_of(examples: Iterable[Example]) -> list[str]:
@@ -185,9 +189,9 @@ def labels_of(examples: Iterable[Example]) -> list[str]:
 def check_known(examples: Sequence[Example], known: Collection[str], whose: str, remedy: str = "") -> None:
     if set(labels_of(examples)) <= set(known):
         return
-    name, spot = next((name, spot) for name, spot in occurrences(examples) if name not in known)
+    name, location = next((name, location) for name, location in occurrences(examples) if name not in known)
     shown = ", ".join(f"{label:.30}" for label in list(known)[:_SHOWN]) + ", …" * (len(known) > _SHOWN)
-    raise spot.fault(f"the label {name!r:.40} is not among those of {whose} ({shown}){remedy}")
+    raise location.error(f"the label {name!r:.40} is not among those of {whose} ({shown}){remedy}")
 
 
 def rename(examples: Iterable[Example], names: Mapping[str, str]) -> None:
@@ -223,8 +227,8 @@ def match_with_model(examples: Sequence[Example], outputs: Sequence[str]) -> dic
     if len(set(found.values())) < len(found):
         twice = Counter(found.values()).most_common(1)[0][0]
         spellings = [name for name in found if found[name] == twice]
-        spot = next(spot for name, spot in occurrences(examples) if name == spellings[-1])
-        raise spot.fault(f"the labels {spellings} would all be the model's '{twice}'. Say so with `label_names`")
+        location = next(location for name, location in occurrences(examples) if name == spellings[-1])
+        raise location.error(f"the labels {spellings} would all be the model's '{twice}'. Say so with `label_names`")
     return found
 
 

@@ -15,7 +15,7 @@ from transformers import GenerationConfig
 
 from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError
-from orchestrator.evaluation.encoding import Framer, by_length, padded, windows
+from orchestrator.evaluation.encoding import InputBuilder, by_length, padded, windows
 from orchestrator.evaluation.models import (
     load_config,
     load_model,
@@ -51,30 +51,30 @@ class LanguageModel:
     def __init__(self, model: Any, tokenizer: Any, max_length: int | None, most_rows: int) -> None:
         self.model, self.tokenizer, self.most_rows = model, tokenizer, most_rows
         self.style, self.device, longest = style_of(model.config), model.device, longest_input(model, tokenizer)
-        self.framer = Framer(tokenizer, min(max_length or longest, longest))
+        self.builder = InputBuilder(tokenizer, min(max_length or longest, longest))
 
     def opening(self, context: list[int]) -> list[int]:
         """A decoder's input: `context` after any start token. Where both are empty, what parts documents."""
-        framed = self.framer.frame([])
+        framed = self.builder.frame([])
         marks = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.unk_token_id)
         return framed.ids[: framed.starts[0]] + context or [next(mark for mark in marks if mark is not None)]
 
     def continuation(self, owner: int, context: list[int], answer: list[int], after: list[int]) -> Iterator[Query]:
         """Each piece of `answer` given those before it. Masked models see `after`. `context` may lose its start."""
-        room = self.framer.room()
+        room = self.builder.room()
         if len(answer) + len(after) >= room:
             raise InputError(f"an answer of {len(answer)} tokens does not fit in the model's {room}")
         context = context[-(room - len(answer) - len(after)) :]
         if self.style == "seq2seq":
             ids = [self.model.config.decoder_start_token_id, *answer[:-1]]
-            yield Query(owner, ids, list(range(len(answer))), answer, tuple(self.framer.frame(context).ids))
+            yield Query(owner, ids, list(range(len(answer))), answer, tuple(self.builder.frame(context).ids))
         elif self.style == "causal":
             ids = (self.opening(context) + answer)[:-1]
             yield Query(owner, ids, list(range(len(ids) - len(answer), len(ids))), answer)
         else:
             for known, piece in enumerate(answer):
                 hidden = [self.tokenizer.mask_token_id] * (len(answer) - known)
-                row = self.framer.frame(context + answer[:known] + hidden + after)
+                row = self.builder.frame(context + answer[:known] + hidden + after)
                 yield Query(owner, row.ids, [row.starts[0] + len(context) + known], [piece])
 
     def document(self, owner: int, pieces: list[int], overlap: int) -> Iterator[Query]:
@@ -82,13 +82,13 @@ class LanguageModel:
         if self.style == "seq2seq":
             raise InputError("an encoder-decoder gives no probability to a text by itself: use a `prompt` task")
         inputs, done = (self.opening([])[-1:] + pieces)[:-1], 0
-        for window in windows(len(pieces), self.framer.room(), overlap):
+        for window in windows(len(pieces), self.builder.room(), overlap):
             fresh = range(done, window.stop)
             if self.style == "causal" and fresh:
                 positions = [index - window.start for index in fresh]
                 yield Query(owner, inputs[window.start : window.stop], positions, pieces[done : window.stop])
             for index in fresh if self.style == "masked" else ():
-                row = self.framer.frame(pieces[window.start : window.stop])
+                row = self.builder.frame(pieces[window.start : window.stop])
                 position = row.starts[0] + index - window.start
                 row.ids[position] = self.tokenizer.mask_token_id
                 yield Query(owner, row.ids, [position], [pieces[index]])
@@ -158,7 +158,7 @@ class Generator:
     def __post_init__(self) -> None:
         if self.language.style == "masked":
             raise InputError("a masked model writes no text: give the task `choices` or `options`")
-        room, shares_it = self.language.framer.room(), self.language.style == "causal"
+        room, shares_it = self.language.builder.room(), self.language.style == "causal"
         self.max_new_tokens = min(self.max_new_tokens, room // 2 if shares_it else room)
         self.room = room - self.max_new_tokens * shares_it
 
@@ -168,7 +168,9 @@ class Generator:
         """A prompt longer than `room` loses its start."""
         language, texts = self.language, dict[int, str]()
         kept = [prompt[-self.room :] for prompt in prompts]
-        rows = [language.opening(ids) if language.style == "causal" else language.framer.frame(ids).ids for ids in kept]
+        rows = [
+            language.opening(ids) if language.style == "causal" else language.builder.frame(ids).ids for ids in kept
+        ]
         # GPT-1, which keeps no cache, would also take the padding for text.
         most_rows = language.most_rows if hasattr(language.model.config, "use_cache") else 1
         for batch in by_length([len(row) for row in rows], most_rows):

@@ -41,15 +41,15 @@ def predict_tokens(model: Result, text: str, new_tokens: int) -> dict[str, Any]:
     with local_folder(model) as folder:
         language = load_language_model(folder, None, 1, likely_device())
         if language.style != "masked":
-            (written,) = Generator(language, new_tokens).generate(language.framer.pieces([text.rstrip(" ")]))
+            (written,) = Generator(language, new_tokens).generate(language.builder.pieces([text.rstrip(" ")]))
             return {"kind": "continuation", "text": text.rstrip(" "), "prediction": written}
         tokenizer = language.tokenizer
         ids = tokenizer(text.replace(MASK, tokenizer.mask_token), verbose=False).input_ids
         positions = [at for at, piece in enumerate(ids) if piece == tokenizer.mask_token_id]
         if not positions:
             raise InputError(f"this model fills masks: put {MASK} where it should guess")
-        if len(ids) > language.framer.max_length:
-            raise InputError(f"the text has {len(ids)} tokens, and the model takes {language.framer.max_length}")
+        if len(ids) > language.builder.max_length:
+            raise InputError(f"the text has {len(ids)} tokens, and the model takes {language.builder.max_length}")
         query = Query(0, ids, positions, [])
         best = language.logits([query], [(0, query)])[:, : len(tokenizer)].softmax(-1).topk(_GUESSES)
     guesses = [

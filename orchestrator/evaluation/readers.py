@@ -32,7 +32,7 @@ from orchestrator.corpus.sources.formats.columnar import read_batches
 from orchestrator.corpus.sources.records import Damage, Truncated, Unreadable
 from orchestrator.corpus.sources.tables import Row, TableLayout, find_field, find_layout, read_rows
 from orchestrator.errors import InputError
-from orchestrator.evaluation.examples import Spot, TaskRow
+from orchestrator.evaluation.examples import RowLocation, TaskRow
 from orchestrator.store.filesystem import without_secrets
 from orchestrator.store.inputs import HELD_OUT, InputFile, choose_files, open_input, why_not_data
 
@@ -67,8 +67,8 @@ class File:
         except Unreadable as error:
             raise InputError(f"{self.name}: {error}") from None
         except UnicodeDecodeError as error:
-            spot = Spot(self.name, self.data.count(b"\n", 0, error.start) + 1)
-            raise spot.fault(f"it is not in {encoding}. Set the task's `encoding`, such as iso-8859-1") from None
+            location = RowLocation(self.name, self.data.count(b"\n", 0, error.start) + 1)
+            raise location.error(f"it is not in {encoding}. Set the task's `encoding`, such as iso-8859-1") from None
 
     @cached_property
     def lines(self) -> list[str]:
@@ -165,20 +165,20 @@ def read_table(
         return
     rows = _rows(file, layout, quotes)
     if layout.is_known or not names:
-        names, open_ended, header = list(layout.first), False, Spot(file.name, rows.pop(0)[0])
+        names, open_ended, header = list(layout.first), False, RowLocation(file.name, rows.pop(0)[0])
         if twice := [name for name in names if name.casefold() in expected and names.count(name) > 1]:
-            raise header.fault(f"two columns are called '{twice[0]}'")
+            raise header.error(f"two columns are called '{twice[0]}'")
         TaskRow(dict.fromkeys(names, ""), header).require(wanted)
         while not names[-1]:  # A spreadsheet's empty columns.
             names.pop()
     else:
         names = [""] * layout.margin(len(names)) + names
     for line, cells in rows:
-        spot = Spot(file.name, line)
+        location = RowLocation(file.name, line)
         if len(cells) < len(names) or (not open_ended and any(map(str.strip, cells[len(names) :]))):
             hint = f". End `columns` with '{MORE_COLUMNS}' to allow more" * (bool(columns) and len(cells) > len(names))
-            raise spot.fault(f"the row has {len(cells)} cells, and the table has {len(names)} columns{hint}")
-        yield TaskRow(dict(zip(names, cells, strict=False)), spot)
+            raise location.error(f"the row has {len(cells)} cells, and the table has {len(names)} columns{hint}")
+        yield TaskRow(dict(zip(names, cells, strict=False)), location)
 
 
 def read_parquet(file: File) -> Iterator[TaskRow]:
@@ -198,14 +198,14 @@ def read_arrow(file: File) -> Iterator[TaskRow]:
 
 
 def _numbered(file: File, rows: list[dict[str, Any]]) -> Iterator[TaskRow]:
-    return (TaskRow(row, Spot(file.name, number)) for number, row in enumerate(rows, 1))
+    return (TaskRow(row, RowLocation(file.name, number)) for number, row in enumerate(rows, 1))
 
 
 def _rows(file: File, layout: TableLayout, quotes: bool | None) -> Rows:
     rows = []
     for line, cells in read_rows(file.lines, layout, quotes):
         if isinstance(cells, Damage):
-            raise Spot(file.name, line).fault(f"{cells.cause}. {_NO_QUOTES}")
+            raise RowLocation(file.name, line).error(f"{cells.cause}. {_NO_QUOTES}")
         rows.append((line, cells))
     if quotes is None:
         plain = [(number, line.split(layout.delimiter)) for number, line in enumerate(file.lines, 1)]
@@ -227,7 +227,8 @@ def _refuse_swallowed_rows(file: File, rows: Rows, plain: Rows) -> None:
             edges = [edge for edge in (0, -1) if "\n" not in cells[edge]]
             if any(all(_DIGITS.sub("0", own[edge]) in values_at(edge) for own in filled) for edge in edges):
                 message = f"a quote joins this line to line {line + len(spanned) - 1}, though each looks like a row"
-                raise Spot(file.name, line).fault(f"{message}. {_NO_QUOTES}; if they are one row, `quotes: true`")
+                remedy = f"{_NO_QUOTES}; if they are one row, `quotes: true`"
+                raise RowLocation(file.name, line).error(f"{message}. {remedy}")
 
 
 # JSON and JSON Lines. Data sets that nest their examples are recognised by their shape, and flattened.
@@ -240,18 +241,18 @@ class _Located(dict[str, Any]):
 
 
 def read_json(file: File) -> Iterator[TaskRow]:
-    for value, spot in _values(file):
+    for value, location in _values(file):
         for number, entry in enumerate(value if isinstance(value, list) else [value], 1):
-            where = _spot_of(entry, spot, f"entry {number}" if isinstance(value, list) else "")
+            where = _location_of(entry, location, f"entry {number}" if isinstance(value, list) else "")
             if not isinstance(entry, dict):
-                raise where.fault(f"an example should be a JSON object, not {entry!r:.40}")
+                raise where.error(f"an example should be a JSON object, not {entry!r:.40}")
             shape, unfold = next(((name, unfold) for name, fits, unfold in _SHAPES if fits(entry)), ("", None))
             try:
                 yield from unfold(entry, where) if unfold else [TaskRow(entry, where)]
             except KeyError as error:
-                raise where.fault(f"it looks like {shape}, but lacks {error}") from None
+                raise where.error(f"it looks like {shape}, but lacks {error}") from None
             except (TypeError, ValueError, IndexError, AttributeError) as error:
-                raise where.fault(f"it looks like {shape}, but is laid out otherwise: {error}") from None
+                raise where.error(f"it looks like {shape}, but is laid out otherwise: {error}") from None
 
 
 def parse(file: File) -> Any:
@@ -268,13 +269,13 @@ def parse(file: File) -> Any:
     if breaks:  # Only the slower scanner, in Python, can be told to keep places.
         plain_object, decoder.parse_object = decoder.parse_object, parse_object
         decoder.scan_once = json.scanner.py_make_scanner(decoder)  # type: ignore[attr-defined]
-    return _decode(decoder.decode, file.text, Spot(file.name, 1))
+    return _decode(decoder.decode, file.text, RowLocation(file.name, 1))
 
 
-def _values(file: File) -> Iterator[tuple[Any, Spot]]:
-    lines = [(Spot(file.name, number), line) for number, line in enumerate(file.lines, 1) if line.strip()]
+def _values(file: File) -> Iterator[tuple[Any, RowLocation]]:
+    lines = [(RowLocation(file.name, number), line) for number, line in enumerate(file.lines, 1) if line.strip()]
     if len(lines) > 1 and re.fullmatch(r"\s*\{.*\}\s*", lines[0][1]):
-        yield from ((_decode(json.loads, line, spot), spot) for spot, line in lines)
+        yield from ((_decode(json.loads, line, location), location) for location, line in lines)
     elif lines:
         yield _unwrapped(parse(file)), lines[0][0]
 
@@ -287,77 +288,78 @@ def _unwrapped(document: Any) -> Any:
     return next((entries for entries in lists if _first_has(entries)), document)
 
 
-def _decode(decode: Callable[[str], Any], text: str, start: Spot) -> Any:
+def _decode(decode: Callable[[str], Any], text: str, start: RowLocation) -> Any:
     try:
         return decode(text)
     except json.JSONDecodeError as error:
-        spot = start._replace(line=start.line + error.lineno - 1)
-        raise spot.fault(f"it is not valid JSON, at column {error.colno}: {error.msg}") from None
+        location = start._replace(line=start.line + error.lineno - 1)
+        raise location.error(f"it is not valid JSON, at column {error.colno}: {error.msg}") from None
     except (RecursionError, ValueError):
-        raise start.fault("the JSON is nested too deeply, or has a number that is too long") from None
+        raise start.error("the JSON is nested too deeply, or has a number that is too long") from None
 
 
-def _spot_of(entry: Any, outer: Spot, part: str) -> Spot:
-    return Spot(outer.file, getattr(entry, "line", outer.line), part)
+def _location_of(entry: Any, outer: RowLocation, part: str) -> RowLocation:
+    return RowLocation(outer.file, getattr(entry, "line", outer.line), part)
 
 
-def _squad(document: dict[str, Any], spot: Spot) -> Iterator[TaskRow]:
+def _squad(document: dict[str, Any], location: RowLocation) -> Iterator[TaskRow]:
     for article in document["data"]:
         for paragraph in article["paragraphs"]:
             for entry in paragraph["qas"]:
                 fields = {"title": article.get("title"), "context": paragraph["context"], **entry}
-                yield TaskRow(fields, _spot_of(entry, spot, f"question {entry.get('id', '')}".strip()))
+                yield TaskRow(fields, _location_of(entry, location, f"question {entry.get('id', '')}".strip()))
 
 
-def _coqa(document: dict[str, Any], spot: Spot) -> Iterator[TaskRow]:
+def _coqa(document: dict[str, Any], location: RowLocation) -> Iterator[TaskRow]:
     for story in document["data"]:
         dialogue = ""
         answer_sets = [story["answers"], *story.get("additional_answers", {}).values()]
         for turn, (question, *answers) in enumerate(zip(story["questions"], *answer_sets, strict=True), 1):
             name, texts = f"{story.get('id', '')}/{turn}", [answer["input_text"] for answer in answers]
             fields = {"id": name, "story": story["story"], "dialogue": dialogue, "question": question["input_text"]}
-            yield TaskRow(fields | {"answers": texts}, _spot_of(question, spot, f"turn {name}"))
+            yield TaskRow(fields | {"answers": texts}, _location_of(question, location, f"turn {name}"))
             dialogue += f"Q: {question['input_text']}\nA: {texts[0]}\n"
 
 
-def _race(passage: dict[str, Any], spot: Spot) -> Iterator[TaskRow]:
-    for row in zip(passage["questions"], passage["options"], passage["answers"], strict=True):
-        yield TaskRow(dict(zip(("question", "options", "answer"), row, strict=True), article=passage["article"]), spot)
+def _race(passage: dict[str, Any], location: RowLocation) -> Iterator[TaskRow]:
+    for question, options, answer in zip(passage["questions"], passage["options"], passage["answers"], strict=True):
+        fields = {"question": question, "options": options, "answer": answer, "article": passage["article"]}
+        yield TaskRow(fields, location)
 
 
-def _commonsenseqa(entry: dict[str, Any], spot: Spot) -> Iterator[TaskRow]:
+def _commonsenseqa(entry: dict[str, Any], location: RowLocation) -> Iterator[TaskRow]:
     choices = {choice["label"]: choice["text"] for choice in entry["question"]["choices"]}
     if entry["answerKey"] not in choices:
-        raise spot.fault(f"the answer {entry['answerKey']!r:.20} is none of {', '.join(choices)}")
+        raise location.error(f"the answer {entry['answerKey']!r:.20} is none of {', '.join(choices)}")
     fields = {"stem": entry["question"]["stem"], "options": list(choices.values())}
-    yield TaskRow(entry | fields | {"label": list(choices).index(entry["answerKey"])}, spot)
+    yield TaskRow(entry | fields | {"label": list(choices).index(entry["answerKey"])}, location)
 
 
-def _fewrel(document: dict[str, Any], spot: Spot) -> Iterator[TaskRow]:
+def _fewrel(document: dict[str, Any], location: RowLocation) -> Iterator[TaskRow]:
     for relation, entries in document.items():
         for number, entry in enumerate(entries, 1):
             head, tail = ((entry[role][2][0][0], entry[role][2][0][-1]) for role in "ht")
-            where = _spot_of(entry, spot, f"example {number} of {relation}")
+            where = _location_of(entry, location, f"example {number} of {relation}")
             yield _between_words(entry["tokens"], head, tail, {"relation": relation}, where)
 
 
-def _tacred(entry: dict[str, Any], spot: Spot) -> Iterator[TaskRow]:
+def _tacred(entry: dict[str, Any], location: RowLocation) -> Iterator[TaskRow]:
     head, tail = ((entry[f"{role}_start"], entry[f"{role}_end"]) for role in ("subj", "obj"))
-    yield _between_words(entry["token"], head, tail, entry, spot)
+    yield _between_words(entry["token"], head, tail, entry, location)
 
 
-def _between_words(words: list[str], head: Any, tail: Any, fields: dict[str, Any], spot: Spot) -> TaskRow:
+def _between_words(words: list[str], head: Any, tail: Any, fields: dict[str, Any], location: RowLocation) -> TaskRow:
     """`head` and `tail` are each a mention's first and last word."""
     spans = {}
     for role, (first, last) in {"head": head, "tail": tail}.items():
         if not 0 <= first <= last < len(words):
-            raise spot.fault(f"the {role} is at words {first} to {last}, and the sentence has {len(words)}")
+            raise location.error(f"the {role} is at words {first} to {last}, and the sentence has {len(words)}")
         spans[role] = [len(" ".join([*words[:first], ""])), len(" ".join(words[: last + 1]))]
-    return TaskRow(fields | spans | {"text": " ".join(words)}, spot)
+    return TaskRow(fields | spans | {"text": " ".join(words)}, location)
 
 
-def _openentity(entry: dict[str, Any], spot: Spot) -> Iterator[TaskRow]:
-    yield TaskRow(entry | {"entity": [entry["start"], entry["end"]]}, spot)
+def _openentity(entry: dict[str, Any], location: RowLocation) -> Iterator[TaskRow]:
+    yield TaskRow(entry | {"entity": [entry["start"], entry["end"]]}, location)
 
 
 def _first_has(entries: Any, *keys: str) -> bool:
@@ -368,7 +370,7 @@ def _has(entry: Any, *keys: str) -> bool:
     return isinstance(entry, dict) and all(key in entry for key in keys)
 
 
-_SHAPES: list[tuple[str, Callable[[Any], bool], Callable[[Any, Spot], Iterator[TaskRow]]]] = [
+_SHAPES: list[tuple[str, Callable[[Any], bool], Callable[[Any, RowLocation], Iterator[TaskRow]]]] = [
     ("SQuAD", lambda entry: _first_has(entry.get("data"), "paragraphs"), _squad),
     ("CoQA", lambda entry: _first_has(entry.get("data"), "story", "questions"), _coqa),
     ("RACE", lambda entry: _has(entry, "article", "questions", "options"), _race),
@@ -408,7 +410,9 @@ def read_conll(file: File, columns: Sequence[str]) -> Iterator[TaskRow]:
             cells = line.rstrip("\t ").split("\t") if "\t" in line else [cell for cell in line.split(" ") if cell]
             width = width or max(len(cells), 2)
             if len(cells) != width:
-                raise Spot(file.name, number).fault(f"the line has {len(cells)} columns, and should have {width}")
+                raise RowLocation(file.name, number).error(
+                    f"the line has {len(cells)} columns, and should have {width}"
+                )
             rows.append((number, cells))
         if rows:
             yield _sentence(file, rows, columns or ["word", *["_"] * (width - 2), "tag"])
@@ -419,13 +423,13 @@ def read_conllu(file: File) -> Iterator[TaskRow]:
     for block in _blocks(file):
         rows: list[tuple[int, list[str]]] = []
         for number, line in block:
-            cells, spot = line.rstrip().split("\t"), Spot(file.name, number)
+            cells, location = line.rstrip().split("\t"), RowLocation(file.name, number)
             if line.startswith("#") or re.fullmatch(r"\d+[-.]\d+", cells[0]):
                 continue
             if len(cells) != len(CONLLU_COLUMNS):
-                raise spot.fault(f"the line has {len(cells)} columns between tabs, and CoNLL-U has 10")
+                raise location.error(f"the line has {len(cells)} columns between tabs, and CoNLL-U has 10")
             if cells[0] != str(len(rows) + 1):
-                raise spot.fault(f"word {len(rows) + 1} should come here, not '{cells[0]:.20}'")
+                raise location.error(f"word {len(rows) + 1} should come here, not '{cells[0]:.20}'")
             rows.append((number, cells))
         if rows:
             yield _sentence(file, rows, CONLLU_COLUMNS)
@@ -444,25 +448,25 @@ def _blocks(file: File) -> Iterator[list[tuple[int, str]]]:
 def _sentence(file: File, rows: list[tuple[int, list[str]]], names: Sequence[str]) -> TaskRow:
     lines = [number for number, _ in rows]
     fields = {name: [cells[index] for _, cells in rows] for index, name in enumerate(names)}
-    return TaskRow(fields, Spot(file.name, lines[0]), lines)
+    return TaskRow(fields, RowLocation(file.name, lines[0]), lines)
 
 
 def read_text(file: File) -> Iterator[TaskRow]:
     if file.lines:
-        yield TaskRow({"text": "\n".join(file.lines)}, Spot(file.name, 1))
+        yield TaskRow({"text": "\n".join(file.lines)}, RowLocation(file.name, 1))
 
 
 def read_lines(file: File, references: File | None = None) -> Iterator[TaskRow]:
     if references and len(references.lines) != len(file.lines):
         shorter, longer = sorted((file, references), key=lambda either: len(either.lines))
-        spot = Spot(longer.name, len(shorter.lines) + 1)
-        raise spot.fault(f"it has no partner, since {shorter.name} has only {len(shorter.lines)} lines")
+        location = RowLocation(longer.name, len(shorter.lines) + 1)
+        raise location.error(f"it has no partner, since {shorter.name} has only {len(shorter.lines)} lines")
     for number, line in enumerate(file.lines, 1):
         fields = {"text": line}
         if references:
             fields["reference"] = _without_sentence_marks(references.lines[number - 1])
         if any(map(str.strip, fields.values())):
-            yield TaskRow(fields, Spot(file.name, number))
+            yield TaskRow(fields, RowLocation(file.name, number))
 
 
 def _without_sentence_marks(line: str) -> str:
@@ -472,6 +476,6 @@ def _without_sentence_marks(line: str) -> str:
 def read_story(file: File) -> Iterator[TaskRow]:
     article, *highlights = (part.strip() for part in _HIGHLIGHT.split(file.text))
     if not highlights:
-        raise Spot(file.name, 1).fault("the story has no @highlight. For line-aligned files, give `references`")
+        raise RowLocation(file.name, 1).error("the story has no @highlight. For line-aligned files, give `references`")
     summary = " ".join(line if line.endswith(tuple(".!?")) else f"{line}." for line in highlights)
-    yield TaskRow({"text": article, "reference": summary}, Spot(file.name, 1))
+    yield TaskRow({"text": article, "reference": summary}, RowLocation(file.name, 1))

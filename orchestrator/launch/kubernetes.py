@@ -204,7 +204,7 @@ class KubernetesLauncher(Launcher):
             raise
         where["namespace"] = created["metadata"]["namespace"]
         output = shlex.join(["kubectl", *_flags(where), "logs", f"job/{job.job_name}"])
-        return Handle("kubernetes", [job.job_name], where, output)
+        return Handle(self.kind, [job.job_name], where, output)
 
     @classmethod
     def poll(cls, handle: Handle) -> JobState:

@@ -18,7 +18,7 @@ from orchestrator.config import yaml_reader
 from orchestrator.config.loading import _key_of, read_config
 from orchestrator.config.schema import Origins
 from orchestrator.config.section import Component, Spelt
-from orchestrator.errors import InputError, OrchestratorError, did_you_mean
+from orchestrator.errors import InputError, OrchestratorError, did_you_mean, mistakes_in
 from orchestrator.steps.job import Progress
 from orchestrator.steps.step import STAGES, check_format
 from orchestrator.store.filesystem import absolute, without_secrets
@@ -209,6 +209,11 @@ class Launcher(Component):
         return nullcontext()
 
     @classmethod
+    def join(cls, head_address: str) -> None:
+        """On each further node, started as `python *COMMAND --join ADDRESS`: serves until that Ray head is gone."""
+        raise InputError(f"{cls.__name__} starts no Ray nodes of its own, so its job takes no --join")
+
+    @classmethod
     def prevent_retry(cls, reason: str) -> None:
         """In a job that has failed for good, where the scheduler would not see that from its exit status."""
 
@@ -237,6 +242,5 @@ def load_profile(name: str) -> Launcher:
     except ValueError as error:
         problems.append(origins.blame("kind", str(error)))
     if problems or profile is None:
-        heading = [f"the profile has {len(problems)} mistakes:"] if len(problems) > 1 else []
-        raise InputError("\n  ".join(heading + problems))
+        raise mistakes_in("profile", problems)
     return profile

@@ -66,7 +66,7 @@ class RayLauncher(Launcher):
             Path(bundle, _JOB_FILE).write_text(self._text(job))
             api.submit(job.job_name, self._command(), bundle, self.env)
         output = shlex.join(["ray", "job", "logs", "--address", self.address, job.job_name])
-        return Handle("ray", [job.job_name], {"address": self.address}, output)
+        return Handle(self.kind, [job.job_name], {"address": self.address}, output)
 
     @classmethod
     def poll(cls, handle: Handle) -> JobState:

@@ -178,7 +178,7 @@ class SlurmLauncher(Launcher):
                 call("scancel", *ids)
             raise InputError(f"SLURM refuses the job: {error}") from None
         output = os.path.join(os.getcwd(), f"{job.job_name}-*.out")
-        return Handle("slurm", ids, {"cluster": cluster, "name": job.job_name}, output)
+        return Handle(self.kind, ids, {"cluster": cluster, "name": job.job_name}, output)
 
     @classmethod
     def poll(cls, handle: Handle) -> JobState:
@@ -209,6 +209,16 @@ class SlurmLauncher(Launcher):
                     time.sleep(0.25)
                 print(f"Ray is up on {nodes} × {share.cpus} CPUs and {share.gpus} GPUs", file=sys.stderr, flush=True)
                 yield
+
+    @classmethod
+    def join(cls, head_address: str) -> None:
+        with uninterruptible():  # A signal is for the head to act on, which needs this node to save.
+            if _answers(head_address):
+                with started_node(share_of(os.environ), head_address) as worker:
+                    while _answers(head_address):
+                        if not worker.is_alive():
+                            raise OrchestratorError(f"Ray has died on {socket.gethostname()}")
+                        time.sleep(1)
 
 
 def _live_jobs(handle: Handle) -> list[list[str]]:
@@ -359,17 +369,6 @@ def share_of(environment: Mapping[str, str]) -> Share:
     )
     interface = environment.get(INTERFACE)
     return Share(cpus, gpus, mebibytes << 20 or None, _address_of(interface) if interface else None)
-
-
-def as_worker(head_address: str) -> None:
-    """Serves until the head is gone. A signal is for the head to act on, which needs this node to save."""
-    with uninterruptible():
-        if _answers(head_address):
-            with started_node(share_of(os.environ), head_address) as worker:
-                while _answers(head_address):
-                    if not worker.is_alive():
-                        raise OrchestratorError(f"Ray has died on {socket.gethostname()}")
-                    time.sleep(1)
 
 
 def _answers(address: str) -> bool:

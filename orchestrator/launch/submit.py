@@ -187,12 +187,10 @@ Work = RunSubmission | StudySubmission
 
 
 def load_work(name: str, overrides: Iterable[str] | None, until: str | None, restart: bool) -> Work:
-
     if not is_study(name):
         return RunSubmission(load(name, overrides), until, restart)
     if until:
         raise InputError("--until is for a config: a study runs to its end")
-
     return StudySubmission(load_study(name, overrides), None, restart)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -27,10 +28,7 @@ def checksum(data: bytes | bytearray | memoryview) -> str:
 
 
 def checksum_of_stream(stream: IO[bytes]) -> str:
-    digest = xxhash.xxh3_128()
-    while block := stream.read(1 << 20):
-        digest.update(block)
-    return digest.hexdigest()
+    return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -72,24 +70,16 @@ class StoredFile:
     @retry
     def download(self, target: Path) -> None:
         """For a file too large to hold in memory."""
-        filesystem, path = connect(self.url)
-        try:
-            with disk_of(str(target)):
-                filesystem.get_file(path, str(target))
-        except FileNotFoundError:
-            raise DamagedError(f"{self.url} is missing", self.url) from None
+        with self._located() as (filesystem, path), disk_of(str(target)):
+            filesystem.get_file(path, str(target))
         with target.open("rb") as stream:
             self.compare(checksum_of_stream(stream))
 
     @retry
     def verify(self) -> None:
         """Checks the content without keeping it."""
-        filesystem, path = connect(self.url)
-        try:
-            with filesystem.open(path, "rb") as stream:
-                self.compare(checksum_of_stream(stream))
-        except FileNotFoundError:
-            raise DamagedError(f"{self.url} is missing", self.url) from None
+        with self._located() as (filesystem, path), filesystem.open(path, "rb") as stream:
+            self.compare(checksum_of_stream(stream))
 
     def compare(self, found: str) -> None:
         if found != self.checksum:
@@ -97,9 +87,14 @@ class StoredFile:
 
     @retry
     def _fetch(self, start: int | None, stop: int | None) -> bytes:
+        with self._located() as (filesystem, path):
+            return filesystem.cat_file(path, start=start, end=stop)
+
+    @contextmanager
+    def _located(self) -> Iterator[tuple[Any, str]]:
         filesystem, path = connect(self.url)
         try:
-            return filesystem.cat_file(path, start=start, end=stop)
+            yield filesystem, path
         except FileNotFoundError:
             raise DamagedError(f"{self.url} is missing", self.url) from None
         except OSError as error:

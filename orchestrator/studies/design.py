@@ -24,7 +24,7 @@ from orchestrator.config.loading import Layers, _key_of, find_config, read_confi
 from orchestrator.config.schema import Config, Origins, Seed, _check_name, train_settings
 from orchestrator.config.section import Section
 from orchestrator.config.tokenizer import TokenizerConfig
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.errors import InputError, did_you_mean, mistakes_in
 from orchestrator.steps.step import check_format
 from orchestrator.store.filesystem import without_secrets
 from orchestrator.training.schedule import Schedule
@@ -129,8 +129,7 @@ def read_study(name: str, overrides: Iterable[str] | None = None) -> StudyFile:
     except ValidationError as failure:
         own.problems += [own.origins.blame(_key_of(error["loc"], own.data), error["msg"]) for error in failure.errors()]
     if own.problems:
-        heading = [f"the study has {len(own.problems)} mistakes:"] if len(own.problems) > 1 else []
-        raise InputError("\n  ".join(heading + own.problems))
+        raise mistakes_in("study", own.problems)
     base = _load_base(settings.base, of_base, own.origins, (f"{folder}/{Path(shown).name}",))
     return StudyFile(settings, base, own.origins, [override.partition("=")[0] for override in of_base])
 

@@ -7,7 +7,7 @@ import yaml
 
 from orchestrator import registry
 from orchestrator.config.loading import shipped_configs
-from orchestrator.config.reference import json_schema, sections_in
+from orchestrator.config.reference import json_schema, reference, sections_in
 from orchestrator.config.schema import Config
 from tests.support.ranks import ROOT
 
@@ -27,7 +27,7 @@ def test_the_reference_page_and_the_json_schema_are_current():
 def test_every_component_and_setting_is_documented():
     components = [registry.find(group, name) for group, names in registry.BUILT_IN.items() for name in names]
     assert [component for component in components if not component.__doc__] == []
-    sections = [Config, *(component for component in components if component.group != "launcher")]
+    sections = [Config, *components]
     for section in sections:
         sections += {inner for field in section.model_fields.values() for inner in sections_in(field)} - {*sections}
     fields = [(section, name, field) for section in sections for name, field in section.model_fields.items()]
@@ -35,6 +35,12 @@ def test_every_component_and_setting_is_documented():
     assert [
         entry[:2] for entry in fields if not (entry[1] == "kind" or entry[2].description or sections_in(entry[2]))
     ] == []
+
+
+def test_the_reference_has_every_component():
+    text = reference()
+    assert [name for names in registry.BUILT_IN.values() for name in names if f"\n| `{name}` |" not in text] == []
+    assert "## profile.cpu: `slurm`" in text and "## profile.cpu: `kubernetes`" in text
 
 
 @pytest.mark.parametrize("name", [name for name, path in shipped_configs().items() if path.parent.name != "studies"])

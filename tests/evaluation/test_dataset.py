@@ -349,3 +349,17 @@ def test_the_test_sets_do_not_decide_whether_a_question_may_go_unanswered(write)
     assert dataset("question_answering", test=sets["new"]).has_unanswerable
     with pytest.raises(InputError, match="make them two tasks"):
         dataset("question_answering", test=sets)
+
+
+@pytest.mark.parametrize("total", [",7.5", "Total,7.5"])
+def test_a_spreadsheets_total_is_no_example(write, total):
+    rows = "text,score\na fine film,4.5\nit was dull,1\nnot so bad,2\n"
+    with pytest.raises(InputError, match="line 5: this row is the total"):
+        pairs(write(rows + total, "file.csv"), "regression")
+    assert pairs(write(rows + "the very best of all,7.5", "file.csv"), "regression")[-1][1] == 7.5
+
+
+def test_an_empty_column_of_text_is_refused_and_one_empty_text_is_not(write):
+    with pytest.raises(InputError, match="has no text in any of its examples"):
+        pairs(write("id,text,label\n1,,pos\n2,,neg\n", "file.csv"))
+    assert pairs(write("id,text,label\n1,,pos\n2,dull,neg\n", "file.csv")) == [("", "pos"), ("dull", "neg")]

@@ -18,7 +18,7 @@ from orchestrator.evaluation import fine_tuning
 from orchestrator.evaluation import models as task_models
 from orchestrator.evaluation.dataset import Dataset
 from orchestrator.evaluation.distillation import Augmenter
-from orchestrator.evaluation.encoding import Framer, windows
+from orchestrator.evaluation.encoding import InputBuilder, windows
 from orchestrator.evaluation.examples import Example, TaskFormat, labels_of
 from orchestrator.evaluation.fine_tuning import TaskLoader, TaskLoss, layer_shares
 from orchestrator.evaluation.language_model import Generator, load_language_model
@@ -182,9 +182,9 @@ def test_a_reformer_is_scored_and_used_frozen(workshop, tmp_path):
     tokenizer = workshop.prepared.stages["tokenizer"]["url"]
     folder = tiny_model(tmp_path, "reformer", tokenizer, "AutoModelForCausalLM", is_decoder=True, **shape, **layers)
     language = load_language_model(folder, None, 4, CPU)
-    (found,) = language.score(language.document(0, language.framer.pieces([PASSAGE])[0], 8), 1)
+    (found,) = language.score(language.document(0, language.builder.pieces([PASSAGE])[0], 8), 1)
     assert math.exp(-found.log_probability / found.tokens) == pytest.approx(len(language.tokenizer), rel=0.2)
-    assert len(Generator(language, 3).generate(language.framer.pieces(["The", PASSAGE]))) == 2
+    assert len(Generator(language, 3).generate(language.builder.pieces(["The", PASSAGE]))) == 2
     assert len(tuned(folder, "tagging", frozen=True)[0].predict(EXAMPLES["tagging"])[1]["prediction"]) == 42
     with pytest.raises(InputError, match="frozen: true"):
         opened(folder, "tagging")
@@ -355,7 +355,7 @@ class TestLongInputs:
     def test_every_word_gets_one_tag_from_its_own_first_piece(self, tagger, words):
         (found,) = tagger.windows([Example(words)])
         firsts = [(word, window.row.ids[at[0]]) for window in found for word, at in window.positions.items()]
-        assert firsts == [(at, tagger.framer.pieces([f" {word}"])[0][0]) for at, word in enumerate(words)]
+        assert firsts == [(at, tagger.builder.pieces([f" {word}"])[0][0]) for at, word in enumerate(words)]
         assert all(not window.row.is_cut and window.row.ids.count(3) == 1 for window in found)
 
     @given(st.integers(0, 60), st.integers(1, 20), st.integers(0, 30))
@@ -369,7 +369,7 @@ class TestLongInputs:
     def test_a_pair_is_cut_as_transformers_cuts_it(self, tagger, first, second):
         texts = [" the" * first, " of" * second]
         expected = tagger.tokenizer(*texts, truncation=True, max_length=16).input_ids
-        assert Framer(tagger.tokenizer, 16).frame(*tagger.framer.pieces(texts)).ids == expected
+        assert InputBuilder(tagger.tokenizer, 16).frame(*tagger.builder.pieces(texts)).ids == expected
 
     def test_an_answer_is_taught_only_in_the_windows_that_hold_it(self, models):
         model, data = opened(models("bert"), "question_answering")
@@ -388,12 +388,12 @@ class TestLongInputs:
 @torch.no_grad()
 def test_likelihoods_are_those_of_the_whole_forward_pass(models, family):
     language = load_language_model(models(family), 16, 4, CPU)
-    pieces, expected = language.framer.pieces(["The river rises"])[0], 0
+    pieces, expected = language.builder.pieces(["The river rises"])[0], 0
     for index, piece in enumerate(pieces):
         masked = [2, *pieces[:index], 4, *pieces[index + 1 :], 3]
         ids, at = (masked, index + 1) if language.style == "masked" else ([2, *pieces[:index]], -1)
         expected += language.model(torch.tensor([ids])).logits[0, at].log_softmax(-1)[piece].item()
-    long = language.framer.pieces([PASSAGE])[0]
+    long = language.builder.pieces([PASSAGE])[0]
     short, whole = language.score([*language.document(0, pieces, 4), *language.document(1, long, 4)], 2)
     assert short.log_probability == pytest.approx(expected, rel=1e-5)
     assert whole.tokens == len(long) > 3 * 16
@@ -402,7 +402,7 @@ def test_likelihoods_are_those_of_the_whole_forward_pass(models, family):
 @torch.no_grad()
 def test_an_encoder_decoder_weighs_an_answer_as_its_own_loss_does(models):
     language = load_language_model(models("t5"), 32, 4, CPU)
-    context, answer = language.framer.pieces(["The river rises in", " France"])
+    context, answer = language.builder.pieces(["The river rises in", " France"])
     (found,) = language.score(language.continuation(0, context, answer, []), 1)
     loss = language.model(torch.tensor([[2, *context, 3]]), labels=torch.tensor([answer])).loss
     assert found.log_probability == pytest.approx(-loss.item() * len(answer), rel=1e-5)
@@ -413,7 +413,7 @@ def test_samples_follow_from_the_seed_and_not_from_the_batch(models, family):
     def written(most_rows, seed):
         language = load_language_model(models(family), 32, most_rows, CPU)
         return Generator(language, 4, top_k=50, seed=seed).generate(
-            language.framer.pieces(["The", PASSAGE, "It was a"])
+            language.builder.pieces(["The", PASSAGE, "It was a"])
         )
 
     assert written(1, seed=0) == written(8, seed=0) != written(8, seed=1)

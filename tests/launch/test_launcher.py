@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from packaging.requirements import Requirement
 
+from orchestrator.cli.cluster import job
 from orchestrator.compute.cluster import SUPPORTED_RAY
 from orchestrator.config.section import Section
 from orchestrator.errors import InputError
@@ -14,7 +15,7 @@ from orchestrator.launch.launcher import load_profile
 from orchestrator.launch.slurm import Allocation
 from orchestrator.launch.status import status_of
 from orchestrator.launch.submit import dry_run, load_work, start_job
-from orchestrator.plugins import Handle, JobSpec, JobState, Launcher
+from orchestrator.plugins import VARIABLE, Handle, JobSpec, JobState, Launcher
 from orchestrator.store.folder import Folder
 from tests.support.ranks import ROOT
 
@@ -116,6 +117,10 @@ class Spool(Launcher):
     def poll(cls, handle):
         return JobState("queued" if Folder(handle.where["folder"]).exists(handle.ids[0]) else "ended", "spooled")
 
+    @classmethod
+    def join(cls, head_address):
+        print(f"joining {head_address}")
+
 
 def test_a_launcher_from_outside_renders_starts_and_is_polled(tmp_path):
     (tmp_path / "p.yaml").write_text(f"kind: {__name__}:Spool\nfolder: {tmp_path}/queue")
@@ -123,6 +128,15 @@ def test_a_launcher_from_outside_renders_starts_and_is_polled(tmp_path):
     assert JobSpec.from_json(dry_run(load_work("quickstart", [], None, False), profile)).launcher == profile.kind
     start_job(JobSpec("run", {}, run.url, profile.kind), profile, {"train"})
     assert (status_of(run)["state"], status_of(run)["job"]["state"]) == ("queued", "spooled")
+
+
+def test_a_further_node_joins_through_the_jobs_own_launcher(monkeypatch, capsys):
+    monkeypatch.setenv(VARIABLE, JobSpec("run", {}, "store/runs/a", f"{__name__}:Spool").to_json())
+    job(join="head:1")
+    assert capsys.readouterr().out == "joining head:1\n"
+    monkeypatch.setenv(VARIABLE, JobSpec("run", {}, "store/runs/a", "ray").to_json())
+    with pytest.raises(InputError, match="takes no --join"):
+        job(join="head:1")
 
 
 def test_a_ray_job_brings_the_users_modules_and_packages(tmp_path, monkeypatch):
@@ -140,5 +154,6 @@ def test_a_ray_job_brings_the_users_modules_and_packages(tmp_path, monkeypatch):
 
     monkeypatch.setattr(registry, "plugin_paths", lambda: [tmp_path / "package", tmp_path / "single.py"])
     monkeypatch.setattr(jobs_api, "JobsApi", lambda address: SimpleNamespace(check_version=list, submit=submit))
-    RayLauncher(kind="ray").start(JobSpec("run", {}, "store/runs/a", "ray"), {"train"})
+    handle = RayLauncher(kind="mylab:OurRay").start(JobSpec("run", {}, "store/runs/a", "mylab:OurRay"), {"train"})
+    assert handle.launcher == "mylab:OurRay"  # A subclass is polled and stopped through its own methods.
     assert {"package/inner.py", "single.py", "orchestrator/registry.py", "job.json"} <= sent

@@ -8,9 +8,7 @@ from __future__ import annotations
 from contextlib import AbstractContextManager
 from typing import IO
 
-from orchestrator.config.corpus import (
-    Source,
-)
+from orchestrator.config.corpus import Source
 from orchestrator.corpus.sources.records import Options, Records, Span
 from orchestrator.store.inputs import InputFile, open_input
 

@@ -14,10 +14,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from orchestrator.config.corpus import (
-    Source,
-    SourceContext,
-)
+from orchestrator.config.corpus import Source, SourceContext
 from orchestrator.corpus.sources.records import Damage, Record, Records, Span, Unreadable
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.store.inputs import InputFile

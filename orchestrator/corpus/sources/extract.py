@@ -69,12 +69,9 @@ def _page(record: Record) -> str:
     return decode_page(record.body, record.charset)
 
 
-def _html(converter: Converter, record: Record) -> ExtractedText:
-    return ExtractedText(extract_in_sandbox(converter.extractor, _page(record)), record.url)
-
-
-def _wikitext(converter: Converter, record: Record) -> ExtractedText:
-    return ExtractedText(extract_in_sandbox("wikitext", _page(record)), record.url)
+def _markup(converter: Converter, record: Record) -> ExtractedText:
+    extractor = converter.extractor if record.media == "html" else record.media
+    return ExtractedText(extract_in_sandbox(extractor, _page(record)), record.url)
 
 
 CONVERTERS: dict[str, Callable[[Converter, Record], ExtractedText]] = {
@@ -82,8 +79,8 @@ CONVERTERS: dict[str, Callable[[Converter, Record], ExtractedText]] = {
     "json": lambda converter, record: ExtractedText(*parse_json(record, converter.options)),
     "http": lambda converter, record: converter(payload(record)),
     "plain": lambda converter, record: ExtractedText(_page(record).replace("\r\n", "\n").strip(), record.url),
-    "html": _html,
-    "wikitext": _wikitext,
+    "html": _markup,
+    "wikitext": _markup,
 }
 """By `Record.media`. `text` comes from a file and is decoded strictly, and `plain` is text/plain from the web."""
 

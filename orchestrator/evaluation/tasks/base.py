@@ -14,7 +14,7 @@ from orchestrator.config.evaluate import Split, Task
 from orchestrator.config.section import How
 from orchestrator.config.training import Count, Share
 from orchestrator.errors import InputError
-from orchestrator.evaluation.encoding import SETUP, Framer, Row, batch_of, by_length
+from orchestrator.evaluation.encoding import SETUP, InputBuilder, Row, batch_of, by_length
 from orchestrator.evaluation.examples import Example, match_with_model, rename
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.steps.step import check_format
@@ -227,7 +227,7 @@ class SupervisedModel(TaskModel):
         network.uses_types = has_types and "token_type_ids" in tokenizer.model_input_names
         self.longest_input = models.longest_input(network.model, tokenizer)
         setup.max_length = min(setup.max_length, self.longest_input)
-        self.framer = Framer(tokenizer, setup.max_length)
+        self.builder = self.framer = InputBuilder(tokenizer, setup.max_length)
         self.folder, self.learns_both_orders = "", False
 
     @classmethod

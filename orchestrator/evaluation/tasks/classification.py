@@ -70,8 +70,8 @@ class SequenceModel(SupervisedModel):
         if both_orders or self.setup.symmetric:
             groups = [own + [texts[::-1] for texts in own if len(texts) == 2] for own in groups]
         distinct = list({text: None for own in groups for texts in own for text in texts})
-        pieces = dict(zip(distinct, self.framer.pieces(distinct), strict=True))
-        return [[self.framer.frame(*(pieces[text] for text in texts)) for texts in own] for own in groups]
+        pieces = dict(zip(distinct, self.builder.pieces(distinct), strict=True))
+        return [[self.builder.frame(*(pieces[text] for text in texts)) for texts in own] for own in groups]
 
     def calls(self, example: Example) -> list[Call]:
         pairs = zip(self.rows([example])[0], self.segments(example), strict=False)
@@ -188,8 +188,8 @@ class RelationModel(ClassificationModel):
         marked = np.flatnonzero(np.isin(ids, markers))
         # A text that is too long loses what is furthest from the markers.
         distances = np.abs(np.arange(len(ids))[:, None] - marked).min(1)
-        kept = np.sort(distances.argsort(kind="stable")[: self.framer.room()])
-        row = self.framer.frame([ids[index] for index in kept])
+        kept = np.sort(distances.argsort(kind="stable")[: self.builder.room()])
+        row = self.builder.frame([ids[index] for index in kept])
         row.is_cut = len(kept) < len(ids)
         return row
 
@@ -269,7 +269,7 @@ class Classification(_ClassLabels, PairTask):
             and len(examples) > 5 * len(counts)
         ):
             remedy = "If it is a title or a header, leave out `columns` and use its names; if not, move the row down"
-            raise first.spot.fault(f"only this first row has the label {first.label!r:.40}. {remedy}")
+            raise first.location.error(f"only this first row has the label {first.label!r:.40}. {remedy}")
 
 
 class Regression(PairTask):
@@ -287,7 +287,7 @@ class Regression(PairTask):
         except ValueError:
             score = math.nan
         if not math.isfinite(score):
-            raise record.spot.fault(f"the label {spelling!r:.40} is no number such as 2.5")
+            raise record.location.error(f"the label {spelling!r:.40} is no number such as 2.5")
         return Example(texts, score)
 
     def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
@@ -363,13 +363,15 @@ class Relation(_ClassLabels):
                 whole = [found.span() for found in re.finditer(rf"(?<!\w){re.escape(mention)}(?!\w)", text)]
                 places = whole or [found.span() for found in re.finditer(re.escape(mention), text)]
                 if len(places) != 1:
-                    raise record.spot.fault(
+                    raise record.location.error(
                         f"{mention!r:.40} is in the text {len(places)} times: give its [start, end]"
                     )
                 mention = list(places[0])
             is_span = isinstance(mention, list) and list(map(type, mention)) == [int, int]
             if not (is_span and 0 <= mention[0] < mention[1] <= len(text)):
-                raise record.spot.fault(f"'{column}' is {mention!r:.40}, which is no span of {len(text)} characters")
+                raise record.location.error(
+                    f"'{column}' is {mention!r:.40}, which is no span of {len(text)} characters"
+                )
             spans.append((mention[0], mention[1]))
         names = [name_of(one, record) for one in label] if isinstance(label, list) else name_of(label, record)
         return Example([text], names, spans=spans)

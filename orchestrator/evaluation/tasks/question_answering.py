@@ -42,25 +42,25 @@ class QuestionAnsweringModel(SupervisedModel):
     usual_length = usual_length_untrained = 384
 
     def windows(self, examples: Sequence[Example]) -> list[list[PassageWindow]]:
-        room, encode, found = self.framer.room(2), lru_cache(64)(self.framer.pieces_with_offsets), []
+        room, encode, found = self.builder.room(2), lru_cache(64)(self.builder.pieces_with_offsets), []
         for example, whole in zip(
-            examples, self.framer.pieces([one.texts[0].strip() for one in examples]), strict=True
+            examples, self.builder.pieces([one.texts[0].strip() for one in examples]), strict=True
         ):
             question, (pieces, offsets) = whole[: self._longest_question], encode(example.texts[1])
             parts = (
                 slice(part.start, part.stop) for part in windows(len(pieces), room - len(question), self.task.stride)
             )
-            found.append([PassageWindow(self.framer.frame(question, pieces[part]), offsets[part]) for part in parts])
+            found.append([PassageWindow(self.builder.frame(question, pieces[part]), offsets[part]) for part in parts])
         return found
 
     def calls(self, example: Example) -> list[Call]:
         question, row = example.texts[0].strip(), self.windows([example])[0][0].row
-        is_whole = len(self.framer.pieces([question])[0]) <= self._longest_question
+        is_whole = len(self.builder.pieces([question])[0]) <= self._longest_question
         return [Call(row, question, example.texts[1], "only_second")] * (is_whole and self.tokenizer.is_fast)
 
     @property
     def _longest_question(self) -> int:
-        return min(_LONGEST_QUESTION, self.framer.room(2) // 2)
+        return min(_LONGEST_QUESTION, self.builder.room(2) // 2)
 
     def _nowhere(self, row: Row) -> int:
         """The token that stands for "not in this window": one that sees it all, as a decoder's first does not."""
@@ -148,12 +148,12 @@ class QuestionAnswering(TextToTextTask):
     def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         (question, passage), answers, spans = texts_of(record, layout, 2), answers_of(record, layout), []
         if answers and record.find("is_impossible") is True:
-            raise record.spot.fault("the question is marked as impossible, and has an answer too")
+            raise record.location.error("the question is marked as impossible, and has an answer too")
         for text, given in answers:
             start = passage.find(text) if given is None else _offset(given)
             if start < 0 or passage[start : start + len(text)] != text:
                 there = f"is not at offset {given}, where the passage has {passage[max(start, 0) :][: len(text)]!r:.60}"
-                raise record.spot.fault(
+                raise record.location.error(
                     f"the answer {text!r:.60} {'is not in the passage' if given is None else there}"
                 )
             spans.append((start, start + len(text)))

@@ -54,11 +54,11 @@ class TaggingModel(SupervisedModel):
 
     def windows(self, examples: Sequence[Example]) -> list[list[WordWindow]]:
         words = list({word: None for example in examples for word in example.texts})
-        by_word = dict(zip(words, self.framer.pieces([f" {word}" for word in words]), strict=True))
+        by_word = dict(zip(words, self.builder.pieces([f" {word}" for word in words]), strict=True))
         return [list(self._windows([by_word[word] for word in example.texts])) for example in examples]
 
     def _windows(self, words: list[list[int]]) -> Iterator[WordWindow]:
-        room = self.framer.room()
+        room = self.builder.room()
         margin = room // 4 if sum(map(len, words)) > room else 0
         words = [pieces[: room - 2 * margin] for pieces in words]
         edges = [0, *itertools.accumulate(map(len, words))]
@@ -67,7 +67,7 @@ class TaggingModel(SupervisedModel):
             start = bisect.bisect_left(edges, edges[first] - margin)
             stop = bisect.bisect_right(edges, edges[start] + room) - 1
             last = stop if stop == len(words) else bisect.bisect_right(edges, edges[start] + room - margin) - 1
-            row = self.framer.frame([piece for pieces in words[start:stop] for piece in pieces])
+            row = self.builder.frame([piece for pieces in words[start:stop] for piece in pieces])
             shift = row.starts[0] - edges[start]
             yield WordWindow(
                 row, {word: range(shift + edges[word], shift + edges[word + 1]) for word in range(first, last)}
@@ -139,10 +139,10 @@ class Tagging(SupervisedTask):
     def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         words, tags = record[layout.text[0]], label_of(record, layout)
         if not (isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags) > 0):
-            raise record.spot.fault("the words and the tags should be two lists of one length")
+            raise record.location.error("the words and the tags should be two lists of one length")
         is_unnamed = "ner_tags" in record.fields and tags is record.fields["ner_tags"] and isinstance(tags[0], int)
         if is_unnamed and self.trains and not (self.label_names or self.metrics):
-            raise record.spot.fault("the tags are numbers, in which no entity can be seen: set `label_names`")
+            raise record.location.error("the tags are numbers, in which no entity can be seen: set `label_names`")
         return Example([text_of(word, record, "word") for word in words], [name_of(tag, record) for tag in tags])
 
     def container_of(self, file: File, is_table: bool) -> str:
@@ -160,9 +160,9 @@ class Tagging(SupervisedTask):
             and metrics.are_entity_tags(list(counts.keys() - odd))
             and 2 * sum(map(counts.__getitem__, odd)) < counts.total()
         ):
-            name, spot = next((name, spot) for name, spot in occurrences(examples) if name in odd)
+            name, location = next((name, location) for name, location in occurrences(examples) if name in odd)
             remedy = "Mend it or rename it in `label_names`; if these are no entities, set `metrics: accuracy`"
-            raise spot.fault(f"the tag {name!r:.40} is unlike the others, such as O, B-X and I-X. {remedy}")
+            raise location.error(f"the tag {name!r:.40} is unlike the others, such as O, B-X and I-X. {remedy}")
 
     def may_respell(self, label: str) -> bool:
         return metrics.is_entity_tag(label)  # In some sets of morphological tags, each letter's case has a meaning.

@@ -82,10 +82,10 @@ class TextToTextModel(SupervisedModel):
         return " ".join([self.setup.prefix, *options, *named]).strip()
 
     def inputs(self, examples: Sequence[Example]) -> list[list[int]]:
-        return self.framer.pieces([self.input_text(example) for example in examples])
+        return self.builder.pieces([self.input_text(example) for example in examples])
 
     def calls(self, example: Example) -> list[Call]:
-        return [Call(self.framer.frame(*self.inputs([example])), self.input_text(example))]
+        return [Call(self.builder.frame(*self.inputs([example])), self.input_text(example))]
 
     def save(self, folder: str) -> None:
         self.network.model.generation_config = self._generator().settings()
@@ -94,14 +94,16 @@ class TextToTextModel(SupervisedModel):
     def _generator(self) -> Generator:
         from orchestrator.evaluation.language_model import Generator, LanguageModel
 
-        language = LanguageModel(self.network.model, self.tokenizer, self.framer.max_length, self.task.micro_batch_size)
-        return Generator(language, max(map(len, self.framer.pieces(self.setup.labels)), default=_LONGEST_ANSWER) + 1)
+        language = LanguageModel(
+            self.network.model, self.tokenizer, self.builder.max_length, self.task.micro_batch_size
+        )
+        return Generator(language, max(map(len, self.builder.pieces(self.setup.labels)), default=_LONGEST_ANSWER) + 1)
 
     def features(self, examples: Sequence[Example]) -> list[Features]:
-        answers = self.framer.pieces([self.task.to_text(example) for example in examples])
+        answers = self.builder.pieces([self.task.to_text(example) for example in examples])
         targets = [[*answer[:_LONGEST_ANSWER], self.tokenizer.eos_token_id] for answer in answers]
         pairs = zip(self.inputs(examples), targets, strict=True)
-        return [Features([self.framer.frame(ids)], target, len(target)) for ids, target in pairs]
+        return [Features([self.builder.frame(ids)], target, len(target)) for ids, target in pairs]
 
     def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
         from torch.nn import functional
@@ -111,7 +113,7 @@ class TextToTextModel(SupervisedModel):
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         self.network.eval()
-        inputs, room = self.inputs(examples), self.framer.room()
+        inputs, room = self.inputs(examples), self.builder.room()
         written = self._generator().generate([ids[:room] for ids in inputs], self.on_progress)
         return [
             {"prediction": self._parse(example, text.strip()), "written": text.strip()}
@@ -124,7 +126,7 @@ class TextToTextModel(SupervisedModel):
         if not (example.options or self.setup.labels):
             return self.task.from_text(text)
         # As the tokenizer gives them back, since it may fold case or spaces.
-        answers = self.framer.pieces(example.options or self.setup.labels)
+        answers = self.builder.pieces(example.options or self.setup.labels)
         spelt = [self.tokenizer.decode(ids[:_LONGEST_ANSWER], skip_special_tokens=True).strip() for ids in answers]
         if text not in spelt:
             return None

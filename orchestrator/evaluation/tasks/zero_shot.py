@@ -63,7 +63,7 @@ class ZeroShotModel(TaskModel):
     def pieces(self, texts: Sequence[str]) -> list[list[int]]:
         """Never empty, since no tokens would be likelier than any."""
         unknown = [self.language.tokenizer.unk_token_id or 0]
-        return [ids or unknown for ids in self.language.framer.pieces(texts)]
+        return [ids or unknown for ids in self.language.builder.pieces(texts)]
 
     def full_stop(self) -> list[int]:
         """What follows an answer for a masked model, which would take a last mask for the end of the sentence."""
@@ -77,7 +77,9 @@ class PerplexityModel(ZeroShotModel):
         queries = (
             query
             for number, example in enumerate(examples)
-            for query in self.language.document(number, self.language.framer.pieces(example.texts)[0], self.task.stride)
+            for query in self.language.document(
+                number, self.language.builder.pieces(example.texts)[0], self.task.stride
+            )
         )
         return [
             {"surprise": -found.log_probability, "tokens": found.tokens, "guessed": found.guessed}
@@ -91,7 +93,7 @@ class LastWordModel(ZeroShotModel):
         words, after = self.pieces([f" {example.label}" for example in examples]), self.full_stop()
         pairs = list(zip(contexts, words, strict=True))
         queries = (query for at, pair in enumerate(pairs) for query in self.language.continuation(at, *pair, after))
-        found, room = self.language.score(queries, len(pairs), self.on_progress), self.language.framer.room()
+        found, room = self.language.score(queries, len(pairs), self.on_progress), self.language.builder.room()
         return [
             {"right": own.guessed == own.tokens, "surprise": -own.log_probability, "tokens": own.tokens}
             | ({"cut": True} if len(context + word + after) > room else {})
@@ -138,7 +140,7 @@ class LastWord(_LikelihoodTask):
     def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         context, _, word = " ".join(texts_of(record, layout)).rstrip().rpartition(" ")
         if not context.strip():
-            raise record.spot.fault("there is no text before the last word")
+            raise record.location.error("there is no text before the last word")
         return Example([context], word)
 
     def container_of(self, file: File, is_table: bool) -> str:
@@ -178,7 +180,7 @@ class PromptModel(ZeroShotModel):
         return self.task.separator.join([*solved, _asked(example)])
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
-        prompts = self.language.framer.pieces([self.prompt(one, number) for number, one in enumerate(examples)])
+        prompts = self.language.builder.pieces([self.prompt(one, number) for number, one in enumerate(examples)])
         return self._rank(examples, prompts) if self._options(examples[0]) else self._generate(prompts)
 
     def _options(self, example: Example) -> list[str]:
@@ -200,7 +202,7 @@ class PromptModel(ZeroShotModel):
             found = [next(waiting) / (len(option) if self.task.normalize == "tokens" else 1) for option in own]
             best = found.index(max(found))
             line = {"prediction": list(self.task.choices)[best] if self.task.choices else best, "scores": found}
-            is_cut = len(prompt) + max(map(len, own)) > self.language.framer.room()
+            is_cut = len(prompt) + max(map(len, own)) > self.language.builder.room()
             predictions.append(line | ({"cut": True} if is_cut else {}))
         return predictions
 

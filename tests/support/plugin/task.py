@@ -16,7 +16,7 @@ class Rating(Regression):
     def example(self, record, layout):
         example = super().example(record, layout)
         if not 1 <= example.label <= 5:
-            raise record.spot.fault("a rating is from 1 to 5")
+            raise record.location.error("a rating is from 1 to 5")
         return example
 
     def measure(self, examples, predictions, setup):

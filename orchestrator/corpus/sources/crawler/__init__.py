@@ -12,10 +12,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from orchestrator.config.corpus import (
-    SourceContext,
-    as_list,
-)
+from orchestrator.config.corpus import SourceContext, as_list
 from orchestrator.config.section import How, Location, Section
 from orchestrator.corpus.sources import FileSource
 from orchestrator.steps.step import Step

@@ -105,21 +105,21 @@ class TransientError(Drop):
 @dataclass(frozen=True)
 class Response:
     url: str
-    response: aiohttp.ClientResponse
+    raw: aiohttp.ClientResponse
     body: bytes
     """As it was sent, and cut off soon after `limit`."""
     limit: int
 
     @property
     def is_redirect(self) -> bool:
-        return self.response.status in _REDIRECTS and "Location" in self.response.headers
+        return self.raw.status in _REDIRECTS and "Location" in self.raw.headers
 
     @property
     def location(self) -> str | None:
-        return normalise(self.response.headers["Location"], self.url)
+        return normalise(self.raw.headers["Location"], self.url)
 
     def check_status(self) -> None:
-        if (status := self.response.status) != 200:
+        if (status := self.raw.status) != 200:
             raise Drop(f"http_{status}", f"HTTP {status}")
 
     def content(self) -> bytes:
@@ -129,13 +129,13 @@ class Response:
         return content
 
     def start_of_content(self) -> bytes:
-        return undo_coding(self.body, self.response.headers.get("Content-Encoding", "").lower(), self.limit)
+        return undo_coding(self.body, self.raw.headers.get("Content-Encoding", "").lower(), self.limit)
 
     def as_http(self) -> bytes:
         """The response for an archive. Its chunks have been joined, so the header that announces them is left out."""
-        version = self.response.version or aiohttp.HttpVersion11
-        lines = [f"HTTP/{version.major}.{version.minor} {self.response.status} OK".encode()]
-        lines += [b"%s: %s" % pair for pair in self.response.raw_headers if pair[0].lower() != b"transfer-encoding"]
+        version = self.raw.version or aiohttp.HttpVersion11
+        lines = [f"HTTP/{version.major}.{version.minor} {self.raw.status} OK".encode()]
+        lines += [b"%s: %s" % pair for pair in self.raw.raw_headers if pair[0].lower() != b"transfer-encoding"]
         return b"\r\n".join([*lines, b"", self.body])
 
 
@@ -193,7 +193,7 @@ async def fetch_rules(client: Client, origin: str) -> str:
     url = f"{origin}/robots.txt"
     for _ in range(1 + _MAX_REDIRECTS):
         response = await client.get(url, MAX_ROBOTS_BYTES)
-        if (status := response.response.status) >= 500:
+        if (status := response.raw.status) >= 500:
             raise TransientError(f"http_{status}", f"HTTP {status}")
         if not response.is_redirect or not (url := response.location or ""):
             content = response.start_of_content()
@@ -406,7 +406,7 @@ class Fetcher:
             raise self._redirect(link, response)
         response.check_status()
         content = response.content()
-        media, charset = media_of(response.response.headers.get("Content-Type", ""), content)
+        media, charset = media_of(response.raw.headers.get("Content-Type", ""), content)
         if link.role == "sitemap" or (media != "html" and is_sitemap(content[:4096].decode("latin-1"))):
             raise self._sitemap(link, content)
         if not media:
@@ -433,7 +433,7 @@ class Fetcher:
 
     def _page(self, link: Link, response: Response, html: str) -> None:
         markup = read_markup(html, self._name)
-        words = directives([*markup.robots, *response.response.headers.getall("X-Robots-Tag", ())], self._name)
+        words = directives([*markup.robots, *response.raw.headers.getall("X-Robots-Tag", ())], self._name)
         if link.role == "page" and "nofollow" not in words:
             base = normalise(markup.base, link.url) if markup.base else None
             self._follow(markup.links, base or link.url, Link("", depth=link.depth + 1))

@@ -275,7 +275,7 @@ def _read_arc(content: Content) -> Records:
             if length > MAX_RECORD_BYTES and stream.skip(length):
                 yield Drop(TOO_LARGE, OVER_RECORD_LIMIT, place)
             elif len(body := stream.read(length)) < length:
-                raise Truncated("the file is cut off: it ends before the record does", place)
+                raise Truncated(_CUT_OFF, place)
             elif not url.startswith("filedesc:"):
                 yield Record("http", body, place, url, web=True) if url.startswith("http") else Drop(NOT_TEXT)
         except Damage as damage:
