@@ -218,7 +218,7 @@ def _read_split(
     references = _files(task, split.references, inputs[f"{name}.references"]) if split.references else []
     if references and len(references) != len(files):
         raise InputError(f"`path` has {len(files)} files, and `references` has {len(references)}")
-    examples, layout = [], TaskFormat()
+    examples, layout = list[Example](), TaskFormat()
     for index, file in enumerate(files):
         partner, first = references[index] if references else None, len(examples)
         for record, layout in read_records(file, partner, split.format or task.format, task):

@@ -28,7 +28,7 @@ def checksum(data: bytes | bytearray | memoryview) -> str:
 
 
 def checksum_of_stream(stream: IO[bytes]) -> str:
-    return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
 
 
 @contextmanager
