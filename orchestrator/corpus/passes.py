@@ -192,9 +192,8 @@ class HashEarlierShard:
         shard, piece = task
         table = piece.read(["id", "text", "url", "source"])
         table = table.append_column("row", pa.array(np.arange(len(table), dtype=np.uint32)))
-        return self.shard_output.write_lineage(lineage(table), shard, output) | self.shard_output.send_keys(
-            table, shard, output
-        )
+        value = self.shard_output.write_lineage(lineage(table), shard, output)
+        return value | self.shard_output.send_keys(table, shard, output)
 
 
 @dataclass

@@ -97,10 +97,8 @@ def augmented(examples: Sequence[Example], language: LanguageModel, count: int, 
 class _LayerLoss(nn.Module):
     def __init__(self, student: SupervisedModel, teacher: SupervisedModel) -> None:
         super().__init__()
-        self.network, self._teacher = (
-            student.network,
-            (teacher.network.eval(),),
-        )  # In a tuple, so that it stays as it is.
+        self.network = student.network
+        self._teacher = (teacher.network.eval(),)  # In a tuple, so that it is no submodule and is not trained.
         self.projection = nn.Linear(student.config.hidden_size, teacher.config.hidden_size, device=student.device)
 
     def forward(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

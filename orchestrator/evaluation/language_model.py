@@ -140,10 +140,8 @@ def load_language_model(folder: str, max_length: int | None, most_rows: int, dev
     config = load_config(folder)
     if (style := style_of(config)) not in _AUTO_CLASSES:
         raise InputError(f"{config.model_type} is neither a causal nor a masked language model")
-    tokenizer, model = (
-        load_tokenizer(folder, config),
-        load_model(getattr(transformers, _AUTO_CLASSES[style]), folder, config),
-    )
+    tokenizer = load_tokenizer(folder, config)
+    model = load_model(getattr(transformers, _AUTO_CLASSES[style]), folder, config)
     return LanguageModel(model.to(device).eval(), tokenizer, max_length, most_rows)
 
 

@@ -85,29 +85,33 @@ OF_LABELS = ("accuracy", "f1", "macro_f1", "matthews")
 _ENTITY_TAG = re.compile(r"O|[BIMESLU](-.+)?")
 
 
-def accuracy(right: Sequence[Any], given: Sequence[Any]) -> float:
-    return fmean(one == other for one, other in zip(right, given, strict=True))
+def accuracy(gold: Sequence[Any], predicted: Sequence[Any]) -> float:
+    return fmean(one == other for one, other in zip(gold, predicted, strict=True))
 
 
-def of_labels(right: list[str], given: list[str], positive: str | None = None, negative: str | None = None) -> Metrics:
+def of_labels(
+    gold: list[str], predicted: list[str], positive: str | None = None, negative: str | None = None
+) -> Metrics:
     from sklearn.metrics import f1_score, matthews_corrcoef
 
-    present = sorted({*right, *given})
-    macro = f1_score(right, given, average="macro", zero_division=0)
+    present = sorted({*gold, *predicted})
+    macro = f1_score(gold, predicted, average="macro", zero_division=0)
     pooled = [positive] if positive else [label for label in present if label != negative] if negative else None
     return {
-        "accuracy": accuracy(right, given),
+        "accuracy": accuracy(gold, predicted),
         "f1": float(
-            macro if pooled is None else f1_score(right, given, labels=pooled or [""], average="micro", zero_division=0)
+            macro
+            if pooled is None
+            else f1_score(gold, predicted, labels=pooled or [""], average="micro", zero_division=0)
         ),
         "macro_f1": float(macro),
-        "matthews": float(matthews_corrcoef(right, given)) if len(present) > 1 else 0.0,
+        "matthews": float(matthews_corrcoef(gold, predicted)) if len(present) > 1 else 0.0,
     }
 
 
-def of_label_sets(right: list[list[str]], given: list[list[str]]) -> Metrics:
+def of_label_sets(gold: list[list[str]], predicted: list[list[str]]) -> Metrics:
     """Entity typing's three (Ling and Weld 2012): strict accuracy, and F1 pooled and of the examples' means."""
-    pairs = [(set(one), set(other)) for one, other in zip(right, given, strict=True)]
+    pairs = [(set(one), set(other)) for one, other in zip(gold, predicted, strict=True)]
     shared = sum(len(one & other) for one, other in pairs)
     precision = fmean(len(one & other) / max(len(other), 1) for one, other in pairs)
     recall = fmean(len(one & other) / max(len(one), 1) for one, other in pairs)
@@ -118,12 +122,15 @@ def of_label_sets(right: list[list[str]], given: list[list[str]]) -> Metrics:
     }
 
 
-def of_numbers(right: list[float], given: list[float]) -> Metrics:
+def of_numbers(gold: list[float], predicted: list[float]) -> Metrics:
     from scipy import stats
 
-    if len(set(right)) < 2 or len(set(given)) < 2:  # Nothing correlates with a constant.
+    if len(set(gold)) < 2 or len(set(predicted)) < 2:  # Nothing correlates with a constant.
         return {"pearson": 0.0, "spearman": 0.0}
-    return {"pearson": float(stats.pearsonr(right, given)[0]), "spearman": float(stats.spearmanr(right, given)[0])}
+    return {
+        "pearson": float(stats.pearsonr(gold, predicted)[0]),
+        "spearman": float(stats.spearmanr(gold, predicted)[0]),
+    }
 
 
 def is_entity_tag(tag: str) -> bool:
@@ -151,32 +158,34 @@ def entities(tags: Sequence[str]) -> list[tuple[str, int, int]]:
     return found
 
 
-def of_tags(right: list[list[str]], given: list[list[str]], of_entities: bool) -> Metrics:
-    scores = {"accuracy": accuracy(*([tag for tags in side for tag in tags] for side in (right, given)))}
+def of_tags(gold: list[list[str]], predicted: list[list[str]], of_entities: bool) -> Metrics:
+    scores = {"accuracy": accuracy(*([tag for tags in side for tag in tags] for side in (gold, predicted)))}
     if not of_entities:
         return scores
-    wanted, found = ({(at, *one) for at, tags in enumerate(side) for one in entities(tags)} for side in (right, given))
+    wanted, found = (
+        {(at, *one) for at, tags in enumerate(side) for one in entities(tags)} for side in (gold, predicted)
+    )
     precision, recall = (len(wanted & found) / max(len(side), 1) for side in (found, wanted))
     return {"f1": _harmonic(precision, recall), "precision": precision, "recall": recall} | scores
 
 
-def match_answer(answers: Sequence[str], given: str, english: bool | None = None) -> tuple[float, float]:
+def match_answer(answers: Sequence[str], predicted: str, english: bool | None = None) -> tuple[float, float]:
     """SQuAD's exact match and F1, each against the answer that suits it best. No answer is the empty text."""
     english = are_english([answers])[0] if english is None else english
-    words, best = answer_words(given, english), (0.0, 0.0)
-    for right in [right for answer in answers if (right := answer_words(answer, english))] or [[]]:
-        shared = (Counter(right) & Counter(words)).total()
-        f1 = 2 * shared / (len(right) + len(words)) if right or words else 1.0
-        best = max(best[0], float(right == words)), max(best[1], f1)
+    words, best = answer_words(predicted, english), (0.0, 0.0)
+    for gold in [gold for answer in answers if (gold := answer_words(answer, english))] or [[]]:
+        shared = (Counter(gold) & Counter(words)).total()
+        f1 = 2 * shared / (len(gold) + len(words)) if gold or words else 1.0
+        best = max(best[0], float(gold == words)), max(best[1], f1)
     return best
 
 
 def of_answers(
-    right: list[list[str]], given: list[str], contexts: Sequence[str] = (), leave_one_out: bool = False
+    gold: list[list[str]], predicted: list[str], contexts: Sequence[str] = (), leave_one_out: bool = False
 ) -> Metrics:
     """`contexts` tell the language. CoQA leaves each answer out in turn, so that people can be scored alike."""
     scores = []
-    for answers, text, english in zip(right, given, are_english(right, contexts), strict=True):
+    for answers, text, english in zip(gold, predicted, are_english(gold, contexts), strict=True):
         subsets = [answers[:at] + answers[at + 1 :] for at in range(len(answers))]
         matches = [
             match_answer(subset, text, english) for subset in (subsets if leave_one_out and answers[1:] else [answers])
@@ -195,20 +204,20 @@ class _RougeWords:
         return [self._stem(word) if len(word) > 3 and word.isascii() else word for word in summary_words(text)]
 
 
-def of_texts(right: list[list[str]], given: list[str], contexts: Sequence[str] = ()) -> Metrics:
+def of_texts(gold: list[list[str]], predicted: list[str], contexts: Sequence[str] = ()) -> Metrics:
     """ROUGE's F1 against each example's best reference, and corpus BLEU against them all."""
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu import BLEU
 
-    names, english = ["rouge1", "rouge2", "rougeL"], are_english(right, contexts)
+    names, english = ["rouge1", "rouge2", "rougeL"], are_english(gold, contexts)
     scorers = {one: RougeScorer(names, tokenizer=_RougeWords(one)) for one in set(english)}
-    rouge = [scorers[one].score_multi(own, text) for own, text, one in zip(right, given, english, strict=True)]
+    rouge = [scorers[one].score_multi(own, text) for own, text, one in zip(gold, predicted, english, strict=True)]
     if not all(english):
-        right, given = [list(map(for_bleu, own)) for own in right], list(map(for_bleu, given))
-    streams = [[own[at] if at < len(own) else None for own in right] for at in range(max(map(len, right)))]
-    letters = "".join(word for own in right for word in own[0].split())
+        gold, predicted = [list(map(for_bleu, own)) for own in gold], list(map(for_bleu, predicted))
+    streams = [[own[at] if at < len(own) else None for own in gold] for at in range(max(map(len, gold)))]
+    letters = "".join(word for own in gold for word in own[0].split())
     is_chinese = len(regex.findall(r"\p{Han}", letters)) > len(letters) / 4
-    bleu = BLEU(force=True, tokenize="zh" if is_chinese else "13a").corpus_score(given, streams)  # type: ignore[arg-type]
+    bleu = BLEU(force=True, tokenize="zh" if is_chinese else "13a").corpus_score(predicted, streams)  # type: ignore[arg-type]
     return {name: fmean(one[name].fmeasure for one in rouge) for name in names} | {"bleu": min(bleu.score / 100, 1)}
 
 

@@ -38,7 +38,7 @@ _MASK_RATE, _TOKENS_AT_ONCE = 0.15, 4096
 
 
 @dataclass(frozen=True)
-class Scoring:
+class HeldOutScoring:
     """Scores one arm's export on the study's held-out text."""
 
     corpus: Result
@@ -76,10 +76,8 @@ class Scoring:
         from orchestrator.tokenization.text import Vocabulary
 
         vocabulary = Vocabulary(**self.tokenizer.summary["vocabulary"])
-        texts, marker = (
-            list(held_out_texts(self.corpus, self.share, self.data_seed)),
-            Marker(self.tokenizer.files, vocabulary),
-        )
+        texts = list(held_out_texts(self.corpus, self.share, self.data_seed))
+        marker = Marker(self.tokenizer.files, vocabulary)
         documents = [marker(text, "") for text in texts]
         tokens = np.concatenate([[vocabulary.sep], *(document.tokens for document in documents)]).astype(np.int64)
         words = np.cumsum(np.concatenate([[True], *(document.word_starts for document in documents)]))
@@ -177,7 +175,7 @@ class Arm:
         }
 
     @property
-    def scoring(self) -> Scoring | None:
+    def scoring(self) -> HeldOutScoring | None:
         """None where the arm's own validation serves, and until it has been exported."""
         study, text = self._arms.study, self._arms.text
         tokenizer, tokens, train, export = (
@@ -187,7 +185,7 @@ class Arm:
             return None
         length = min(train_settings(variant.config).sequence_length for variant in study.variants)
         causal = (train.summary.get("objective") or self.config.objective_kind) == "clm"
-        return Scoring(text, *_held_out_by(study), length, tokenizer, tokens, export, causal)
+        return HeldOutScoring(text, *_held_out_by(study), length, tokenizer, tokens, export, causal)
 
     @property
     def lacks_score(self) -> bool:

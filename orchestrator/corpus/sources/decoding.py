@@ -155,10 +155,7 @@ def decompress(chunks: Iterator[bytes], codec: Codec, stats: DecompressionStats 
                 fed, held, held_bytes = [], [], 0
             pending = b""
             if member.needs_input and not member.eof and not (pending := next(chunks, b"")) and not block:
-                cause, stats.is_cut_off = (
-                    f"the file is cut off: it ends in the middle of its {codec.name} data",
-                    True,
-                )
+                cause, stats.is_cut_off = f"the file is cut off: it ends in the middle of its {codec.name} data", True
         # A broken member may have swallowed sound ones before it failed, and what it made of them is noise.
         pending, lost = b"".join(fed)[1:] if cause else member.unused_data, bool(cause)
         if not (lost and codec.magic.search(pending)):

@@ -67,26 +67,14 @@ def _without_bulk(html: str) -> str:
     return "".join([*kept, html[start:]])
 
 
-_SKIPPED_BY_TRAFILATURA = (
-    "button",
-    "iframe",
-    "img",
-    "input",
-    "link",
-    "meta",
-    "nav",
-    "select",
-    "source",
-    "style",
-    "svg",
-)
+_UNREAD_TAGS = ("button", "iframe", "img", "input", "link", "meta", "nav", "select", "source", "style", "svg")
 
 
 def extract_precise(html: str) -> str:
     """trafilatura, whose time grows with the number of elements, on a page rid of those that it would drop."""
     import trafilatura
 
-    root = parse(html, HTML_PARSER, _SKIPPED_BY_TRAFILATURA)
+    root = parse(html, HTML_PARSER, _UNREAD_TAGS)
     return trafilatura.extract(root, fast=True, include_comments=False) or ""
 
 

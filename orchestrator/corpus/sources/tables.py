@@ -103,9 +103,7 @@ class TableLayout:
 
 
 def find_layout(
-    lines: Sequence[str],
-    known_names: Callable[[list[str]], int],
-    width: int | None = None,
+    lines: Sequence[str], known_names: Callable[[list[str]], int], width: int | None = None
 ) -> TableLayout | None:
     """None if all `lines` are blank. They come without their ends.
 

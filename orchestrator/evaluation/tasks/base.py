@@ -297,9 +297,15 @@ class SupervisedModel(TaskModel):
     @abstractmethod
     def features(self, examples: Sequence[Example]) -> list[Features]: ...
 
-    @abstractmethod
     def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        """Summed over the batch, which has each item's padded `targets` and its number of `rows`."""
+        """Summed over the batch, which has each item's padded `targets` and its number of `rows`.
+
+        By default, the cross-entropy of one target for each token.
+        """
+        from torch.nn import functional
+
+        targets = batch["targets"].flatten().long()
+        return functional.cross_entropy(scores.flatten(0, 1), targets, ignore_index=IGNORED, reduction="sum")
 
     def score_rows(self, rows: Sequence[Row]) -> list[np.ndarray]:
         scores: dict[int, np.ndarray] = {}
@@ -360,8 +366,7 @@ def probabilities(scores: np.ndarray) -> list[float]:
     return [round(share, 6) for share in torch.from_numpy(scores).double().softmax(-1).tolist()]
 
 
-def sides(examples: Sequence[Example], predictions: Sequence[Prediction]) -> tuple[list[Any], list[Any]]:
-    """The right answers and the given ones."""
+def gold_and_predicted(examples: Sequence[Example], predictions: Sequence[Prediction]) -> tuple[list[Any], list[Any]]:
     return [example.label for example in examples], [prediction["prediction"] for prediction in predictions]
 
 

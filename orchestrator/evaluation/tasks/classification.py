@@ -36,8 +36,8 @@ from orchestrator.evaluation.tasks.base import (
     Setup,
     SupervisedModel,
     SupervisedTask,
+    gold_and_predicted,
     probabilities,
-    sides,
 )
 from orchestrator.evaluation.tasks.text_to_text import TextToTextTask
 
@@ -235,13 +235,13 @@ class _ClassLabels(LabelTask, SupervisedTask):
         return True
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
-        right, given = sides(examples, predictions)
+        gold, predicted = gold_and_predicted(examples, predictions)
         if setup.many_labels:
-            return metrics.of_label_sets(right, given)
+            return metrics.of_label_sets(gold, predicted)
         # Generated text that is no label counts as a wrong label.
-        wrong = [next((other for other in setup.labels if other != label), "") for label in right]
-        given = [mistake if label is None else label for label, mistake in zip(given, wrong, strict=True)]
-        return metrics.of_labels(right, given, setup.positive, self.negative)
+        wrong = [next((other for other in setup.labels if other != label), "") for label in gold]
+        predicted = [mistake if label is None else label for label, mistake in zip(predicted, wrong, strict=True)]
+        return metrics.of_labels(gold, predicted, setup.positive, self.negative)
 
     def describe(self, prediction: Prediction) -> str:
         if "probability" in prediction:
@@ -294,8 +294,8 @@ class Regression(PairTask):
         return ({"labels": (layout.score,)} if layout.score else {}) | super().own_columns(layout)
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
-        right, given = sides(examples, predictions)
-        return metrics.of_numbers(right, [-1.0 if number is None else number for number in given])
+        gold, predicted = gold_and_predicted(examples, predictions)
+        return metrics.of_numbers(gold, [-1.0 if number is None else number for number in predicted])
 
     def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return self.rates
@@ -328,7 +328,7 @@ class MultipleChoice(TextToTextTask):
         return super().own_columns(layout) | {"options": tuple(self.options) or layout.options}
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
-        return {"accuracy": metrics.accuracy(*sides(examples, predictions))}
+        return {"accuracy": metrics.accuracy(*gold_and_predicted(examples, predictions))}
 
     def to_text(self, example: Example) -> str:
         return example.options[example.label]

@@ -17,7 +17,15 @@ from orchestrator.evaluation import metrics
 from orchestrator.evaluation.encoding import Row, windows
 from orchestrator.evaluation.examples import Example, TaskFormat, TaskRow, answers_of, texts_of
 from orchestrator.evaluation.metrics import Metrics
-from orchestrator.evaluation.tasks.base import Call, Features, Prediction, Setup, SupervisedModel, contexts_of, sides
+from orchestrator.evaluation.tasks.base import (
+    Call,
+    Features,
+    Prediction,
+    Setup,
+    SupervisedModel,
+    contexts_of,
+    gold_and_predicted,
+)
 from orchestrator.evaluation.tasks.text_to_text import TextToTextTask
 
 if TYPE_CHECKING:
@@ -43,9 +51,8 @@ class QuestionAnsweringModel(SupervisedModel):
 
     def windows(self, examples: Sequence[Example]) -> list[list[PassageWindow]]:
         room, encode, found = self.builder.room(2), lru_cache(64)(self.builder.pieces_with_offsets), []
-        for example, whole in zip(
-            examples, self.builder.pieces([one.texts[0].strip() for one in examples]), strict=True
-        ):
+        questions = self.builder.pieces([example.texts[0].strip() for example in examples])
+        for example, whole in zip(examples, questions, strict=True):
             question, (pieces, offsets) = whole[: self._longest_question], encode(example.texts[1])
             parts = (
                 slice(part.start, part.stop) for part in windows(len(pieces), room - len(question), self.task.stride)
@@ -62,7 +69,7 @@ class QuestionAnsweringModel(SupervisedModel):
     def _longest_question(self) -> int:
         return min(_LONGEST_QUESTION, self.builder.room(2) // 2)
 
-    def _nowhere(self, row: Row) -> int:
+    def _null_position(self, row: Row) -> int:
         """The token that stands for "not in this window": one that sees it all, as a decoder's first does not."""
         return 0 if row.starts[0] and row.ids[0] == self.tokenizer.cls_token_id else len(row.ids) - 1
 
@@ -76,7 +83,7 @@ class QuestionAnsweringModel(SupervisedModel):
             whole = max(map(len, covered))
             for (row, _), inside in zip(own, covered, strict=True):
                 ends = [row.starts[1] + inside[0], row.starts[1] + inside[-1]] if 0 < whole == len(inside) else None
-                items.append(Features([row], ends or [self._nowhere(row)] * 2))
+                items.append(Features([row], ends or [self._null_position(row)] * 2))
         return items
 
     def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
@@ -91,12 +98,11 @@ class QuestionAnsweringModel(SupervisedModel):
     def validate(self, examples: Sequence[Example]) -> Metrics:
         spans = self._best_spans(examples)
         if self.setup.threshold is not None:
-            right, given = sides(examples, spans)
+            gold, predicted = gold_and_predicted(examples, spans)
+            rows = zip(gold, predicted, metrics.are_english(gold, contexts_of(examples)), strict=True)
             gains = [
                 metrics.match_answer(answers, text, english)[1] - metrics.match_answer(answers, "", english)[1]
-                for answers, text, english in zip(
-                    right, given, metrics.are_english(right, contexts_of(examples)), strict=True
-                )
+                for answers, text, english in rows
             ]
             self.setup.threshold = best_threshold([span["no_answer_odds"] for span in spans], gains)
         return self.measure(examples, self._apply_threshold(spans))
@@ -110,12 +116,12 @@ class QuestionAnsweringModel(SupervisedModel):
         scored = self.score_groups([[window.row for window in own] for own in passages])
         for example, own, scores in zip(examples, passages, scored, strict=True):
             pairs = list(zip(own, scores, strict=True))
-            nowhere = min(float(logits[self._nowhere(window.row)].sum()) for window, logits in pairs)
+            null_score = min(float(logits[self._null_position(window.row)].sum()) for window, logits in pairs)
             found = [self._best_in(window, logits) for window, logits in pairs if window.offsets]
-            score, start, end = max(found, key=lambda span: span[0], default=(nowhere, 0, 0))
+            score, start, end = max(found, key=lambda span: span[0], default=(null_score, 0, 0))
             text = example.texts[1][start:end]
             start += len(text) - len(text.lstrip())
-            spans.append({"prediction": text.strip(), "start": start, "no_answer_odds": nowhere - score})
+            spans.append({"prediction": text.strip(), "start": start, "no_answer_odds": null_score - score})
         return spans
 
     def _best_in(self, window: PassageWindow, logits: np.ndarray) -> tuple[float, int, int]:
@@ -127,7 +133,7 @@ class QuestionAnsweringModel(SupervisedModel):
 
 
 def best_threshold(odds: list[float], gains: list[float]) -> float:
-    """Answering where the odds of no answer are at most this gains the most. It lies half-way between two of them."""
+    """The no-answer threshold with the highest F1, half-way between two of the `odds`."""
     levels, which = np.unique(odds, return_inverse=True)
     totals = np.concatenate([[0], np.bincount(which, gains).cumsum()])
     between = np.concatenate([levels[:1] - 1, (levels[:-1] + levels[1:]) / 2, levels[-1:] + 1])
@@ -160,7 +166,7 @@ class QuestionAnswering(TextToTextTask):
         return Example([question, passage], [text for text, _ in answers], spans=spans)
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
-        return metrics.of_answers(*sides(examples, predictions), contexts_of(examples))
+        return metrics.of_answers(*gold_and_predicted(examples, predictions), contexts_of(examples))
 
     def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return ("f1",)

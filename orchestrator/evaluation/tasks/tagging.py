@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from orchestrator.evaluation import metrics
@@ -32,12 +32,10 @@ from orchestrator.evaluation.tasks.base import (
     Setup,
     SupervisedModel,
     SupervisedTask,
-    sides,
+    gold_and_predicted,
 )
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from orchestrator.evaluation.models import Head
     from orchestrator.evaluation.readers import File
 
@@ -102,12 +100,6 @@ class TaggingModel(SupervisedModel):
     def _adapt_tokenizer(cls, tokenizer: Any) -> Any:
         return splitting_words(tokenizer)
 
-    def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        from torch.nn import functional
-
-        targets = batch["targets"].flatten().long()
-        return functional.cross_entropy(scores.flatten(0, 1), targets, ignore_index=IGNORED, reduction="sum")
-
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         sentences, labels = self.windows(examples), self.setup.labels
         # A word that the tokenizer makes nothing of, such as a zero-width space, still needs its tag.
@@ -168,7 +160,7 @@ class Tagging(SupervisedTask):
         return metrics.is_entity_tag(label)  # In some sets of morphological tags, each letter's case has a meaning.
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
-        return metrics.of_tags(*sides(examples, predictions), metrics.are_entity_tags(setup.labels))
+        return metrics.of_tags(*gold_and_predicted(examples, predictions), metrics.are_entity_tags(setup.labels))
 
     def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return ("f1",) if metrics.are_entity_tags(setup.labels) else ("accuracy",)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.evaluation.examples import Example, labels_of
 from orchestrator.evaluation.tasks.base import (
-    IGNORED,
     Call,
     Features,
     Prediction,
@@ -20,7 +19,6 @@ from orchestrator.evaluation.tasks.base import (
 
 if TYPE_CHECKING:
     import torch
-    from torch import Tensor
 
     from orchestrator.evaluation.dataset import Dataset
     from orchestrator.evaluation.language_model import Generator
@@ -104,12 +102,6 @@ class TextToTextModel(SupervisedModel):
         targets = [[*answer[:_LONGEST_ANSWER], self.tokenizer.eos_token_id] for answer in answers]
         pairs = zip(self.inputs(examples), targets, strict=True)
         return [Features([self.builder.frame(ids)], target, len(target)) for ids, target in pairs]
-
-    def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
-        from torch.nn import functional
-
-        targets = batch["targets"].flatten().long()
-        return functional.cross_entropy(scores.flatten(0, 1), targets, ignore_index=IGNORED, reduction="sum")
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         self.network.eval()

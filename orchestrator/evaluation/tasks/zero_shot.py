@@ -33,7 +33,7 @@ from orchestrator.evaluation.tasks.base import (
     TaskModel,
     TaskWithTrain,
     contexts_of,
-    sides,
+    gold_and_predicted,
 )
 
 if TYPE_CHECKING:
@@ -296,13 +296,13 @@ class Prompt(LabelTask, TaskWithTrain):
         return Example([prompt], [text.strip() for text, _ in answers_of(record, layout)] or [""])
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
-        right, given = sides(examples, predictions)
+        gold, predicted = gold_and_predicted(examples, predictions)
         if self.choices:
-            return metrics.of_labels(right, given, self.positive_label(self.stated_labels), self.negative)
+            return metrics.of_labels(gold, predicted, self.positive_label(self.stated_labels), self.negative)
         if examples[0].options:
-            return {"accuracy": metrics.accuracy(right, given)}
+            return {"accuracy": metrics.accuracy(gold, predicted)}
         is_coqa, contexts = setup.columns == ["story"], contexts_of(examples)
-        return metrics.of_answers(right, given, contexts, is_coqa) | metrics.of_texts(right, given, contexts)
+        return metrics.of_answers(gold, predicted, contexts, is_coqa) | metrics.of_texts(gold, predicted, contexts)
 
     def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         if self.choices or layout.options:
