@@ -1,4 +1,7 @@
-"""Finds a pretrained model on the Hugging Face hub, in a folder or in a run, and copies it into the store."""
+"""Finds a pretrained model on the Hugging Face hub, in a folder or in a run, and copies it into the store.
+
+A second step moves it to a new vocabulary.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -19,6 +22,7 @@ from orchestrator.checkpoints.reader import Checkpoint, write_model_folder
 from orchestrator.config.section import is_hub_name
 from orchestrator.errors import InputError, StoppedError
 from orchestrator.steps.job import Job
+from orchestrator.steps.process import heavy_imports
 from orchestrator.steps.step import MANIFEST, Lock, Result, Step, StoredRun, recorded_files
 from orchestrator.store.filesystem import first_contact, without_secrets
 from orchestrator.store.folder import Folder, StoredFile, checksum
@@ -349,3 +353,35 @@ def _refuse_own_code(config: dict[str, Any], source: str) -> None:
             f"{source} is a '{config.get('model_type')}', which transformers can load only by running the model's "
             "own code, and no such code is run"
         )
+
+
+EMBEDDINGS = "embeddings"
+
+
+def embeddings_step(pretrained: Step, tokenizer: Step, tokens: Step | None) -> Step:
+    """Moves a model to the run's vocabulary. `tokens` tells it how common each new token is."""
+    return Step(
+        name=EMBEDDINGS,
+        stage="train",
+        kind=EMBEDDINGS,
+        version=1,
+        settings={},
+        build="orchestrator.pretrained:build_embeddings",
+        needs=(pretrained, tokenizer, tokens) if tokens else (pretrained, tokenizer),
+    )
+
+
+def build_embeddings(job: Job) -> dict[str, Any]:
+    """The summary has the model's new `config`, and no more where the two vocabularies are the same."""
+    summary = job.call("moving to the new vocabulary", _move, dict(job.needs)).value
+    if "shared" in summary:
+        size, old_size, shared = summary["config"]["vocab_size"], summary["old_size"], summary["shared"]
+        job.progress.note(f"model.pretrained moves from {old_size:,} tokens to {size:,}, of which it knows {shared:,}")
+    return summary
+
+
+def _move(needs: Mapping[str, Result], output: Folder) -> dict[str, Any]:
+    with heavy_imports():
+        from orchestrator.models.new_vocabulary import move
+
+    return move(needs, output)

@@ -1,7 +1,8 @@
 """Maps the names in a config to components, ours and the user's alike.
 
 A name is looked up in `BUILT_IN`, then among the entry points of the group `orchestrator.<group>`, or is itself
-`module:Class`. Only the component that is asked for is imported.
+`module:Class`. An architecture may also be any model type of transformers. Only the component that is asked for is
+imported.
 """
 
 from __future__ import annotations
@@ -139,6 +140,8 @@ def find(group: str, name: object) -> Any:
     if isinstance(name, str) and name in BUILT_IN[group]:
         return pkgutil.resolve_name(f"orchestrator.{BUILT_IN[group][name]}")
     address = _entry_points(group).get(name, name) if isinstance(name, str) else ""
+    if ":" not in address and group == "architecture":
+        return pkgutil.resolve_name("orchestrator.models.architectures:of_model_type")(name)
     if ":" not in address:
         raise ValueError(f"{name!r:.60} is not known; {did_you_mean(name, names(group))}")
     if os.getcwd() not in sys.path:  # As under `python -m`, but after what is installed.

@@ -5,6 +5,7 @@ corpus:
   sources: [abstracts/*.jsonl.gz]
   dedup: [exact]
 
+# A `tokenizer` section would move the model to a vocabulary of this text: see docs/adaptation.md.
 train: {epochs: 3, batch_size: 64, sequence_length: 256, learning_rate: 5e-5, warmup_share: 0.06}
 
 evaluate:

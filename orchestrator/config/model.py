@@ -29,7 +29,7 @@ class ModelConfig(Section):
     written beside or after `model.pretrained`, and false where they are only inherited.
     """
     architecture: Annotated[str, name_in("architecture")] = "bert"
-    """The transformers model to train from scratch."""
+    """What to train from scratch: one of ours, or any `model_type` of transformers with a masked or causal head."""
     size: Size = "base"
     """Layers × width: `tiny` is 2 × 128, `mini` 4 × 256 and `small` 4 × 512. The others are published shapes."""
     dropout: Annotated[float | None, Field(ge=0, lt=1)] = None

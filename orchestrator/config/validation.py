@@ -69,6 +69,8 @@ def _objective_conflicts(config: Config) -> Iterator[Conflict]:
     if config.knowledge and not objective.reads_knowledge:
         users = [name for name, kind in _objectives().items() if kind.reads_knowledge]
         yield Conflict("knowledge", f"is for the objectives {_either(users)}", ("objective.kind",))
+    if config.model.pretrained and config.model.new_vocabulary and "vocab_size" in config.model.config:
+        yield Conflict("model.config.vocab_size", "is set through the tokenizer, when a model moves to a new one")
     if not config.is_recipe:
         yield from (Conflict(key, message) for key, message in objective.missing_files(config))
     if not config.model.pretrained:
@@ -101,6 +103,8 @@ def architecture_conflicts(config: Config, objective: Objective, architecture: A
     for term in objective.loss_weights.keys() - (terms := objective.default_weights).keys():
         hint = did_you_mean(term, terms) if terms else "it has no weights"
         yield Conflict(f"objective.loss_weights.{term}", f"is no term of '{kind}'; {hint}", rests_on)
+    if config.model.output_bias != "zero" and not config.model.pretrained and not architecture.has_output_bias:
+        yield Conflict("model.output_bias", f"{name} has no bias in its output layer: set it to zero", rests_on)
     if train := config.train:
         if train.isolate_documents and not (architecture.isolates_documents and objective.isolates_documents):
             yield Conflict("train.isolate_documents", f"is not possible for {name} with '{kind}'", rests_on)

@@ -5,22 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import psutil
 import torch
 
 from orchestrator.checkpoints.reader import EXPORTED, WEIGHTS, Checkpoint, exported_shapes
 from orchestrator.errors import OrchestratorError
-from orchestrator.store.cache import FLOAT_BYTES, read_header, view_tensors
+from orchestrator.store.cache import read_header, view_tensors
 from orchestrator.store.folder import StoredFile, checksum
 from orchestrator.store.inputs import open_input
 
-MOST_PARAMETERS_TO_LOAD = 1_000_000_000
 # The export runs in fp32. This is how far from it the engine's own precision may be; fp32 allows for TF32.
 _TOLERANCES = {"fp32": 5e-3, "fp16": 3e-2, "bf16": 1e-1}
-
-
-def fits_in_memory(parameters: int) -> bool:
-    return parameters <= MOST_PARAMETERS_TO_LOAD and 2 * FLOAT_BYTES * parameters < psutil.virtual_memory().available
 
 
 def check_ids(tokenizer: Any, samples: list[dict[str, Any]]) -> None:

@@ -174,6 +174,8 @@ def title_of(facts: Mapping[str, Any]) -> str:
     if model["pretrained"]:
         name = model["pretrained"]["source"]
         name = name if is_hub_name(name) else f"A pretrained {model['architecture'] or 'model'}"
+        if model.get("new_vocabulary"):
+            return f"{name}, moved to a new vocabulary"
         return f"{name}{', trained further' if 'train' in facts['stages'] else ''}"
     return f"{model['architecture']}, size {model['size']}"
 

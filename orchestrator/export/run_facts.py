@@ -36,7 +36,7 @@ def facts_of(run: StoredRun) -> dict[str, Any]:
     """A part that the run does not have is None, and so is a figure that is not known yet."""
     lock, config = run.lock, run.lock.config
     urls = {name: run.url_of(name) for name in lock.steps}
-    named = [name for name in (*STAGES[:-1], "pretrained") if name in urls]
+    named = [name for name in (*STAGES[:-1], "pretrained", "embeddings") if name in urls]
     results = {name: result for name in named if (result := Result.open(urls[name]))}
     done: dict[str, dict[str, Any]] = {name: results[name].summary if name in results else {} for name in named}
     settings = {name: lock.steps[name]["settings"] for name in named}
@@ -128,12 +128,13 @@ def _model(config: Mapping[str, Any], urls: Mapping[str, str], done: Mapping[str
     train, origin = done.get("train", {}), done.get("pretrained")
     written = Folder(urls["train"]).read_json(f"{MODEL_FILES}/config.json") if "train" in urls else None
     shape = written or (origin or {}).get("config") or {}
-    model = config["model"]
+    model, moved = config["model"], done.get("embeddings", {})
     return {
         "architecture": train.get("architecture")
         or (model["architecture"] if origin is None else shape.get("model_type")),
         "size": model["size"] if origin is None else None,
         "pretrained": (origin is not None and {"source": model["pretrained"], "commit": origin.get("commit")}) or None,
+        **({"new_vocabulary": {"old_size": moved["old_size"], "shared": moved["shared"]}} if "shared" in moved else {}),
         "parameters": train.get("parameters"),
         **{name: next((shape[key] for key in keys if key in shape), None) for name, keys in _SHAPE.items()},
     }

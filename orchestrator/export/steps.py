@@ -44,7 +44,7 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
         import transformers
 
         from orchestrator.export import checks
-        from orchestrator.models.loading import load_export
+        from orchestrator.models.loading import fits_in_memory, load_export
 
     train, tokens = needs
     training, facts = Folder(train.url), train.summary
@@ -57,7 +57,7 @@ def _export(needs: tuple[Result, Result], output: Folder) -> dict[str, Any]:
         remedy = f"Remove {training.url_of(MANIFEST)} and run again, to train on from the checkpoint before"
         raise DamagedError(f"{error}. {remedy}") from None
     samples = json.loads(tokens.files[SAMPLES].read())
-    loads = checks.fits_in_memory(facts["parameters"])
+    loads = fits_in_memory(facts["parameters"])
 
     with downloaded(output.written, with_weights=loads) as scratch:
         tokenizer = transformers.AutoTokenizer.from_pretrained(scratch)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import re
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from orchestrator import registry
 from orchestrator.config.section import Component
+from orchestrator.errors import did_you_mean
 
 if TYPE_CHECKING:
     from orchestrator.tokenization.text import Vocabulary
@@ -74,7 +77,9 @@ class Architecture(Component):
     """The default for `objective.kind`."""
     causal: ClassVar[bool] = False
     head: ClassVar[tuple[str, ...]] = ("lm_head",)
-    """The modules that turn a hidden state into logits, in order."""
+    """The modules that turn a hidden state into logits, in order. With none, the model's own forward pass runs."""
+    has_output_bias: ClassVar[bool] = True
+    """False where its output layer never has one, so that `model.output_bias` is refused with the config."""
     dropouts: ClassVar[tuple[str, ...]] = ("hidden_dropout_prob", "attention_probs_dropout_prob")
     """The config's keys for dropout rates."""
     positions: ClassVar[int | None] = 512
@@ -127,12 +132,28 @@ class Architecture(Component):
 
 
 def architectures_by_type() -> dict[str, Architecture]:
-    """By the `model_type` of a config.json. Ours win over installed ones of the same type."""
+    """Those that have a class, by the `model_type` of a config.json. Ours win over installed ones of the same type."""
     found: dict[str, Architecture] = {}
     for name in registry.names("architecture"):
         architecture = registry.find("architecture", name)(kind=name)
         found.setdefault(architecture.model_type, architecture)
     return found
+
+
+def token_ids(ids: Vocabulary, causal: bool) -> Keys:
+    """Every key by which a transformers config names a special token."""
+    first = ids.sep if causal else ids.cls
+    roles = {"pad": ids.pad, "unk": ids.unk, "mask": ids.mask, "bos": first, "eos": ids.sep}
+    keys = {f"{role}_{ending}": number for role, number in roles.items() for ending in ("token_id", "index")}
+    return keys | {"cls_token_id": ids.cls, "sep_token_id": ids.sep, "decoder_start_token_id": ids.pad}
+
+
+def vocabulary_keys(config: Any) -> list[str]:
+    """The keys that hold the vocabulary's size. Gemma 4 has a second table of tokens, for its layers."""
+    others = [
+        key for key, value in vars(config).items() if key.startswith("vocab_size_") and value == config.vocab_size
+    ]
+    return ["vocab_size", *others]
 
 
 def matrix_weights(module: Any) -> int:
@@ -251,7 +272,7 @@ class Electra(Architecture):
 
     model_class, model_type = "ElectraForPreTraining", "electra"
     objective = "replaced_tokens"
-    head = ("discriminator_predictions",)
+    head, has_output_bias = ("discriminator_predictions",), False
     sizes = {"small": Shape(12, 256, 4)}
     pointwise_from = _AFTER_ATTENTION
 
@@ -263,7 +284,7 @@ class Electra(Architecture):
 class Decoder(Architecture):
     """The base of the architectures in which a token sees only those before it."""
 
-    objective, causal = "clm", True
+    objective, causal, has_output_bias = "clm", True, False
     dropouts: ClassVar[tuple[str, ...]] = ("resid_pdrop", "embd_pdrop", "attn_pdrop")
 
     def defaults(self, shape: Shape, ids: Vocabulary) -> Keys:
@@ -337,6 +358,7 @@ class Reformer(Decoder):
     sizes = {"base": Shape(12, 1024, 8)}
     chunk_lengths = ("local_attn_chunk_length", "lsh_attn_chunk_length")
     reversible, has_limits, isolates_documents = True, True, False
+    has_output_bias = True
     highest_zero_stage = (0, "its reversible layers run a backward pass of their own, inside the one that ZeRO follows")
     only_frozen = "a Reformer trains only on sequences of its one full length"
 
@@ -378,7 +400,7 @@ class T5(Architecture):
     dropouts = ("dropout_rate",)
     positions = None
     sizes = {"small": Shape(6, 512, 8), "3b": Shape(24, 1024, 32), "11b": Shape(24, 1024, 128)}
-    has_limits, isolates_documents = True, False
+    has_limits, isolates_documents, has_output_bias = True, False, False
 
     def defaults(self, shape: Shape, ids: Vocabulary) -> Keys:
         return {"eos_token_id": ids.sep, "decoder_start_token_id": ids.pad}
@@ -410,3 +432,104 @@ class XLNet(Architecture):
     def adapt(self, model: Any) -> None:
         """Its positions are computed in fp32 and pass through dropout, and with two streams nothing else casts them."""
         model.transformer.dropout.register_forward_hook(lambda layer, given, output: output.to(model.dtype))
+
+
+_HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "d_head", "kv_channels", "query_pre_attn_scalar")
+_KEY_VALUE_HEADS = ("num_key_value_heads", "num_kv_heads")
+_WIDTHS = re.compile(
+    r"(\w*embedding_size|embedding_dim|word_embed_proj_dim|\w*intermediate_size\w*|ffn_\w*(dim|size)|d_ff|d_inner|dff)"
+)
+
+
+class Untuned(Architecture):
+    """One of transformers' model types that has no class here. All that is known of it comes from its config class."""
+
+    head, has_limits = (), True
+    usual: ClassVar[Any]
+    """Its transformers config with every default."""
+
+    def defaults(self, shape: Shape, ids: Vocabulary) -> Keys:
+        keys = self._among_its_keys(token_ids(ids, self.causal) | {"is_decoder": self.causal})
+        keys |= dict.fromkeys(vocabulary_keys(self.usual), ids.size)
+        # The padding token's embedding never learns, and a pretrained tokenizer may pad with its end of text.
+        return keys | ({"pad_token_id": None} if self.causal and ids.pad == ids.sep else {})
+
+    def derived(self, shape: Shape, length: int) -> Keys:
+        """Every head has keys and values of its own, and the other widths keep their proportion to the model's."""
+        usual, head = self.usual, shape.width // shape.heads
+        keys: Keys = dict.fromkeys(_KEY_VALUE_HEADS, shape.heads) | dict.fromkeys(_HEAD_WIDTHS, head)
+        for field in dataclasses.fields(usual):
+            value = vars(usual).get(field.name)
+            if _WIDTHS.fullmatch(field.name) and isinstance(field.default, int) and isinstance(value, int):
+                scaled = shape.width * value / usual.hidden_size
+                keys[field.name] = shape.width if scaled == shape.width else 32 * math.ceil(scaled / 32)
+        if rotated := getattr(usual, "rotary_dim", None):
+            keys["rotary_dim"] = 2 * math.ceil(head * rotated * usual.num_attention_heads / usual.hidden_size / 2)
+        return self._among_its_keys(keys)
+
+    def first_position(self, pad_token_id: int) -> int:
+        skipped = _padding_of_positions(self.model_class, pad_token_id)
+        return 0 if skipped is None else skipped + 1
+
+    def _among_its_keys(self, keys: Keys) -> Keys:
+        own = {field.name for field in dataclasses.fields(self.usual)}
+        return {key: value for key, value in keys.items() if self.usual.attribute_map.get(key, key) in own}
+
+
+@cache
+def _padding_of_positions(model_class: str, pad_token_id: int | None) -> int | None:
+    """No config says whether positions start after the padding token's id, but their table does."""
+    from orchestrator.models.building import skeleton
+    from orchestrator.models.loading import class_named
+
+    config = class_named(model_class).config_class()
+    if pad_token_id is None or "ForMaskedLM" not in model_class:
+        return None
+    config.update({"architectures": [model_class], "pad_token_id": pad_token_id, "vocab_size": pad_token_id + 8})
+    config.max_position_embeddings = pad_token_id + 8
+    table = getattr(getattr(skeleton(config).base_model, "embeddings", None), "position_embeddings", None)
+    return getattr(table, "padding_idx", None)
+
+
+def of_model_type(name: object) -> type[Architecture]:
+    """The class for one of transformers' model types. Raises ValueError for one that cannot be trained."""
+    if isinstance(name, str) and (tuned := architectures_by_type().get(name)):
+        return type(tuned)
+    return _untuned(name if isinstance(name, str) else "")
+
+
+@cache
+def _untuned(model_type: str) -> type[Architecture]:
+    from transformers import CONFIG_MAPPING
+    from transformers.models.auto import modeling_auto
+
+    masked, causal = modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if model_type not in CONFIG_MAPPING:
+        hint = did_you_mean(model_type, [*registry.names("architecture"), *masked, *causal])
+        hint = hint if hint.startswith("did") else did_you_mean(model_type, registry.names("architecture"))
+        raise ValueError(f"{model_type!r:.60} is not known, here or as a model type of transformers; {hint}")
+    if model_type not in masked and model_type not in causal:
+        raise ValueError(f"'{model_type}' has neither a masked nor a causal language-model head in transformers")
+    try:
+        usual = CONFIG_MAPPING[model_type]()
+    except Exception as error:  # Each config class fails in its own way.
+        raise ValueError(f"transformers has no default config for '{model_type}': {error!s:.200}") from None
+    if usual.is_encoder_decoder:
+        raise ValueError(f"'{model_type}' is an encoder-decoder, and of those only t5 can be trained")
+    if (text := usual.get_text_config()) is not usual:
+        raise ValueError(f"'{model_type}' is made of several models; its text model is '{text.model_type}'")
+    values = {field.name: vars(usual).get(field.name) for field in dataclasses.fields(usual)}
+    positions, is_causal = getattr(usual, "max_position_embeddings", None), model_type not in masked
+    facts = {
+        "model_type": model_type,
+        "model_class": (causal if is_causal else masked)[model_type],
+        "objective": "clm" if is_causal else "mlm",
+        "causal": is_causal,
+        "dropouts": tuple(
+            key for key in values if re.search("dropout|pdrop", key) and type(values[key]) in (int, float)
+        ),
+        "positions": positions if positions and positions > 0 else None,
+        "usual": usual,
+    }
+    annotations = dict.fromkeys(facts, ClassVar[Any])
+    return type(model_type, (Untuned,), {"__module__": __name__, "__annotations__": annotations, **facts})

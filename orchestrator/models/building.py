@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -11,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 import xxhash
+from safetensors.torch import save_file
 from torch import nn
 from transformers import Conv1D, PreTrainedModel
 from transformers.initialization import no_init_weights
@@ -20,11 +23,20 @@ from orchestrator.config.schema import Config
 from orchestrator.config.training import TrainConfig
 from orchestrator.data.shards import STATISTICS
 from orchestrator.errors import InputError, did_you_mean
-from orchestrator.models.architectures import SIZES, Architecture, Keys, Shape, architectures_by_type
-from orchestrator.models.forward import Learner
-from orchestrator.models.loading import ContinuedWeights, StoredModel, class_named, register_models
+from orchestrator.models.architectures import (
+    SIZES,
+    Architecture,
+    Keys,
+    Shape,
+    Untuned,
+    architectures_by_type,
+    of_model_type,
+)
+from orchestrator.models.forward import Learner, Predictor, has_segments, summed_cross_entropy
+from orchestrator.models.loading import ContinuedWeights, StoredModel, class_named, load_export, register_models
 from orchestrator.steps.step import Result
 from orchestrator.store.cache import view_tensors
+from orchestrator.tokenization.conversion import files_for_model, keeping_class
 from orchestrator.tokenization.text import Vocabulary
 
 if TYPE_CHECKING:
@@ -64,7 +76,26 @@ class ModelSpec:
                     message = f"{length} is no multiple of model.config.{key}, which is {getattr(config, key)}"
                     raise InputError(message, "train.sequence_length")
         self.objective.configure(config)
+        if self.config.model.output_bias != "zero" and not start and not output_bias_names(skeleton(config)):
+            raise InputError(f"this {config.model_type} has no bias in its output layer", "model.output_bias")
+        if isinstance(self.architecture, Untuned):
+            if not hasattr(config, "num_attention_heads"):  # Mamba has none, and the estimate of memory asks.
+                config.num_attention_heads = 1
+            if not self.needs.get("tokens"):  # Once there are tokens, the checks before any work have passed.
+                try_out(config, self.architecture, self.config.model, self.objective.isolate)
         return config
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """As the model ships them."""
+        config, tokenizer, moved = self.model_config, self.needs["tokenizer"], self.needs.get("embeddings")
+        assert tokenizer
+        longest = self.architecture.longest_input(config) or self.longest_sequence
+        segments = has_segments(config) and (
+            self.objective.reads_pairs or bool(moved and moved.summary.get("segments"))
+        )
+        files = {name: file.read() for name, file in tokenizer.files.items()}
+        files = files_for_model(files, self.architecture.causal, longest, segments)
+        return keeping_class(files, config.model_type) if isinstance(self.architecture, Untuned) else files
 
     def learner(self) -> Learner:
         """The module to train. Its weights are allocated but not yet filled."""
@@ -85,7 +116,10 @@ class ModelSpec:
             if missing := continued.missing():
                 note(f"{start.key} lacks {len(missing)} weights, which start at random: {', '.join(missing):.300}")
         else:
-            inherited = {**self._output_bias(learner.model), **self.objective.inherited_weights(learner.model, note)}.get
+            inherited = {
+                **self._output_bias(learner.model),
+                **self.objective.inherited_weights(learner.model, note),
+            }.get
 
         def initial(name: str) -> torch.Tensor:
             holder, _, inner = name.partition(".")
@@ -98,12 +132,16 @@ class ModelSpec:
         """With it a new model starts at the unigram loss, and spends no steps on learning token frequencies."""
         if self.config.model.output_bias == "zero" or not (tokens := self.needs["tokens"]):
             return {}
-        if (bias := getattr(model.get_output_embeddings(), "bias", None)) is None:
-            raise InputError(f"{self.architecture.kind} has no bias in its output layer", "model.output_bias")
         seen = torch.tensor(view_tensors(tokens.files[STATISTICS].read())["counts"], dtype=torch.float64)
-        counts = nn.functional.pad(seen, (0, len(bias) - len(seen))) + 1
-        names = (name for name, weight in model.named_parameters(remove_duplicate=False) if weight is bias)
-        return dict.fromkeys(names, (counts / counts.mean()).log().float())
+        counts = nn.functional.pad(seen, (0, model.config.vocab_size - len(seen))) + 1
+        return dict.fromkeys(output_bias_names(model), (counts / counts.mean()).log().float())
+
+
+def output_bias_names(model: Any) -> list[str]:
+    bias = getattr(model.get_output_embeddings(), "bias", None)
+    if bias is None or len(bias) != model.config.vocab_size:
+        return []
+    return [name for name, weight in model.named_parameters(remove_duplicate=False) if weight is bias]
 
 
 class InitialWeights:
@@ -151,11 +189,11 @@ def architecture_of(settings: ModelConfig, published: Mapping[str, Any] | None) 
     """`published` is the config.json of `model.pretrained`."""
     if not published:
         return settings.chosen_architecture
-    known = architectures_by_type()
-    if (kind := published.get("model_type")) not in known:
-        names = ", ".join(known)
-        raise InputError(f"is a '{kind}' model, and those that can be trained are {names}", "model.pretrained")
-    return known[kind]
+    kind = published.get("model_type")
+    try:
+        return architectures_by_type().get(str(kind)) or of_model_type(kind)(kind=kind)
+    except ValueError as error:
+        raise InputError(f"cannot be trained: {error}", "model.pretrained") from None
 
 
 def transformers_config(
@@ -214,7 +252,22 @@ def empty_model(config: Any) -> Any:
     with BUILDING, no_init_weights():
         model = class_named(config.architectures[0])(config)
     model.tie_weights()
+    if config.model_type not in architectures_by_type():
+        _hold_constants(model)
     return model
+
+
+def _hold_constants(model: nn.Module) -> None:
+    """Checkpoints hold only weights that learn, so saved constants, such as a router's bias, become such weights.
+
+    They get no gradient. Matrices are left out, since they would decay.
+    """
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not value.requires_grad and value.is_floating_point() and value.dim() < 2:
+            path, _, attribute = name.rpartition(".")
+            weight = nn.Parameter(value.data)
+            weight.register_hook(lambda gradient: None if gradient is None else torch.zeros_like(gradient))
+            setattr(model.get_submodule(path), attribute, weight)
 
 
 def skeleton(config: Any) -> Any:
@@ -233,3 +286,81 @@ def count_parameters(published: Mapping[str, Any]) -> int | None:
         return skeleton(config).num_parameters()
     with BUILDING, torch.device("meta"):
         return transformers.AutoModel.from_config(config).num_parameters()
+
+
+_MOST_PARAMETERS_TO_TRY, _MOST_LAYERS_TO_TRY, _TRIED_LENGTH, _TRIED_IDS = 30_000_000, 8, 8, range(100, 300)
+
+
+def try_out(config: Any, architecture: Architecture, settings: ModelConfig, isolate: bool) -> None:
+    """Takes an untuned model through all that training and the export will, and raises InputError if it cannot be.
+
+    A narrow model of its type stands in for a large one. If only that one breaks, the user's own may still work.
+    """
+    model, key = skeleton(config), "model.pretrained" if settings.pretrained else "model.architecture"
+    learnt = {name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad}
+    stands_in, fault = model.num_parameters() > _MOST_PARAMETERS_TO_TRY, None
+    if others := sorted(model.state_dict().keys() - learnt):
+        fault = f"checkpoints hold only the weights that learn, and its {others[0]} does not"
+    elif not hasattr(model.get_input_embeddings(), "embedding_dim"):
+        fault = "it has no table of tokens"
+    else:
+        try:
+            with BUILDING, torch.random.fork_rng(devices=[]), torch.device("cpu"):
+                tried = _stand_in(config, architecture) if stands_in else copy.deepcopy(config)
+                fault = _fault_of(tried, architecture, isolate)
+        except Exception as error:  # Each model fails in its own way.
+            if not (stands_in and (settings.pretrained or settings.config)):
+                cause = f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
+                fault = f"it fails in this shape, which model.config can change, with {cause}"
+    if fault == _MIXES_DOCUMENTS:
+        raise InputError(f"is not possible for {architecture.kind}, since {fault}", "train.isolate_documents")
+    if fault:
+        raise InputError(f"{architecture.kind} cannot be trained, since {fault}", key)
+
+
+def _stand_in(config: Any, architecture: Architecture) -> Any:
+    layers = min(config.num_hidden_layers, _MOST_LAYERS_TO_TRY)  # Some types have attention only in every few.
+    tiny = ModelConfig(architecture=architecture.model_type, size="tiny", config={"num_hidden_layers": layers})
+    narrow = transformers_config(tiny, Vocabulary(_TRIED_IDS.stop), _TRIED_LENGTH)
+    if skeleton(narrow).num_parameters() > 10 * _MOST_PARAMETERS_TO_TRY:
+        raise ValueError("model.size does not decide its size")
+    return narrow
+
+
+_MIXES_DOCUMENTS = "its tokens see other documents whatever the attention mask says"
+
+
+def _fault_of(config: Any, architecture: Architecture, isolate: bool) -> str | None:
+    model = empty_model(config).eval()
+    initial = InitialWeights(nn.ModuleDict({"model": skeleton(config)}), seed=0)
+    for name, weight in model.named_parameters("model"):
+        weight.data = initial(name)
+    ids = torch.tensor([_TRIED_IDS[:_TRIED_LENGTH]]) % config.vocab_size
+    predictor, half = Predictor(model, architecture), _TRIED_LENGTH // 2
+    first, second = torch.arange(_TRIED_LENGTH).split(half)
+    logits = predictor(ids, first)
+
+    def differ(one: torch.Tensor, other: torch.Tensor) -> bool:
+        return not (one - other).norm() <= 1e-5 * other.norm()
+
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        save_file({name: weight.data for name, weight in model.named_parameters()}, f"{folder}/model.safetensors")
+        transformers.logging.disable_progress_bar()
+        exported = load_export(folder)
+    if differ(logits, exported(input_ids=ids).logits[0, first]):
+        return "transformers computes other logits from its saved weights"
+    if architecture.causal and differ(predictor(ids[:, first].repeat(1, 2), first), logits):
+        return "its tokens see those that follow them"
+    if not architecture.causal and getattr(config, "is_decoder", False):
+        return "its masked head needs `is_decoder: false`"
+    if isolate:
+        try:
+            apart = predictor(ids, second, documents=(torch.arange(_TRIED_LENGTH) >= half).long()[None])
+        except Exception:  # It takes no such mask, or no positions.
+            apart = torch.tensor(torch.nan)
+        if differ(apart, predictor(ids[:, second])):
+            return _MIXES_DOCUMENTS
+    padding = None if architecture.causal else torch.arange(_TRIED_LENGTH)[None] < _TRIED_LENGTH - 1
+    summed_cross_entropy(predictor.train()(ids, first, attention_mask=padding), ids[0, first]).backward()
+    return None

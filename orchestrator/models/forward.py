@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +15,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from orchestrator.models.architectures import Architecture, matrix_weights
+from orchestrator.errors import InputError
+from orchestrator.models.architectures import Architecture, architectures_by_type, matrix_weights
 
 if TYPE_CHECKING:
     from orchestrator.objectives.base import Objective
@@ -85,7 +87,8 @@ def speed_up_dropout(model: Any) -> None:
     for module in model.modules():
         if type(module) is nn.Dropout:
             module.__class__ = _Dropout
-    if model.config._attn_implementation == "sdpa":
+    # An untuned model may ask its attention for more than ours does, or go by the name of the implementation.
+    if model.config._attn_implementation == "sdpa" and model.config.model_type in architectures_by_type():
         AttentionInterface.register(_ATTENTION, _attention)
         AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
         model.config._attn_implementation = _ATTENTION
@@ -139,36 +142,69 @@ class Predictor(nn.Module):
 
     def forward(self, input_ids: Tensor, positions: Tensor | None = None, **inputs: Tensor) -> Tensor:
         """One row of logits for each of `positions`, which index the flattened batch; without them, for every token."""
+        if not self.head:
+            return self._own_forward(input_ids, positions, **inputs)[0]
         return self.logits(self.encode(input_ids, positions, **inputs)[0])
 
-    def encode(
-        self,
-        input_ids: Tensor,
-        positions: Tensor | None = None,
-        attention_mask: Tensor | None = None,
-        documents: Tensor | None = None,
-        token_type_ids: Tensor | None = None,
-        **others: Tensor,
-    ) -> tuple[Tensor, Any]:
+    def states_and_logits(
+        self, input_ids: Tensor, positions: Tensor, skip: int = 0, **inputs: Any
+    ) -> tuple[Tensor, Tensor, Any]:
+        """The last hidden states at `positions`, the logits at all but the first `skip`, and the whole output."""
+        if not self.head:
+            logits, output = self._own_forward(input_ids, positions[skip:], **inputs, output_hidden_states=True)
+            return output.hidden_states[-1].flatten(0, 1)[positions], logits, output
+        hidden, output = self.encode(input_ids, positions, **inputs)
+        return hidden, self.logits(hidden[skip:]), output
+
+    def encode(self, input_ids: Tensor, positions: Tensor | None = None, **inputs: Any) -> tuple[Tensor, Any]:
         """The last hidden states at `positions`, and the backbone's whole output.
 
         With `documents`, a number for each token, no token sees another document.
         """
+        self._positions = positions  # Still needed in the backward pass, when activations are computed again.
+        self.rows = len(input_ids)
+        output = self.model.base_model(input_ids=input_ids, **self._arguments(**inputs))
+        hidden = output.last_hidden_state.flatten(0, 1)
+        return hidden if positions is None or self.drops_positions else hidden[positions], output
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if not self.head:
+            message = f"{self.architecture.kind} runs only as a whole, so an objective needs `states_and_logits`"
+            raise InputError(message, "objective.kind")
+        for name in self.head:
+            hidden = self.model.get_submodule(name)(hidden)
+        return hidden
+
+    def _own_forward(self, input_ids: Tensor, positions: Tensor | None, **inputs: Any) -> tuple[Tensor, Any]:
+        """Whatever the model does around its output layer stays, such as scaling or capping the logits."""
+        narrowed = []
+
+        def narrow(layer: nn.Module, given: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            narrowed.append(layer)
+            return given[0].flatten(0, 1)[positions].unsqueeze(0), *given[1:]
+
+        layer = None if positions is None else self.model.get_output_embeddings()
+        with nullcontext() if layer is None else layer.register_forward_pre_hook(narrow):
+            output = self.model(input_ids=input_ids, **self._arguments(**inputs))
+        logits = output.logits.flatten(0, 1)
+        # A few heads multiply with that layer's weight, and never call it.
+        return logits if positions is None or narrowed else logits[positions], output
+
+    def _arguments(
+        self,
+        attention_mask: Tensor | None = None,
+        documents: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        **others: Any,
+    ) -> dict[str, Any]:
+        if attention_mask is not None and not self.head:
+            attention_mask = attention_mask.long()  # As a tokenizer gives it. Older models do arithmetic on it.
         inputs: dict[str, Any] = {"attention_mask": attention_mask} if documents is None else self._isolate(documents)
         if self.architecture.causal:
             inputs["use_cache"] = False
         if token_type_ids is not None and has_segments(self.model.config):
             inputs["token_type_ids"] = token_type_ids
-        self._positions = positions  # Still needed in the backward pass, when activations are computed again.
-        self.rows = len(input_ids)
-        output = self.model.base_model(input_ids=input_ids, **inputs, **others)
-        hidden = output.last_hidden_state.flatten(0, 1)
-        return hidden if positions is None or self.drops_positions else hidden[positions], output
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        for name in self.head:
-            hidden = self.model.get_submodule(name)(hidden)
-        return hidden
+        return inputs | others
 
     def _drop_unpredicted(self, module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         if self._positions is None:
@@ -189,9 +225,11 @@ class Predictor(nn.Module):
             return bias.masked_fill_(~allowed, torch.finfo(bias.dtype).min)
 
         mask: Any = as_bias(visible)
-        if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
-            near = distance.abs() <= config.sliding_window
-            mask = {"full_attention": mask, "sliding_attention": as_bias(visible & near)}
+        window, layers = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+        if window and (not layers or "sliding_attention" in layers):
+            # A decoder's window counts the token itself.
+            near = as_bias(visible & (distance < window if self.architecture.causal else distance.abs() <= window))
+            mask = {"full_attention": mask, "sliding_attention": near} if layers else near
         return {"attention_mask": mask, "position_ids": position_ids}
 
 

@@ -9,21 +9,25 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import psutil
 import torch
 import transformers
+from transformers.models.auto import modeling_auto
 
 from orchestrator import registry
 from orchestrator.config.model import ObjectiveConfig
 from orchestrator.errors import DamagedError, InputError, OrchestratorError
-from orchestrator.models.architectures import Architecture
+from orchestrator.models.architectures import Architecture, architectures_by_type
 from orchestrator.steps.step import recorded_files
-from orchestrator.store.cache import Entry, read_header
+from orchestrator.store.cache import FLOAT_BYTES, Entry, read_header
 from orchestrator.store.folder import StoredFile, downloaded
 from orchestrator.store.inputs import open_input
 
 _TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 # The first BERTs came from TensorFlow, and their files keep its names.
 _OLD_NAMES = {"LayerNorm.gamma": "LayerNorm.weight", "LayerNorm.beta": "LayerNorm.bias"}
+
+MOST_PARAMETERS_TO_LOAD = 1_000_000_000
 
 _REGISTERED: dict[str, Any] = {}
 """The registered classes that transformers lacks, by name."""
@@ -120,16 +124,41 @@ class ContinuedWeights:
 
     def __call__(self, name: str) -> torch.Tensor | None:
         weight = self._model.get_parameter(name)
-        return self._stored.tensor(self._names[id(weight)], weight.shape)
+        names = self._names[id(weight)]
+        if (found := self._stored.tensor(names, weight.shape)) is not None or name not in self._converted:
+            return found
+        if (shape := self._converted[name].shape) != weight.shape:
+            message = f"its {name} has the shape {list(shape)}, and training needs {list(weight.shape)}"
+            raise InputError(message, self._stored.key)
+        return self._converted[name].float()
+
+    @cached_property
+    def _converted(self) -> dict[str, torch.Tensor]:
+        """transformers renames or joins some types' tensors as it loads them, such as Mixtral's experts.
+
+        Only a load of the whole model does that, so it is left for the weights that no file has by their name.
+        """
+        if self._model.config.model_type in architectures_by_type():
+            return {}
+        is_masked = self._model.config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+        with torch.random.fork_rng(devices=[]):
+            model, missing = self._stored.load("AutoModelForMaskedLM" if is_masked else "AutoModelForCausalLM")
+        return {name: weight for name, weight in model.state_dict().items() if name not in missing}
 
     def missing(self) -> list[str]:
         """The weights that the stored model lacks. Only heads and a class's `added_modules` may be among them."""
         missing = [names[0] for names in self._names.values() if not any(map(self._stored.has, names))]
+        missing = [name for name in missing if name not in self._converted]
         optional = (".pooler.", *getattr(self._model, "added_modules", ()))
         for name in missing:
             if name.startswith(self._prefix) and not any(part in name for part in optional):
                 raise InputError(f"has no {name}, which the model in its config.json needs", self._stored.key)
         return missing
+
+
+def fits_in_memory(parameters: int) -> bool:
+    """Whether one worker may load a model whole."""
+    return parameters <= MOST_PARAMETERS_TO_LOAD and 2 * FLOAT_BYTES * parameters < psutil.virtual_memory().available
 
 
 def load_export(folder: str) -> Any:

@@ -178,8 +178,8 @@ class Objective(ObjectiveConfig):
         return {}
 
     def model_files(self) -> dict[str, bytes]:
-        """What the export needs beside its weights, its config and its tokenizer."""
-        return {}
+        """What the export needs beside its weights and its config."""
+        return self.spec.tokenizer_files()
 
     @property
     def predicted_share(self) -> float:
@@ -199,6 +199,7 @@ def objective_of(
 ) -> Objective:
     """The config's objective, bound to its model. With `model.pretrained`, only now is its kind certain."""
     from orchestrator.models.building import ModelSpec, architecture_of
+    from orchestrator.models.new_vocabulary import moved_model
 
     start, objective = (models or {}).get("pretrained"), config.objective
     architecture = architecture_of(config.model, start.config if start else None)
@@ -210,7 +211,10 @@ def objective_of(
             raise InputError(error["msg"], f"objective.{error['loc'][0]}") from None
     for key, message, _ in architecture_conflicts(config, objective, architecture):
         raise InputError(message, key)
-    spec = ModelSpec(objective, config, architecture, vocabulary, models or {}, needs or {})
+    models, needs = dict(models or {}), needs or {}
+    if start and config.model.new_vocabulary:
+        models["pretrained"] = moved_model(start, vocabulary, needs.get("embeddings"))
+    spec = ModelSpec(objective, config, architecture, vocabulary, models, needs)
     spec.objective = objective.bound_to(spec)
     spec.objective.check_vocabulary()
     return spec.objective

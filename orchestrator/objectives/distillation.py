@@ -177,8 +177,9 @@ class LogitDistillation(TeacherObjective, MaskingObjective):
         if not learner.training:
             return super().loss(learner, batch)
         text = is_text(batch).flatten()
-        hidden = learner.encode(positions=text.nonzero()[:, 0], **inputs_for(learner.model, batch))[0]
-        logits = learner.logits(hidden).float()
+        inputs: dict[str, Any] = inputs_for(learner.model, batch)
+        hidden, logits, _ = learner.states_and_logits(positions=text.nonzero()[:, 0], **inputs)
+        logits = logits.float()
         with torch.no_grad():
             frozen = self.frozen.beside(hidden)
             taught = frozen(**inputs_for(frozen, batch), output_hidden_states=True)

@@ -223,8 +223,9 @@ class MaskedLM(MaskingObjective):
         inputs = {name: value for name, value in batch.items() if not name.endswith("labels")}
         rows, width = batch["input_ids"].shape
         firsts = torch.arange(rows, device=batch["input_ids"].device) * width
-        hidden, output = learner.encode(**inputs | {"positions": torch.cat([firsts, batch["positions"]])})
-        terms = {"tokens": self.token_loss(learner, learner.logits(hidden[rows:]), batch["labels"])}
+        positions = torch.cat([firsts, inputs.pop("positions")])
+        hidden, logits, output = learner.states_and_logits(inputs.pop("input_ids"), positions, rows, **inputs)
+        terms = {"tokens": self.token_loss(learner, logits, batch["labels"])}
         if (labels := batch.get("sentence_labels")) is not None:
             if own := learner.architecture.sentence_head:
                 choice = learner.model.get_submodule(own.module)(output.pooler_output)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import numpy as np
 from pydantic import Field
 
+from orchestrator.config.schema import models_keeping_vocabulary
 from orchestrator.data.packing import Cut, Rows
 from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError
@@ -37,8 +38,9 @@ class SpanCorruption(Objective):
         return int(self.vocabulary.cls != self.vocabulary.sep)
 
     def check_vocabulary(self) -> None:
-        config, vocabulary, models, needs = self.spec.config, self.vocabulary, self.spec.models, self.spec.needs
+        config, vocabulary, needs = self.spec.config, self.vocabulary, self.spec.needs
         needed = self._noise(self.cut(config.train.longest_sequence).width)[1] if config.train else 0
+        models = models_keeping_vocabulary(config)
         is_brought = models or (config.tokenizer and (config.tokenizer.from_ or config.tokenizer.pretrained))
         if vocabulary.sentinels < needed and (needs.get("tokenizer") or not is_brought):  # Else it is not known yet.
             raise InputError(f"is {vocabulary.sentinels}, and a sequence has {needed} spans", "tokenizer.sentinels")

@@ -8,7 +8,7 @@ from orchestrator.config.schema import Config, models_keeping_vocabulary, models
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.evaluation.steps import evaluate_step
 from orchestrator.export.steps import export_step
-from orchestrator.pretrained import pretrained_step
+from orchestrator.pretrained import embeddings_step, pretrained_step
 from orchestrator.report.build import report_step
 from orchestrator.steps.step import Step
 from orchestrator.tokenization.steps import tokenizer_step, tokens_step
@@ -55,7 +55,10 @@ def _goals(config: Config, until: str | None) -> Iterator[Step]:
         if tokens and (config.tokens or until == "tokens"):
             yield tokens
         if tokens and config.train:
-            train = train_step(config, tokenizer, tokens, [*models.values(), *own.values()])
+            others = [*models.values(), *own.values()]
+            if subject and config.model.new_vocabulary:
+                others.append(embeddings_step(subject, tokenizer, tokens if config.objective.reads_corpus else None))
+            train = train_step(config, tokenizer, tokens, others)
             yield (subject := export_step(train, tokens))
 
     if config.evaluate and subject:

@@ -16,6 +16,7 @@ from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import select_inputs
 from orchestrator.pipeline.fingerprints import Record, inputs_of
 from orchestrator.pipeline.graph import steps_of
+from orchestrator.pretrained import EMBEDDINGS
 from orchestrator.steps.step import Lock, Step
 from orchestrator.store.inputs import InputFile
 
@@ -35,7 +36,9 @@ class Migration:
 
     def keeps(self, pin: Record, step: Step, needs: list[str], inputs: list[InputFile]) -> bool:
         """Whether `pin` is what an earlier release made of the very thing that `step` asks for."""
-        if pin["version"] >= step.version or pin["needs"] != needs:
+        # Before models were moved, a tokenizer that was named beside one had to have its vocabulary: nothing to move.
+        unmoved = [found for need, found in zip(step.needs, needs, strict=False) if need.kind != EMBEDDINGS]
+        if pin["version"] >= step.version or pin["needs"] not in (needs, unmoved):
             return False
         return any(
             then.settings == step.settings and _contents(inputs) in map(_contents, self._readings(config, then, pin))

@@ -152,19 +152,24 @@ def adopt_tokenizer(job: Job) -> dict[str, Any]:
     return summary
 
 
-def _adopt(pretrained: Result, key: str, probes: list[StoredFile], output: Folder) -> dict[str, Any]:
+def load_tokenizer(folder: str, source: str, key: str) -> Any:
+    """`folder` has the files of `source`, which the setting `key` names."""
     import transformers
 
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each tokenizer class fails in its own way.
+        cause = " ".join(str(error).replace(folder, source).split())
+        raise InputError(f"the tokenizer of {source} does not load: {cause:.300}", key) from None
+    if not getattr(tokenizer, "is_fast", False):
+        raise InputError(f"{source} has a {type(tokenizer).__name__}, which the tokenizers library cannot run", key)
+    return tokenizer
+
+
+def _adopt(pretrained: Result, key: str, probes: list[StoredFile], output: Folder) -> dict[str, Any]:
     origin = {name: pretrained.summary.get(name) for name in ("source", "commit")}
     with downloaded(pretrained.files, with_weights=False) as scratch:
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(scratch, trust_remote_code=False)
-        except Exception as error:  # Each tokenizer class fails in its own way.
-            cause = " ".join(str(error).replace(scratch, str(origin["source"])).split())
-            raise InputError(f"the tokenizer of {origin['source']} does not load: {cause:.300}", key) from None
-        if not getattr(tokenizer, "is_fast", False):
-            kind = type(tokenizer).__name__
-            raise InputError(f"{origin['source']} has a {kind}, which the tokenizers library cannot run", key)
+        tokenizer = load_tokenizer(scratch, str(origin["source"]), key)
         # Without files, a model's tokenizer class comes up with its special tokens alone.
         vocabulary = vocabulary_of(tokenizer, key)
         if vocabulary.size <= len(vocabulary.special) + 1:

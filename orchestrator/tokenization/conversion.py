@@ -81,6 +81,21 @@ def files_for_model(
     return files | {"tokenizer.json": rewritten, "tokenizer_config.json": to_json(settings)}
 
 
+def keeping_class(files: dict[str, bytes], model_type: str) -> dict[str, bytes]:
+    """For some types, such as Qwen2, `AutoTokenizer` builds the type's own pipeline unless there is an `auto_map`."""
+    from transformers.models.auto.tokenization_auto import (
+        MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS,
+        TOKENIZER_MAPPING_NAMES,
+    )
+
+    settings = json.loads(files["tokenizer_config.json"])
+    name = settings["tokenizer_class"]
+    if model_type not in MODELS_WITH_INCORRECT_HUB_TOKENIZER_CLASS or TOKENIZER_MAPPING_NAMES.get(model_type) == name:
+        return files
+    settings["auto_map"] = {"AutoTokenizer": [None, f"transformers.{name}"]}
+    return files | {"tokenizer_config.json": to_json(settings)}
+
+
 def convert(model: bytes, settings: TokenizerConfig) -> Tokenizer:
     proto = ModelProto.FromString(model)
     if proto.trainer_spec.model_type == TrainerSpec.UNIGRAM:

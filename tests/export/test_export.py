@@ -10,6 +10,7 @@ from orchestrator.checkpoints import reader
 from orchestrator.checkpoints.reader import Checkpoint
 from orchestrator.errors import OrchestratorError
 from orchestrator.export import checks
+from orchestrator.models import loading
 from orchestrator.models.loading import load_export
 from orchestrator.tokenization.encoder import SentencePieceEncoder
 
@@ -49,7 +50,7 @@ def export(workshop, trained):
 
 def test_a_model_too_large_for_a_worker_is_sharded_and_checked_by_checksum_and_says_so(export, monkeypatch):
     whole = transformers.AutoModelForMaskedLM.from_pretrained(export().stages["export"]["url"]).state_dict()
-    monkeypatch.setattr(checks, "MOST_PARAMETERS_TO_LOAD", 0)
+    monkeypatch.setattr(loading, "MOST_PARAMETERS_TO_LOAD", 0)
     monkeypatch.setattr(reader, "SHARD_BYTES", 100_000)
     outcome = export()
     url = outcome.stages["export"]["url"]

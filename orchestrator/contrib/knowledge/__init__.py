@@ -53,15 +53,18 @@ class KnowledgeObjective(Objective):
 
     @cached_property
     def knowledge(self) -> KnowledgeGraph:
-        return KnowledgeGraph.from_bytes(self.model_files()[FILE])
+        return KnowledgeGraph.from_bytes(self._graph_file())
 
     def configure(self, model_config: Any) -> None:
         model_config.entity_size = (self.spec.config.knowledge or KnowledgeConfig()).dimensions
 
     def model_files(self) -> dict[str, bytes]:
+        return super().model_files() | {FILE: self._graph_file()}
+
+    def _graph_file(self) -> bytes:
         result = self.spec.needs["knowledge"]
         assert result
-        return {FILE: result.files[FILE].read()}
+        return result.files[FILE].read()
 
     def prepare(self, learner: Learner) -> None:
         super().prepare(learner)

@@ -1,0 +1,303 @@
+"""Moves a pretrained model to another vocabulary.
+
+Each new token starts as the mean of the old ones that spell it. The output layer is then shifted until the model
+predicts each token as often as the corpus has it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from tokenizers import Tokenizer, models
+from torch import Tensor, nn
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from orchestrator.config.model import ModelConfig
+from orchestrator.data.shards import STATISTICS, Shard, parts_of
+from orchestrator.models.architectures import Architecture, token_ids, vocabulary_keys
+from orchestrator.models.building import architecture_of, empty_model, output_bias_names, skeleton
+from orchestrator.models.forward import Predictor
+from orchestrator.models.loading import ContinuedWeights, StoredModel, class_named, fits_in_memory
+from orchestrator.steps.step import Result
+from orchestrator.store.cache import view_tensors
+from orchestrator.store.folder import Folder, downloaded
+from orchestrator.tokenization.build import load_tokenizer, vocabulary_of
+from orchestrator.tokenization.text import IDEOGRAPH, SPACE, SPELLINGS, Vocabulary
+
+_FILE = "embeddings.safetensors"
+_KEY = "model.pretrained"
+
+
+def moved_model(start: StoredModel, vocabulary: Vocabulary, result: Result | None) -> StoredModel:
+    """`start` as the `embeddings` step leaves it. `plan` has no `result` yet, and needs only the shapes."""
+    if result is None:
+        return StoredModel(start.key, _moved_config(start.config, vocabulary))
+    return StoredModel(start.key, result.summary["config"], {**start.files, **result.files})
+
+
+def move(needs: Mapping[str, Result], output: Folder) -> dict[str, Any]:
+    """Writes the tensors that depend on the vocabulary, and returns the summary of the `embeddings` step."""
+    pretrained, vocabulary = needs["pretrained"], Vocabulary(**needs["tokenizer"].summary["vocabulary"])
+    start = StoredModel(_KEY, pretrained.summary["config"], pretrained.files)
+    architecture = architecture_of(ModelConfig(), start.config)
+    with downloaded(pretrained.files, with_weights=False) as scratch:
+        theirs = load_tokenizer(scratch, pretrained.summary["source"], _KEY)
+    ours = Tokenizer.from_buffer(needs["tokenizer"].files["tokenizer.json"].read())
+    before = _transformers_config(start.config)
+    if theirs.get_vocab().items() <= ours.get_vocab().items() and vocabulary.size <= before.vocab_size:
+        return {"config": start.config}
+
+    published = _moved_config(start.config, vocabulary)
+    config, stored = _transformers_config(published), ContinuedWeights(start, skeleton(before))
+    is_whole = not stored.missing()
+    shares = _shares(theirs, ours, vocabulary, before.vocab_size, architecture.causal)
+    tensors = {
+        name: _mix(old.movedim(axis, 0), shares).movedim(0, axis).contiguous()
+        for name, axis in _axes_of(vocabulary_keys(before), before).items()
+        if (old := stored(name)) is not None
+    }
+    if shift := _position_shift(architecture, before, vocabulary):
+        for name in _axes_of(["max_position_embeddings"], before):
+            if (table := stored(name)) is not None:
+                tensors[name] = table[(torch.arange(config.max_position_embeddings) - shift).clamp(min=0)]
+
+    predicts_tokens = architecture.objective == "clm" or (
+        architecture.objective == "mlm" and vocabulary.mask is not None
+    )
+    if (
+        is_calibrated := predicts_tokens
+        and is_whole
+        and "tokens" in needs
+        and fits_in_memory(skeleton(config).num_parameters())
+    ):
+        model = empty_model(config).eval().requires_grad_(False)
+        for name, weight in model.named_parameters():
+            weight.data = tensors[name] if name in tensors else stored(name)
+        _calibrate(Predictor(model, architecture), needs["tokens"], vocabulary)  # It changes `tensors` in place.
+    output.write(_FILE, safetensors.torch.save(tensors))
+    return {
+        "config": published,
+        "old_size": before.vocab_size,
+        "shared": sum(len(mixture) == 1 for mixture in shares),
+        "calibrated": is_calibrated,
+        "segments": "token_type_ids" in theirs.model_input_names,
+    }
+
+
+def _transformers_config(published: Mapping[str, Any]) -> Any:
+    name = architecture_of(ModelConfig(), published).model_class
+    return class_named(name).config_class.from_dict({**published, "architectures": [name], "dtype": "float32"})
+
+
+def _moved_config(published: Mapping[str, Any], vocabulary: Vocabulary) -> dict[str, Any]:
+    architecture, config = architecture_of(ModelConfig(), published), _transformers_config(published)
+    ids = token_ids(vocabulary, architecture.causal)
+    changes = {key: number for key, number in ids.items() if getattr(config, key, None) is not None}
+    if shift := _position_shift(architecture, config, vocabulary):
+        changes["max_position_embeddings"] = config.max_position_embeddings + shift
+    changes |= dict.fromkeys(vocabulary_keys(config), vocabulary.size)
+    stale = {"tokenizer_class", *(key for key, meant in config.attribute_map.items() if meant in changes)}
+    return {key: value for key, value in published.items() if key not in stale} | changes
+
+
+def _position_shift(architecture: Architecture, config: Any, vocabulary: Vocabulary) -> int:
+    """RoBERTa's positions start after the id of its padding token, so their table has to move with that."""
+    if getattr(config, "pad_token_id", None) is None:
+        return 0
+    return architecture.first_position(vocabulary.pad) - architecture.first_position(config.pad_token_id)
+
+
+def _axes_of(keys: list[str], config: Any) -> dict[str, int]:
+    """The weights that grow with some of the config's sizes, each with the axis along which it does."""
+    grown = type(config).from_dict(config.to_dict() | {key: getattr(config, key) + 1 for key in keys})
+    pairs = zip(skeleton(config).named_parameters(), skeleton(grown).parameters(), strict=True)
+    return {
+        name: axis
+        for (name, weight), other in pairs
+        for axis in range(weight.dim())
+        if weight.shape[axis] != other.shape[axis]
+    }
+
+
+Mixture = dict[int, float]
+"""Old ids with their shares, which add up to 1. It is empty for a token that the old tokenizer cannot spell."""
+
+
+def _shares(theirs: Any, ours: Tokenizer, vocabulary: Vocabulary, rows: int, causal: bool) -> list[Mixture]:
+    """For each new id. A long piece says more of a word than a short one, so it counts by its bytes."""
+    old, new = Pieces(theirs.backend_tokenizer), Pieces(ours)
+    roles = {getattr(vocabulary, role): getattr(theirs, f"{role}_token_id") for role in SPELLINGS}
+    if causal or roles[vocabulary.sep] is None:  # Whatever ended a document still does.
+        roles[vocabulary.sep] = vocabulary_of(theirs).sep if theirs.eos_token_id is None else theirs.eos_token_id
+    special, shares = set(vocabulary.special), list[Mixture]()
+    for number in range(vocabulary.size):
+        piece = ours.id_to_token(number) or ""
+        if number in special:
+            found = [roles[number] if number in roles else old.ids.get(piece)]
+        elif piece in old.ids and old.marks == new.marks:
+            found = [old.ids[piece]]
+        else:
+            found = [one for one in old.cut(new.spelling(piece)) if one != theirs.unk_token_id]
+        sizes: Mixture = {}
+        for one in found:
+            if one is not None and one < rows:
+                size = len(old.spelling(theirs.convert_ids_to_tokens(one)).strip())
+                sizes[one] = sizes.get(one, 0) + max(size, 1)
+        shares.append({one: size / sum(sizes.values()) for one, size in sizes.items()})
+    return shares
+
+
+def _mix(old: Tensor, shares: list[Mixture]) -> Tensor:
+    rows = old.reshape(len(old), -1)
+    sizes = torch.tensor([len(mixture) for mixture in shares])
+    ids = torch.tensor([one for mixture in shares for one in mixture])
+    weights = torch.tensor([share for mixture in shares for share in mixture.values()])
+    new = nn.functional.embedding_bag(ids, rows, sizes.cumsum(0) - sizes, mode="sum", per_sample_weights=weights)
+    new[sizes == 0] = rows.mean(0)
+    return new.view(len(shares), *old.shape[1:])
+
+
+_SEQUENCES, _LENGTH, _PREDICTED_SHARE, _MOST_SHARDS = 96, 128, 0.15, 16
+_SEQUENCES_AT_ONCE, _ROUNDS, _RIDGE = 8, 4, 1e-3
+
+
+def _calibrate(predictor: Predictor, tokens: Result, vocabulary: Vocabulary) -> None:
+    """The old model has the token frequencies of other languages and pieces, and a mean of embeddings has none."""
+    model, architecture = predictor.model, predictor.architecture
+    layer = model.get_output_embeddings()
+    length = min(_LENGTH, architecture.longest_input(model.config) or _LENGTH)
+    if layer is None or not (batches := _sample(tokens, vocabulary, length, architecture.causal)):
+        return
+    labels = torch.cat([batch[2] for batch in batches])
+
+    def predict() -> Tensor:
+        return torch.cat([predictor(ids, positions) for ids, positions, _ in batches])
+
+    seen: list[Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, given: seen.append(given[0].flatten(0, -2))):
+        logits = predict()
+    counts = torch.tensor(view_tensors(tokens.files[STATISTICS].read())["counts"]) + 1
+    wanted, offsets = (counts / counts.sum()).log(), torch.zeros(len(counts))
+    for _ in range(_ROUNDS):
+        offsets += wanted - (logits + offsets).log_softmax(1).logsumexp(0) + np.log(len(logits))
+    offsets -= offsets @ wanted.exp()
+    if output_bias_names(model):
+        layer.bias += offsets
+    elif seen and len(layer.weight) == len(offsets):
+        # Hidden states have a large part in common, and a step along that direction acts as a bias would.
+        states = torch.cat(seen).double()
+        gram = states.T @ states
+        direction = torch.linalg.solve(gram + _RIDGE * gram.trace() * torch.eye(len(gram)), states.sum(0)).float()
+        products = states[:_LENGTH].float() @ layer.weight.T
+        scale = (logits[:_LENGTH] * products).sum() / products.square().sum()  # Some models scale their logits.
+        unchanged = layer.weight.clone()
+        layer.weight += torch.outer(offsets / scale, direction)
+        # Tied weights change the input too, which can cost more than the output gains.
+        if not nn.functional.cross_entropy(predict(), labels) < nn.functional.cross_entropy(logits, labels):
+            layer.weight.copy_(unchanged)
+
+
+def _sample(tokens: Result, vocabulary: Vocabulary, length: int, causal: bool) -> list[tuple[Tensor, Tensor, Tensor]]:
+    """Batches of training text: the ids, the positions to predict, and their labels."""
+    random = np.random.default_rng(0)
+    parts = [part for part in parts_of(tokens, "train") if part.stop - part.start > length]
+    parts = [parts[index] for index in random.permutation(len(parts))[:_MOST_SHARDS]]
+    if not parts:
+        return []
+    sizes, windows = np.array([part.stop - part.start for part in parts]), []
+    for part, count in zip(parts, random.multinomial(_SEQUENCES, sizes / sizes.sum()), strict=True):
+        starts = random.integers(part.start, part.stop - length, count)
+        windows.append(Shard(part.file.read()).tokens[starts[:, None] + np.arange(length + 1)].astype(np.int64))
+    batches = []
+    for text in torch.from_numpy(np.concatenate(windows)).split(_SEQUENCES_AT_ONCE):
+        ids, labels = text[:, :-1].clone(), text[:, 1:] if causal else text[:, :-1]
+        chosen = torch.from_numpy(random.random(ids.shape) < _PREDICTED_SHARE)
+        if not causal:
+            ids[:, 0], ids[:, -1], chosen[:, [0, -1]] = vocabulary.cls, vocabulary.sep, False
+            ids[chosen] = vocabulary.mask or 0
+        batches.append((ids, chosen.flatten().nonzero()[:, 0], labels[chosen]))
+    return batches
+
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+_BYTE_SPACE = bytes_to_unicode()[ord(" ")]
+
+
+class Pieces:
+    """A tokenizer's pieces as the bytes that they spell, with a space before those that start a word."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self.ids = tokenizer, tokenizer.get_vocab()
+        self._is_byte_level = "ByteLevel" in str(tokenizer.pre_tokenizer) + str(tokenizer.decoder)
+        self._continues: str = getattr(tokenizer.model, "continuing_subword_prefix", None) or ""
+        self._ends: str = getattr(tokenizer.model, "end_of_word_suffix", None) or ""
+        self.marks = (self._is_byte_level, self._continues, self._ends)
+        """Two tokenizers that have the same mean the same by a piece."""
+        self._added = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
+
+    def spelling(self, piece: str) -> bytes:
+        if piece in self._added:
+            return piece.encode()
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        if self._is_byte_level:
+            return bytes(_BYTE_OF[character] for character in piece if character in _BYTE_OF)
+        if not (self._continues or self._ends):
+            return piece.replace(SPACE, " ").encode()
+        if self._continues and piece.startswith(self._continues) and piece != self._continues:
+            return piece.removeprefix(self._continues).encode()
+        # These tokenizers drop spaces, and most text has none before punctuation or a Chinese character.
+        space = " " if piece[:1].isalnum() and not IDEOGRAPH.match(piece) else ""
+        return (space + piece.removesuffix(self._ends)).encode()
+
+    def cut(self, spelling: bytes) -> list[int]:
+        """The ids for a word or a part of one."""
+        if not spelling:
+            return []
+        if spelling in self._by_spelling and not (self._continues and spelling[:1].isupper()):
+            return [self._by_spelling[spelling]]
+        try:
+            text = spelling.decode()
+        except UnicodeDecodeError:  # A part of a character.
+            singles = (bytes([byte]) for byte in spelling)
+            return [self._by_spelling[single] for single in singles if single in self._by_spelling]
+        normalizer, splitter = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        normal = normalizer.normalize_str(text) if normalizer else text
+        words = [word for word, _ in splitter.pre_tokenize_str(normal)] if splitter else [normal]
+        first, *others = words or [""]
+        model = self._tokenizer.model
+        if not self._continues:
+            # Many tokenizers put a space before any text, which would turn the end of a word into a word.
+            marks = (_BYTE_SPACE if self._is_byte_level else SPACE) * (len(text) - len(text.lstrip(" ")) + 1)
+            first = first[1:] if first.startswith(marks) else first
+        # A capital with no space before it starts a line far more often than it goes on with a word.
+        is_inside = self._continues and text[0].isalnum() and not (text[0].isupper() or IDEOGRAPH.match(text))
+        tokens = (self._inside_words if is_inside else model).tokenize(first) if first else []
+        return [token.id for token in tokens + [token for word in others for token in model.tokenize(word)]]
+
+    @cached_property
+    def _by_spelling(self) -> dict[bytes, int]:
+        """Of two pieces that spell the same, the one wins that stands for it in most text."""
+
+        def rank(piece: str) -> tuple[bool, ...]:
+            is_inside = bool(self._continues) and piece.startswith(self._continues)
+            return not _BYTE_PIECE.fullmatch(piece), not is_inside, piece.endswith(self._ends)
+
+        return {self.spelling(piece): self.ids[piece] for piece in sorted(sorted(self.ids), key=rank)}
+
+    @cached_property
+    def _inside_words(self) -> Any:
+        """WordPiece for text that starts in the middle of a word."""
+        inner = {piece: number for piece, number in self.ids.items() if piece.startswith(self._continues)}
+        unknown = self._tokenizer.model.unk_token
+        pieces = {piece.removeprefix(self._continues): number for piece, number in inner.items()} | inner
+        return models.WordPiece(
+            pieces | {unknown: self.ids[unknown]}, unk_token=unknown, continuing_subword_prefix=self._continues
+        )
