@@ -88,11 +88,12 @@ class Layers:
         model, tokenizer, layers = self.data.get("model"), self.data.get("tokenizer"), self.origins.layers
         if not isinstance(model, dict) or ("new_vocabulary" in model and "model.new_vocabulary" in layers):
             return
-        if not (model.get("pretrained") and tokenizer):
+        written = [key for key, layer in layers.items() if layer == self.origins.layer]
+        if not model.get("pretrained") or ("tokenizer" in written and not tokenizer):
             model.pop("new_vocabulary", None)
-        elif any(key.startswith("tokenizer.") and layer == self.origins.layer for key, layer in layers.items()):
+        elif tokenizer and any(key.startswith("tokenizer.") for key in written):
             model["new_vocabulary"] = True
-        else:
+        elif tokenizer:
             model.setdefault("new_vocabulary", False)
 
     def add_override(self, override: str) -> None:

@@ -140,6 +140,12 @@ def architectures_by_type() -> dict[str, Architecture]:
     return found
 
 
+def is_untuned(model: Any) -> bool:
+    """Whether it is one of transformers' own models that no architecture's class describes."""
+    described = {architecture.model_type for architecture in registry.components("architecture").values()}
+    return type(model).__module__.startswith("transformers.") and model.config.model_type not in described
+
+
 def token_ids(ids: Vocabulary, causal: bool) -> Keys:
     """Every key by which a transformers config names a special token."""
     first = ids.sep if causal else ids.cls

@@ -16,7 +16,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from orchestrator.errors import InputError
-from orchestrator.models.architectures import Architecture, architectures_by_type, matrix_weights
+from orchestrator.models.architectures import Architecture, is_untuned, matrix_weights
 
 if TYPE_CHECKING:
     from orchestrator.objectives.base import Objective
@@ -88,7 +88,7 @@ def speed_up_dropout(model: Any) -> None:
         if type(module) is nn.Dropout:
             module.__class__ = _Dropout
     # An untuned model may ask its attention for more than ours does, or go by the name of the implementation.
-    if model.config._attn_implementation == "sdpa" and model.config.model_type in architectures_by_type():
+    if model.config._attn_implementation == "sdpa" and not is_untuned(model):
         AttentionInterface.register(_ATTENTION, _attention)
         AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
         model.config._attn_implementation = _ATTENTION

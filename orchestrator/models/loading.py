@@ -17,7 +17,7 @@ from transformers.models.auto import modeling_auto
 from orchestrator import registry
 from orchestrator.config.model import ObjectiveConfig
 from orchestrator.errors import DamagedError, InputError, OrchestratorError
-from orchestrator.models.architectures import Architecture, architectures_by_type
+from orchestrator.models.architectures import Architecture, is_untuned
 from orchestrator.steps.step import recorded_files
 from orchestrator.store.cache import FLOAT_BYTES, Entry, read_header
 from orchestrator.store.folder import StoredFile, downloaded
@@ -138,7 +138,7 @@ class ContinuedWeights:
 
         Only a load of the whole model does that, so it is left for the weights that no file has by their name.
         """
-        if self._model.config.model_type in architectures_by_type():
+        if not is_untuned(self._model):
             return {}
         is_masked = self._model.config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
         with torch.random.fork_rng(devices=[]):

@@ -95,3 +95,21 @@ def test_weights_that_transformers_renames_as_it_loads_them_are_found(tmp_path, 
     found = ContinuedWeights(StoredModel("model.pretrained", config.to_dict(), folder.written), skeleton(config))
     assert not found.missing()
     assert all(torch.equal(found(name), weight) for name, weight in model.named_parameters())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen2", "deberta-v2"])
+def test_its_export_is_evaluated_and_trained_further(workshop, tmp_path, model_type):
+    rows = [f"{label},the {label} of value {number}" for number in range(12) for label in ("string", "list")]
+    (table := tmp_path / "task.csv").write_text("\n".join(["label,text", *rows]))
+    (text := tmp_path / "text.txt").write_text("Returns the value of the list.")
+    tasks = (
+        f"a: {{kind: classification, train: {table}, test: {table}, epochs: 1}}, b: {{kind: perplexity, test: {text}}}"
+    )
+    how = "train={steps: 2, precision: bf16}"
+    first = workshop.train(f"model.architecture={model_type}", how, f"evaluate.tasks={{{tasks}}}", until=None)
+    assert all(task["metrics"] for task in first.result("evaluate").summary["model"]["tasks"].values())
+    start = ["model=null", "tokenizer=null", f"model.pretrained={first.stages['export']['url']}"]
+    further = workshop.train(*start, how, until="export")
+    assert further.result("train").summary["architecture"] == model_type
+    assert further.column("loss")[0] < first.column("loss")[0]

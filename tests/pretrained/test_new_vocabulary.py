@@ -185,3 +185,33 @@ def test_the_recipe_needs_only_text_and_takes_another_model():
     for overrides in ([], ["model.pretrained=FacebookAI/xlm-roberta-base"]):
         config = orchestrator.load("adapt", ["corpus.sources=[/text]", *overrides])
         assert "embeddings" in [step.name for step in graph.steps_of(config)]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tokenizer", "auto_class", "keys"),
+    [
+        ("t5", "google-t5/t5-small", "AutoModelForSeq2SeqLM", {"d_ff": 32, "d_kv": 8, "num_decoder_layers": 1}),
+        ("electra", WORDPIECE, "AutoModelForPreTraining", {}),
+        ("albert", WORDPIECE, "AutoModel", {}),
+    ],
+)
+def test_other_objectives_and_a_model_without_its_head_move_too(
+    workshop, tmp_path, model_type, tokenizer, auto_class, keys
+):
+    old, theirs = saved(tmp_path, model_type, tokenizer, auto_class, **keys)
+    setup, finished = moved(workshop, tmp_path, "tokenizer={kind: word_bpe, sentinels: 10}")
+    ours = Tokenizer.from_buffer(finished["tokenizer"].files["tokenizer.json"].read()).get_vocab()
+    before, after = (model.get_input_embeddings().weight for model in (old, setup.model))
+    pairs = {"the</w>": "▁the", "<extra_id_3>": "<extra_id_3>"} if model_type == "t5" else {"the</w>": "the"}
+    assert all(torch.equal(after[ours[new]], before[theirs.vocab[piece]]) for new, piece in pairs.items())
+    assert setup.loss().isfinite()
+
+
+def test_a_student_moves_to_its_teachers_vocabulary(workshop, tmp_path):
+    saved(tmp_path / "student", "roberta", BYTES)
+    saved(tmp_path / "teacher", "bert", WORDPIECE)
+    taught = [f"objective={{kind: distillation, teacher: {tmp_path}/teacher}}"]
+    with pytest.raises(InputError, match=r"objective\.teacher brings a tokenizer"):
+        workshop.config(*moving(tmp_path / "student"), *taught)
+    setup, _ = moved(workshop, tmp_path / "student", *taught, "tokenizer=null", "model.new_vocabulary=true")
+    assert setup.model.config.vocab_size == 28996
