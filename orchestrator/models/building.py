@@ -30,6 +30,7 @@ from orchestrator.models.architectures import (
     Shape,
     Untuned,
     architectures_by_type,
+    is_untuned,
     of_model_type,
 )
 from orchestrator.models.forward import Learner, Predictor, has_segments, summed_cross_entropy
@@ -252,7 +253,7 @@ def empty_model(config: Any) -> Any:
     with BUILDING, no_init_weights():
         model = class_named(config.architectures[0])(config)
     model.tie_weights()
-    if config.model_type not in architectures_by_type():
+    if is_untuned(model):
         _hold_constants(model)
     return model
 
