@@ -45,13 +45,13 @@ _ON_CPUS = ray.remote(max_retries=_RETRIES)(_run)
 _ON_A_GPU = ray.remote(max_retries=_RETRIES, max_calls=1)(_run)
 
 
-def call(function: Callable[[], Any], side_by_side: int, poll: Callable[[], None]) -> Any:
+def call(function: Callable[[], Any], concurrency: int, poll: Callable[[], None]) -> Any:
     gpus, nodes = capacity(shared=True).gpus, room(shared=False)
     if gpus:
         cpus = min((node.cpus // node.gpus for node in nodes if node.gpus), default=0)
     else:  # As many as still let all the calls find room at once.
         sizes = range(1, max((node.cpus for node in nodes), default=0) + 1)
-        cpus = max((size for size in sizes if sum(node.cpus // size for node in nodes) >= side_by_side), default=1)
+        cpus = max((size for size in sizes if sum(node.cpus // size for node in nodes) >= concurrency), default=1)
     task = (_ON_A_GPU if gpus else _ON_CPUS).options(num_cpus=cpus, num_gpus=int(gpus))
     reference, asked = task.remote(function, max(cpus, 1)), 1 if gpus else cpus
     in_flight.append(asked)
@@ -190,9 +190,9 @@ class RayCompute:
     ) -> Iterator[tuple[int, Any]]:
         return self._pool.map(function, tasks, workers or max(1, self.cpus()))
 
-    def call(self, function: Callable[[], Any], side_by_side: int, poll: Callable[[], None]) -> Any:
+    def call(self, function: Callable[[], Any], concurrency: int, poll: Callable[[], None]) -> Any:
         self._empty_the_pool()
-        return call(function, side_by_side * self._parts, poll)
+        return call(function, concurrency * self._parts, poll)
 
     def make_room(self, ranks: int) -> None:
         self._empty_the_pool()

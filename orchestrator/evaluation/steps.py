@@ -106,7 +106,7 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
             argument=trial,
             config_key=key,
             check=check,
-            side_by_side=True,
+            concurrent=True,
         )
 
     def bring_in(setting: str, source: str) -> Step:
@@ -211,7 +211,7 @@ def build_trial(job: Job) -> dict[str, Any]:
 
     job.progress.begin(trial.title, _PARTS)
     try:
-        summary, files = job.compute.call(spec, job.side_by_side, poll)
+        summary, files = job.compute.call(spec, job.concurrency, poll)
     except InputError as error:
         whose = "" if trial.subject == "model" else f"with the {trial.subject}, "
         raise InputError(f"{whose}{error}", error.key or trial.key) from None

@@ -32,7 +32,7 @@ def build_step(
     needs: dict[str, Result],
     compute: Compute,
     progress: Progress,
-    side_by_side: int = 1,
+    concurrency: int = 1,
 ) -> tuple[Result, bool]:
     """The result, and whether it was built here. Another driver may have been first."""
     step = planned.step
@@ -40,7 +40,7 @@ def build_step(
 
     def wait(holder: str) -> None:
         say_once(holder)
-        if step.side_by_side:
+        if step.concurrent:
             progress.update(0)  # No signal reaches this thread, so this is where it learns of a stop.
 
     leases = Folder(step_url(f"{config.store.rstrip('/')}/leases", step.kind, planned.fingerprint))
@@ -49,7 +49,7 @@ def build_step(
             return finished, False
         output = Folder(planned.url, fence)
         output.abort_uploads()
-        job = Job(config, step, output, needs, planned.inputs, compute, progress, side_by_side=side_by_side)
+        job = Job(config, step, output, needs, planned.inputs, compute, progress, concurrency=concurrency)
         summary = resolve_name(step.build)(job)
         files = {name: file for name, file in output.written.items() if not name.startswith(f"{WORK}/")}
         manifest = {
@@ -66,11 +66,11 @@ def build_step(
 
 
 def waves(missing: list[Planned]) -> Iterator[list[Planned]]:
-    """One step at a time, in order, except that those marked `side_by_side` wait until they can all go together."""
+    """One step at a time, in order, except that those marked `concurrent` wait until they can all go together."""
     while missing:
         unbuilt = {planned.step.name for planned in missing}
         ready = [planned for planned in missing if unbuilt.isdisjoint(need.name for need in planned.step.needs)]
-        wave = [planned for planned in ready if not planned.step.side_by_side][:1] or ready
+        wave = [planned for planned in ready if not planned.step.concurrent][:1] or ready
         yield wave
         missing = [planned for planned in missing if all(planned is not built for built in wave)]
 
@@ -192,7 +192,7 @@ class Run:
 
     def _build_wave(self, wave: list[Planned], compute: Compute, progress: Progress) -> None:
         first, started = wave[0].step, time.monotonic()
-        width = min(len(wave), _room_for_calls(compute)) if first.side_by_side else 1
+        width = min(len(wave), _room_for_calls(compute)) if first.concurrent else 1
 
         def build(planned: Planned, own_progress: Progress) -> None:
             needs = {need.name: found for need in planned.step.needs if (found := self.plan.steps[need.name].result)}
@@ -200,7 +200,7 @@ class Run:
             if is_ours:
                 self._built.add(planned.step.stage)
 
-        if first.side_by_side:
+        if first.concurrent:
             tasks = [(planned.step.name, partial(build, planned)) for planned in wave]
             run_concurrently(f"{first.stage}: {len(wave)} to run", tasks, width, progress)
         else:

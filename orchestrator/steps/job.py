@@ -80,7 +80,7 @@ class Compute(Protocol):
     ) -> Iterator[tuple[int, Any]]:
         """Yields (index, result) as tasks finish. Each worker keeps its copy of `function` from task to task."""
 
-    def call(self, function: Callable[[], Any], side_by_side: int, poll: Callable[[], None]) -> Any:
+    def call(self, function: Callable[[], Any], concurrency: int, poll: Callable[[], None]) -> Any:
         """Returns `function()` from a worker that has one GPU, or else its share of the CPUs among so many calls.
 
         Threads may call at once. `poll` is called here meanwhile, and ends the work by raising.
@@ -129,7 +129,7 @@ class Job:
     """What `step.find_inputs` found."""
     compute: Compute
     progress: Progress = field(default_factory=Progress)
-    side_by_side: int = 1
+    concurrency: int = 1
     """How many steps are being built at once, this one included."""
 
     def map(

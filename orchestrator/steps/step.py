@@ -45,7 +45,7 @@ class Step:
     """Raises InputError for what is too slow to check with the config. It runs before Ray starts, unless cached."""
     ranks: int = 0
     """The fewest ranks that the step needs at once."""
-    side_by_side: bool = False
+    concurrent: bool = False
     """It does its work in one `compute.call`, and may be built while others like it are."""
     adopted_from: str | None = None
     """The URL of a finished result to use in place of building one."""

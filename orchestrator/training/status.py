@@ -60,7 +60,7 @@ class StatusChannel:
         self._training, self._status, self._flush_metrics = training, status, flush_metrics
         self._sent: dict[str, object] = {}
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="mailbox", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="status", daemon=True)
         self._thread.start()
 
     def close(self) -> None:

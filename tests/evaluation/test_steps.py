@@ -71,9 +71,9 @@ class Counting(InProcess):
         super().__init__()
         self.orders = []
 
-    def call(self, function, side_by_side, poll):
+    def call(self, function, concurrency, poll):
         self.orders.append(function.trial.title)
-        return super().call(function, side_by_side, poll)
+        return super().call(function, concurrency, poll)
 
 
 @pytest.fixture(scope="module")
@@ -190,9 +190,9 @@ def test_trials_overlap_and_a_failure_keeps_the_others_work(desk, tmp_path):
     meeting = threading.Barrier(2, timeout=60)
 
     class Meeting(InProcess):
-        def call(self, function, side_by_side, poll):
+        def call(self, function, concurrency, poll):
             meeting.wait()
-            return super().call(function, side_by_side, poll)
+            return super().call(function, concurrency, poll)
 
     tasks = {"headless": {"kind": "classification", "test": "reviews.tsv"}, "similar": TASKS["similar"]}
     config = config_for(desk, "./ours", tasks, store=tmp_path)

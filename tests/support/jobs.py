@@ -31,7 +31,7 @@ class InProcess:
                 outcome = function(pickle.loads(pickle.dumps(tasks[index])))
             yield index, pickle.loads(pickle.dumps(outcome))
 
-    def call(self, function, side_by_side, poll):
+    def call(self, function, concurrency, poll):
         with BUILDING:
             poll()
             return pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(function))()))
