@@ -34,9 +34,16 @@ def list_steps(training: Folder) -> list[int]:
     return [step for step in _begun_steps(training) if checkpoint_folder(training, step).exists(MANIFEST)]
 
 
-def mark_milestone(training: Folder, step: int) -> None:
-    """Kept in the store, so that it also binds a later config that does not list the step."""
-    checkpoint_folder(training, step).write(_MILESTONE, b"")
+def keep_for_good(training: Folder, step: int, reason: str) -> None:
+    """Marked in the store, so that it also binds a later config that has no such reason."""
+    checkpoint_folder(training, step).write(_MILESTONE, reason.encode())
+
+
+def reason_to_keep(training: Folder, step: int) -> str | None:
+    try:
+        return checkpoint_folder(training, step).read(_MILESTONE).decode(errors="replace") or "milestone"
+    except FileNotFoundError:
+        return None
 
 
 def set_aside(training: Folder, step: int) -> None:
@@ -54,9 +61,16 @@ def remove_uncommitted(training: Folder) -> None:
             _remove(training, step)
 
 
-def retain(training: Folder, keep: int, milestones: Collection[int]) -> None:
+def retain(training: Folder, keep: int, wanted: Collection[int | None]) -> None:
     for step in list_steps(training)[:-keep]:
-        if step not in milestones and not checkpoint_folder(training, step).exists(_MILESTONE):
+        if step not in wanted and not checkpoint_folder(training, step).exists(_MILESTONE):
+            _remove(training, step)
+
+
+def remove_after(training: Folder, last: int) -> None:
+    """The latest first, so that a crash leaves what an earlier moment of the training had."""
+    for step in reversed(list_steps(training)):
+        if step > last:
             _remove(training, step)
 
 

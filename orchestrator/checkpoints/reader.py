@@ -15,7 +15,7 @@ from orchestrator.steps.step import MANIFEST, check_format, locate_files, record
 from orchestrator.store.cache import FLOAT_BYTES, float_layout
 from orchestrator.store.folder import Folder, checksum
 
-FORMAT = 1
+FORMAT = 2
 WEIGHTS = "weights"
 _PARALLEL_READS = 8
 
@@ -35,6 +35,7 @@ class Checkpoint:
         if recorded != content_checksum(manifest) or not isinstance(version, int):
             raise DamagedError(f"{where} is damaged: its checksum is not the one that was recorded")
         check_format(where, version, FORMAT)
+        self.checksum: str = recorded
         self.state: dict[str, Any] = manifest["state"]
         self.files = locate_files(folder, manifest["files"])
         self._tensors = manifest["tensors"]
@@ -62,6 +63,14 @@ class Checkpoint:
             if sum(pool.map(fill, parts) if len(parts) > 1 else map(fill, parts)) != len(values):
                 raise DamagedError(f"{self.url} is damaged: it lacks a part of {group}/{name}")
         return values
+
+
+def state_of(folder: Folder) -> dict[str, Any]:
+    """Empty for a checkpoint that is gone or damaged."""
+    try:
+        return Checkpoint(folder).state
+    except DamagedError:
+        return {}
 
 
 def faults_of(folder: Folder) -> list[str]:

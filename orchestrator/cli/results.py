@@ -29,9 +29,19 @@ def _open(run: str, needed: bool = True) -> tuple[Folder, dict[int, Folder]]:
 
 @app.command("list")
 def list_(run: RunArgument, as_json: Json = False) -> None:
-    """Show the kept checkpoints, oldest first."""
-    entries = [{"step": step, "url": folder.url} for step, folder in _open(run, needed=False)[1].items()]
-    show(entries, "\n".join(f"{entry['step']:>8}  {entry['url']}" for entry in entries) or "no checkpoint yet", as_json)
+    """Show the kept checkpoints, oldest first, and why each is kept."""
+    from orchestrator.checkpoints.catalog import reason_to_keep
+    from orchestrator.checkpoints.reader import state_of
+
+    training, kept = _open(run, needed=False)
+    best = state_of(kept[max(kept)]).get("best_step") if kept else None
+    entries, lines = [], []
+    for step, folder in kept.items():
+        marked = reason_to_keep(training, step)
+        reasons = [*(marked.split(", ") if marked else ()), *["best"] * (step == best), *["last"] * (step == max(kept))]
+        entries.append({"step": step, "url": folder.url, "reasons": reasons or ["recent"]})
+        lines.append(printable(f"{step:>8}  {folder.url}  {', '.join(reasons) or 'recent'}"))
+    show(entries, "\n".join(lines) or "no checkpoint yet", as_json)
 
 
 @app.command()

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -52,6 +53,10 @@ def call(function: Callable[[], Any], concurrency: int, poll: Callable[[], None]
     else:  # As many as still let all the calls find room at once.
         sizes = range(1, max((node.cpus for node in nodes), default=0) + 1)
         cpus = max((size for size in sizes if sum(node.cpus // size for node in nodes) >= concurrency), default=1)
+    return _call_on(gpus, cpus, function, poll)
+
+
+def _call_on(gpus: bool, cpus: int, function: Callable[[], Any], poll: Callable[[], None]) -> Any:
     task = (_ON_A_GPU if gpus else _ON_CPUS).options(num_cpus=cpus, num_gpus=int(gpus))
     reference, asked = task.remote(function, max(cpus, 1)), 1 if gpus else cpus
     in_flight.append(asked)
@@ -168,9 +173,21 @@ class RayCompute:
         self._whole._views.append(self)
         self._demand: AutoscalerRequest | None = None
         self._shrinking = threading.Lock()
+        self._ranks = 0
 
     def part(self, parts: int, least: int = 1) -> RayCompute:
         return RayCompute(self._shared, self._parts * parts, least, self._whole)
+
+    def spare(self) -> RayCompute | None:
+        capacity = self.capacity()
+        # On CPUs there is always room, since the system shares the cores out.
+        if capacity.gpus and not (0 < self._ranks < capacity.ranks):
+            return None
+        return self._spare
+
+    @cached_property
+    def _spare(self) -> RayCompute:
+        return _Spare(self._shared, self._parts, self._least, self._whole)
 
     def cpus(self) -> int:
         return self._share_of(max(nodes.total_cpus(), (self._shared and nodes.promised("CPUS")) or 0))
@@ -216,7 +233,11 @@ class RayCompute:
         self._empty_the_pool()
         gpus = self.capacity().gpus
         threads = 1 if spread and not gpus else threads_for(workers * self._parts, gpus, nodes.room(self._shared))
-        run_ranks(function, workers, poll, timeout, gpus, threads, spread)
+        self._ranks = workers
+        try:
+            run_ranks(function, workers, poll, timeout, gpus, threads, spread)
+        finally:
+            self._ranks = 0
 
     def close(self) -> None:
         for view in self._views:
@@ -231,3 +252,10 @@ class RayCompute:
             if len(self._pool):
                 self._pool.shrink(0)
                 time.sleep(1 if self._shared else 0)  # Until Ray counts those CPUs as free.
+
+
+class _Spare(RayCompute):
+    """Its calls reserve no CPU, which the ranks may all hold or be about to ask for, and have one thread."""
+
+    def call(self, function: Callable[[], Any], concurrency: int, poll: Callable[[], None]) -> Any:
+        return _call_on(self.capacity().gpus, 0, function, poll)

@@ -213,5 +213,7 @@ class EvaluateConfig(Section):
     """The tasks, by names of your choice."""
     baseline: Annotated[Pretrained | None, How] = None
     """Another model that gets the same tasks, to compare with. It is named as `model.pretrained` is."""
+    every_steps: Count | None = None
+    """Also scores a checkpoint after every so many steps, while training goes on. Those checkpoints are kept."""
     seeds: Seeds = 1
     """Runs of each task that involves chance, with the seeds from `seed` up. The score is their mean."""

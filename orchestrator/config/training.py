@@ -5,7 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from orchestrator import registry
 from orchestrator.config.section import How, Section, name_in
@@ -21,6 +31,16 @@ Length = Annotated[int, Field(ge=_SHORTEST)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _count_or_auto(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return handler(value)
+    except ValidationError:
+        raise ValueError(f"should be auto or a whole number from 1 up, not {value!r:.60}") from None
+
+
+CountOrAuto = Annotated[Literal["auto"] | Count, WrapValidator(_count_or_auto)]
 
 
 class Phase(Section):
@@ -153,9 +173,11 @@ class TrainConfig(Section):
     max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
     """Gradients are clipped to this norm. 0 turns clipping off."""
     continue_from: ContinueFrom | None = None
-    """Takes weights, optimiser state and data position from another run. Steps go on counting from there."""
+    """Takes weights, optimiser state, data position and rate from another run. Steps go on counting from there."""
     skip_steps: list[Count] = []
     """Steps whose batches are passed over, such as those at a loss spike."""
+    max_rollbacks: Annotated[int, Field(ge=0)] = 4
+    """Tries to get past a loss spike by going back: with other batches, and then at half the rate each time."""
     micro_batch_size: Annotated[Count, How] = 32
     """The most sequences in one forward pass. Gradient accumulation makes up the rest of the batch."""
     workers: Annotated[Workers | None, How] = None
@@ -178,8 +200,8 @@ class TrainConfig(Section):
     """The most disk that a node's copies of token shards take, under `TMPDIR`."""
     log_every: Annotated[Count, How] = 10
     """Steps between the lines of `metrics.jsonl`. The last step always has one."""
-    validate_every: Annotated[Count, How] = 1000
-    """Steps between validations. The last step always has one."""
+    validate_every: Annotated[CountOrAuto, How] = "auto"
+    """Steps between validations. The last step always has one. `auto` is up to 20 in a run, or one in 1000 steps."""
     validation_sequences: Annotated[int, How, Field(ge=0)] = 1024
     """The most held-out sequences that a validation scores."""
     wandb: Annotated[WandbConfig | None, How] = None
@@ -187,7 +209,7 @@ class TrainConfig(Section):
     max_restarts: Annotated[int, How, Field(ge=0)] = 3
     """Failures of ranks to recover from. The count starts again at each new checkpoint."""
     max_non_finite_steps: Annotated[Count, How] = 5
-    """A step whose loss or gradient is not finite is skipped. This many in a row end the run."""
+    """A step whose loss or gradient is not finite is skipped. This many in a row count as a divergence."""
     timeout_minutes: Annotated[float, How, Field(gt=0)] = 30.0
     """How long to wait for a step before restarting the ranks, and for lost machines before stopping."""
 
@@ -224,5 +246,7 @@ class CheckpointConfig(Section):
     """A checkpoint is also taken when this long has passed since the last."""
     keep: Annotated[Count, How] = 3
     """How many of the latest checkpoints stay in the store."""
+    keep_best: Annotated[bool, How] = True
+    """Also takes and keeps a checkpoint where the validation loss is lowest."""
     milestones: Annotated[list[Count], How] = []
     """Steps that get a checkpoint which is never removed."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import queue
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -45,10 +45,14 @@ class DataLoader:
         sequences.fetch_ahead(first + batch_size)
         return batches
 
+    def validation_size(self, length: int) -> int:
+        """The held-out sequences that there are."""
+        return int(count_sequences(self._held_out, self._objective.cut(length)).sum())
+
     def validation_micro_batches(self, length: int, most: int) -> Iterator[Batch]:
         """The same sequences under the same masks every time, whatever the run's seed."""
         weights, cut = np.ones(len(self._held_out)), self._objective.cut(length)
-        if most and count_sequences(self._held_out, cut).any():
+        if most and self.validation_size(length):
             sequences = PackedSequences(self._held_out, weights, cut, seed=0, cache=self._cache)
             for rows in self._own_rows(sequences, 0, min(most, sequences.epoch_size)):
                 yield self._objective.batch(rows, validation=True)
@@ -70,20 +74,28 @@ class DataLoader:
             yield type(rows)(*(values[chosen] for values in rows)) if len(chosen) else empty_row
 
 
-def prefetched(items: Iterable[Item]) -> Iterator[Item]:
-    """The same items, made in another thread while the caller works."""
+def prefetched(items: Iterable[Item]) -> Generator[Item, None, None]:
+    """The same items, made in another thread while the caller works. Closing it ends that thread."""
     ready: queue.Queue[list[Item] | BaseException] = queue.Queue(_STEPS_AHEAD)
+    closed = threading.Event()
 
     def produce() -> None:
         try:
             for item in items:
                 ready.put([item])
+                if closed.is_set():
+                    return
             ready.put([])
         except BaseException as error:
             ready.put(error)
 
     threading.Thread(target=produce, name="prefetch", daemon=True).start()
-    while made := ready.get():
-        if isinstance(made, BaseException):
-            raise made
-        yield made[0]
+    try:
+        while made := ready.get():
+            if isinstance(made, BaseException):
+                raise made
+            yield made[0]
+    finally:
+        closed.set()
+        while not ready.empty():
+            ready.get()

@@ -31,7 +31,14 @@ from orchestrator.objectives.base import Batch
 from orchestrator.training import devices
 from orchestrator.training.checkpointing import TrainState
 from orchestrator.training.deepspeed_engine import Layout
-from orchestrator.training.loop import Item, NoCheckpoints, SingleDeviceEngine, SingleProcessGroup, TrainingLoop
+from orchestrator.training.loop import (
+    DivergedError,
+    Item,
+    NoCheckpoints,
+    SingleDeviceEngine,
+    SingleProcessGroup,
+    TrainingLoop,
+)
 from orchestrator.training.schedule import Schedule, Segment
 from orchestrator.training.status import Request
 
@@ -257,7 +264,6 @@ def run_loop(
         weight_decay=task.weight_decay,
         betas=(0.9, 0.999),
         epsilon=1e-8,
-        validate_every=loader.steps_per_epoch,
         # A training of fewer steps must not end, and be scored, without having taken one.
         max_non_finite_steps=min(TrainConfig().max_non_finite_steps, epoch_count * loader.steps_per_epoch),
         **rates,
@@ -269,7 +275,7 @@ def run_loop(
     epochs, layout = _EpochLog(task_model, dev, score_of, schedule.steps, report), Layout(device, 0, precision)
     # The language-model loss reaches every row of a table that is also the output layer.
     with nullcontext() if loader.with_language else training_only_rows(model, loader.tokens):
-        TrainingLoop(
+        loop = TrainingLoop(
             train=train,
             checkpoint=CheckpointConfig(),
             seed=loader.seed,
@@ -281,9 +287,13 @@ def run_loop(
             saver=NoCheckpoints(),
             metrics_logger=epochs,
             validate=epochs.validate,
+            validate_every=loader.steps_per_epoch,
             state=TrainState(train.optimizer, tokenizer=""),
-            on_divergence=lambda finding: InputError(f"{finding}. Lower the task's `learning_rate`"),
-        ).run()
+        )
+        try:
+            loop.run()
+        except DivergedError as finding:
+            raise InputError(f"{finding}. Lower the task's `learning_rate`") from None
         best_epoch = epochs.restore_best()
     record = {"learning_rate": train.learning_rate, "steps": schedule.steps, "precision": precision}
     return record | {"best_epoch": best_epoch, "epochs": epochs.lines}
@@ -346,6 +356,9 @@ class _EpochLog:
             mean = sum(self._losses) / len(self._losses) if self._losses else None
             self.lines.append({"epoch": len(self.lines) + 1, "loss": mean, "dev": scores})
             self._losses = []
+
+    def note(self, message: str) -> None:
+        pass
 
     def flush(self) -> None:
         pass

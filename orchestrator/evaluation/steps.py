@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import math
+import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
+from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
+from orchestrator.checkpoints.reader import Checkpoint, write_model_folder
 from orchestrator.config.evaluate import FINE_TUNED, EvaluateConfig, Task
 from orchestrator.config.schema import Config
-from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.errors import DamagedError, InputError, OrchestratorError
 from orchestrator.pretrained import pretrained_step
 from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.process import heavy_imports
-from orchestrator.steps.step import Result, Step, StoredRun
+from orchestrator.steps.step import Result, Step, StoredRun, check_format, describe_files
 from orchestrator.store.filesystem import is_local, retry_for
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile, find_files
 
 SCORES, DETAILS = "scores.json", "details.json"
 DETAILS_FORMAT = 1
-TRIAL_KIND = "trial"
+TRIAL_KIND, CURVE_KIND = "trial", "curve"
+CURVE, CURVE_FORMAT = "curve.json", 1
 
 # In place of a task's name, which is in no fingerprint: a task can be renamed, or shared between runs.
 _ANY_TASK = "evaluate.tasks.*"
@@ -35,7 +39,7 @@ class Trial(NamedTuple):
     """One model on one task, with one seed."""
 
     subject: str
-    """`model`, `baseline` or `teacher`."""
+    """`model`, `baseline`, `teacher`, or `checkpoints` for the model as it was during its training."""
     task: str
     seed: int | None
     """None where nothing is left to chance."""
@@ -56,6 +60,8 @@ class Trial(NamedTuple):
     def task_in(self, config: Config) -> Task:
         """Only the model is a student. Its teacher learns at the usual rate, and the baseline as the task says."""
         task = settings_of(config).tasks[self.task]
+        if self.subject == "checkpoints":
+            return task.model_copy(update={"export": False} if hasattr(task, "export") else {})
         if self.subject == "model" or not (distillation := _distillation(task)):
             return task
         own = {"epochs": distillation.teacher_epochs, "learning_rate": None, "export": True}
@@ -74,6 +80,8 @@ def settings_of(config: Config) -> EvaluateConfig:
 def evaluate_step(config: Config, model: Step, baseline: Step | None) -> Step:
     """The result of `model` and of `baseline` is a folder that `from_pretrained` loads."""
     subjects = {"model": model} | ({"baseline": baseline} if baseline else {})
+    if settings_of(config).every_steps and config.train:
+        subjects["checkpoints"] = next(need for need in model.needs if need.name == "train")
     tasks = settings_of(config).tasks
     trials = tuple(trial for name in tasks for trial in _trial_steps(config, name, subjects))
     return Step(
@@ -84,7 +92,15 @@ def evaluate_step(config: Config, model: Step, baseline: Step | None) -> Step:
         settings={"evaluate.tasks": [trial.argument.title for trial in trials]},
         build="orchestrator.evaluation.steps:build_scores",
         needs=trials,
+        check=partial(_check_every_steps, config),
     )
+
+
+def _check_every_steps(config: Config) -> None:
+    if settings_of(config).every_steps and not config.train:
+        raise InputError(
+            "scores the checkpoints of a training, and there is no `train` section", "evaluate.every_steps"
+        )
 
 
 def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterator[Step]:
@@ -109,6 +125,15 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
             concurrent=True,
         )
 
+    def curve(plain: Step) -> Step:
+        return replace(
+            plain,
+            kind=CURVE_KIND,
+            settings={**plain.settings, "evaluate.every_steps": evaluate.every_steps},
+            build="orchestrator.evaluation.steps:build_curve",
+            head_start="orchestrator.evaluation.steps:score_next_checkpoint",
+        )
+
     def bring_in(setting: str, source: str) -> Step:
         return pretrained_step(
             f"evaluate.{setting}.{name}", source, f"{key}.distillation.{setting}", "evaluate", store=config.store
@@ -121,7 +146,8 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
         if settings.augment:
             helpers.append(bring_in("augment_with", settings.augment_with) if settings.augment_with else teacher)
     for subject, model in subjects.items():
-        yield from (step(Trial(subject, name, seed), model, *helpers * (subject == "model")) for seed in seeds)
+        trials = (step(Trial(subject, name, seed), model, *helpers * (subject != "baseline")) for seed in seeds)
+        yield from map(curve, trials) if subject == "checkpoints" else trials
 
 
 def find_task_files(task: Task, key: str) -> list[InputFile]:
@@ -164,13 +190,32 @@ class TrialSpec:
     """The `model`, and any `teacher` and `augmenter`: a result, and the folder in it."""
     output: Folder
 
+    @classmethod
+    def of(cls, job: Job) -> TrialSpec:
+        trial: Trial = job.step.argument
+        needs = [job.needs[need.name] for need in job.step.needs]
+        places = [(need, f"{FINE_TUNED}/" if need.manifest.get("kind") == TRIAL_KIND else "") for need in needs]
+        models = dict(zip(("model", "teacher", "augmenter"), places, strict=False))
+        return cls(trial, trial.task_in(job.config), files_by_key(job.inputs), models, job.output)
+
     def __call__(self) -> tuple[dict[str, Any], dict[str, StoredFile]]:
+        return self._run(self.models, self.output), self.output.written
+
+    def on_checkpoint(self, step: int) -> dict[str, Any]:
+        """For a `model` that is a training. Only the summary is kept."""
+        training = Folder(self.models["model"][0].url)
+        with tempfile.TemporaryDirectory(prefix="orchestrator-checkpoint-") as scratch:
+            folder = Folder(f"{scratch}/weights")
+            write_model_folder(training, Checkpoint(checkpoint_folder(training, step)), folder)
+            model = Result(folder.url, {"files": describe_files(folder.written)})
+            return self._run(self.models | {"model": (model, "")}, Folder(f"{scratch}/trial"))
+
+    def _run(self, models: dict[str, tuple[Result, str]], output: Folder) -> dict[str, Any]:
         with heavy_imports():
             from orchestrator.evaluation.trial import run_trial  # On the worker only: it takes seconds.
 
         report = StatusFile(self.output).write
-        summary = run_trial(self.task, self.trial.key, self.trial.seed, self.files, self.models, self.output, report)
-        return summary, self.output.written
+        return run_trial(self.task, self.trial.key, self.trial.seed, self.files, models, output, report)
 
 
 class StatusFile:
@@ -198,20 +243,21 @@ class StatusFile:
         return True
 
 
-def build_trial(job: Job) -> dict[str, Any]:
-    trial: Trial = job.step.argument
-    needs = [job.needs[need.name] for need in job.step.needs]
-    places = [(need, f"{FINE_TUNED}/" if need.manifest.get("kind") == TRIAL_KIND else "") for need in needs]
-    models, status = dict(zip(("model", "teacher", "augmenter"), places, strict=False)), StatusFile(job.output)
-    spec = TrialSpec(trial, trial.task_in(job.config), files_by_key(job.inputs), models, job.output)
+def _call(job: Job, title: str, function: Callable[[], Any]) -> Any:
+    status = StatusFile(job.output)
 
     def poll() -> None:
         share, detail = status.read()
         job.progress.update(int(share * _PARTS), detail)
 
-    job.progress.begin(trial.title, _PARTS)
+    job.progress.begin(title, _PARTS)
+    return job.compute.call(function, job.concurrency, poll)
+
+
+def build_trial(job: Job) -> dict[str, Any]:
+    trial: Trial = job.step.argument
     try:
-        summary, files = job.compute.call(spec, job.concurrency, poll)
+        summary, files = _call(job, trial.title, TrialSpec.of(job))
     except InputError as error:
         whose = "" if trial.subject == "model" else f"with the {trial.subject}, "
         raise InputError(f"{whose}{error}", error.key or trial.key) from None
@@ -222,10 +268,89 @@ def build_trial(job: Job) -> dict[str, Any]:
 Entry = dict[str, Any]
 
 
+def read_curve(output: Folder) -> list[Entry]:
+    """The checkpoints that one task and seed has scored so far."""
+    stored = output.read_json(CURVE) or {"format": CURVE_FORMAT, "points": []}
+    check_format(output.url_of(CURVE), stored["format"], CURVE_FORMAT)
+    return stored["points"]
+
+
+def score_next_checkpoint(job: Job) -> bool:
+    """Returns whether there was one."""
+    trial: Trial = job.step.argument
+    training, every = Folder(job.needs["train"].url), settings_of(job.config).every_steps or 1
+    last = job.needs["train"].manifest.get("summary", {}).get("steps")  # That one is the export, which has its trial.
+    # A rollback takes checkpoints away, and saves others at the same steps.
+    wanted = {}
+    for step in (step for step in list_steps(training) if step % every == 0 and step != last):
+        with suppress(DamagedError):
+            wanted[step] = Checkpoint(checkpoint_folder(training, step)).checksum
+    stored = read_curve(job.output)
+    points = [point for point in stored if wanted.get(point["step"]) == point["checkpoint"]]
+    step = min(wanted.keys() - {point["step"] for point in points}, default=None)
+    if step is not None:
+        point: Entry = {"step": step, "checkpoint": wanted[step], "score": None}
+        title = f"{trial._replace(subject='model').title} at step {step}"
+        try:
+            summary = _call(job, title, partial(TrialSpec.of(job).on_checkpoint, step))
+        except (InputError, DamagedError) as error:  # An early checkpoint may fail where the model will not.
+            point["error"] = str(error)
+            job.progress.note(f"evaluate: {title} has no score: {error}")
+        else:
+            entry = _of_tests([Result("", {"summary": summary})], list(summary["tests"]))
+            point |= {"score": entry["score"], "metrics": {name: one["mean"] for name, one in entry["metrics"].items()}}
+            shown = {name: point["metrics"][name] for name in entry["counted"]} or point["metrics"]
+            job.progress.note(f"evaluate: {title}: {', '.join(f'{name} {value:.4g}' for name, value in shown.items())}")
+        points = sorted([*points, point], key=lambda point: point["step"])
+    if points != stored:
+        job.output.write_json(CURVE, {"format": CURVE_FORMAT, "points": points})
+    return step is not None
+
+
+def build_curve(job: Job) -> dict[str, Any]:
+    while score_next_checkpoint(job):
+        pass
+    points, every = read_curve(job.output), settings_of(job.config).every_steps or 1
+    job.output.write_json(CURVE, {"format": CURVE_FORMAT, "points": points})
+    training = job.needs["train"].summary
+    due = (training["steps"] - 1) // every - (training.get("branched_at") or 0) // every
+    if len(points) < due:
+        job.progress.note(
+            f"evaluate: {due - len(points)} of the {due} checkpoints for evaluate.every_steps were not kept, "
+            "since the training ran without that setting"
+        )
+    return {"checkpoints": len(points)}
+
+
+def checkpoint_scores(run: StoredRun) -> list[Entry]:
+    """By step, each task's mean over its seeds, and their `average`, as far as they are known."""
+    curves = [name for name, record in run.lock.steps.items() if record["kind"] == CURVE_KIND]
+    tasks = dict.fromkeys(name.split(".")[2] for name in curves)
+    found: dict[int, dict[str, list[float]]] = {}
+    for name in curves:
+        for point in read_curve(Folder(run.url_of(name))):
+            if point["score"] is not None:
+                found.setdefault(point["step"], {}).setdefault(name.split(".")[2], []).append(point["score"])
+    if curves and (final := run.result("evaluate")) and (training := run.result("train")):
+        scores = {task: final.summary["model"]["tasks"][task]["score"] for task in tasks}
+        found[training.summary["steps"]] = {task: [score] for task, score in scores.items() if score is not None}
+    scored = {task for by_task in found.values() for task in by_task}
+    rows = []
+    for step, by_task in sorted(found.items()):
+        means = {task: fmean(by_task[task]) if task in by_task else None for task in tasks if task in scored}
+        known = [mean for mean in means.values() if mean is not None]
+        rows.append(
+            {"step": step, "tasks": means, "average": fmean(known) if known and len(known) == len(means) else None}
+        )
+    return rows
+
+
 def build_scores(job: Job) -> dict[str, Any]:
     results: dict[str, dict[str, list[Result]]] = {"model": {}, "baseline": {}}
     for step in job.step.needs:
         trial: Trial = step.argument
+        if step.kind == CURVE_KIND:
+            continue
         result = job.needs[step.name]
         results[trial.subject].setdefault(trial.task, []).append(result)
         for name, file in result.files.items():

@@ -16,10 +16,11 @@ from orchestrator.errors import InputError, OrchestratorError, did_you_mean
 from orchestrator.pipeline.fingerprints import Record, differences, inputs_of, record_of
 from orchestrator.pipeline.graph import steps_of
 from orchestrator.pipeline.migration import Migration
-from orchestrator.steps.step import STAGES, Lock, Result, Step, step_url
+from orchestrator.steps.step import EXTENDED, STAGES, Lock, Result, Step, step_url
 from orchestrator.store.filesystem import first_contact, redacted, retry_for, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile
+from orchestrator.training.steps import BUDGET_KEYS
 
 
 @dataclass
@@ -35,6 +36,11 @@ class Planned:
     @property
     def fingerprint(self) -> str:
         return self.record["fingerprint"]
+
+    @property
+    def extended(self) -> str | None:
+        """`<fingerprint>/<step>` of the earlier result that it goes on from."""
+        return next((file.digest for file in self.inputs if file.name == EXTENDED), None)
 
 
 @dataclass
@@ -79,7 +85,9 @@ class Plan:
             return []
         if planned.step.adopted_from:
             return [f"{name}.from names another result"]
-        found = differences(before, planned.record)
+        found = differences(
+            *(_unextended(record) if planned.extended else record for record in (before, planned.record))
+        )
         found += [cause for need in planned.step.needs for cause in self.causes(need.name)]
         return list(dict.fromkeys(found)) or ["corpus.sources changed"]
 
@@ -107,20 +115,21 @@ class Plan:
         return Lock(unfinished, saved, _places(self.config), kept | records)
 
 
-def make_plan(config: Config, until: str | None = None, restart: bool = False) -> Plan:
+def make_plan(config: Config, until: str | None = None, restart: bool = False, extend: bool = True) -> Plan:
+    """Without `extend`, a step with a larger budget starts from nothing."""
     if until is not None and until not in STAGES:
         raise InputError(f"--until: '{until}' is no stage; {did_you_mean(until, STAGES)}")
     with blaming(config), first_contact(f"{config.store} cannot be read", "store"):
         earlier = Lock.read(config.run_url)
     if not restart:
-        plan, spared = _plan(config, until, earlier, keep=True)
+        plan, spared = _plan(config, until, earlier, keep=True, extend=extend)
         needs_spared = any(planned.step.name in spared for planned in plan.missing)
         if not needs_spared and (earlier.unfinished or not plan.kept or plan.builds_what_it_did):
             return plan
-    return _plan(config, until, earlier, keep=False)[0]
+    return _plan(config, until, earlier, keep=False, extend=extend and not restart)[0]
 
 
-def _plan(config: Config, until: str | None, earlier: Lock, keep: bool) -> tuple[Plan, set[str]]:
+def _plan(config: Config, until: str | None, earlier: Lock, keep: bool, extend: bool) -> tuple[Plan, set[str]]:
     """With `keep`, an unfinished run keeps to its lock, and a finished one to what an earlier release built for it."""
     wanted = steps_of(config, until)
     outdated = {step.name for step in wanted if earlier.steps.get(step.name, {}).get("version", inf) < step.version}
@@ -138,6 +147,8 @@ def _plan(config: Config, until: str | None, earlier: Lock, keep: bool) -> tuple
                 else None
             )
             steps[step.name] = _plan_step(config, step, needs, pin)
+            if extend and step.name in earlier.steps:
+                steps[step.name] = _extension(config, steps[step.name], earlier.steps[step.name]) or steps[step.name]
         except InputError as error:
             problems.append(config.blame(error.key, str(error)) if error.key else str(error))
     if problems:
@@ -224,6 +235,46 @@ def _plan_step(config: Config, step: Step, needs: list[str], pin: _Pin | None) -
     return (pin and as_pinned(pin, inputs)) or planned(record_of(step, needs, inputs, step.version), inputs)
 
 
+def _extension(config: Config, planned: Planned, before: Record) -> Planned | None:
+    """The step as a branch of the run's last result, or of one that this went on from in its turn."""
+    step, needs, own = planned.step, planned.record["needs"], [file for file in planned.inputs if file.name != EXTENDED]
+    basis = [
+        (record["version"], record["needs"], [entry["digest"] for entry in _unextended(record)["inputs"]])
+        for record in (before, planned.record)
+    ]
+    if not (extends := step.extends) or basis[0] != basis[1] or before["version"] != step.version:
+        return None
+
+    def url_of(fingerprint: str) -> str:
+        return step_url(config.store, step.kind, fingerprint)
+
+    def parent_of(record: Record) -> Result | None:
+        branch = next((file.digest for file in inputs_of(record) if file.name == EXTENDED), None)
+        return Result.open(url_of(branch.partition("/")[0])) if branch else None
+
+    def as_planned(inputs: list[InputFile]) -> Planned:
+        record = record_of(step, needs, inputs, step.version)
+        url = url_of(record["fingerprint"])
+        return Planned(step, record, url, Result.open(url), inputs)
+
+    def branch_of(earlier: Result | None) -> Planned | None:
+        if earlier is None:
+            return None
+        return as_planned([*own, part]) if (part := extends(earlier)) else branch_of(parent_of(earlier.manifest))
+
+    if (same := as_planned(inputs_of(before))).fingerprint == before["fingerprint"]:
+        branch = branch_of(parent_of(before))  # Looked up anew where it can be, since the store may have moved.
+        is_begun = same.result or list_steps(Folder(same.url))
+        return same if is_begun and not (branch and branch.fingerprint == same.fingerprint) else branch
+    if planned.result:  # The very thing, made from the start.
+        return None
+    return branch_of(Result.open(url_of(before["fingerprint"])) or parent_of(before))
+
+
+def _unextended(record: Record) -> Record:
+    return record | {"inputs": [entry for entry in record["inputs"] if entry.get("name") != EXTENDED]}
+
+
 def _adopt(step: Step, url: str) -> Planned:
     result = Result.open(url.rstrip("/"))
     if result is None or result.manifest.get("kind") != step.kind:
@@ -236,9 +287,21 @@ def remarks_on(plan: Plan) -> Iterator[str]:
     if plan.kept:
         stages = ", ".join(plan.kept)
         yield f"kept as an earlier release built them: {stages}. --restart builds them, and what follows, anew"
+    train = plan.steps.get("train")
+    if train and not train.result and not train.extended and _has_only_another_budget(plan):
+        yield (
+            "with another budget this run trains from nothing. Only a larger one goes on, and only from the checkpoint "
+            "at which `train.schedule: wsd` began to decay. train.continue_from can start from any other"
+        )
     pinned = (planned for planned in plan.steps.values() if planned.from_lock and planned.step.stage == "corpus")
     if plan.missing and (change := next(filter(None, map(_change_in, pinned)), None)):
         yield f"{change}. This unfinished run goes on with the text that it began with; --restart takes today's"
+
+
+def _has_only_another_budget(plan: Plan) -> bool:
+    changes = plan.causes("train")
+    url = step_url(plan.config.store, "train", plan.earlier.steps["train"]["fingerprint"]) if changes else None
+    return bool(url and all(change.startswith(BUDGET_KEYS) for change in changes) and Result.open(url))
 
 
 def _change_in(planned: Planned) -> str | None:
@@ -281,4 +344,7 @@ def _reason(plan: Plan, stage: str) -> str | None:
         return None
     if stage == "train" and (step := plan.unfinished_training(plan.lock(unfinished=True))):
         return f"it resumes from step {step}"
-    return "; ".join(plan.causes(stage)) or "it is not in the store yet"
+    reason = "; ".join(plan.causes(stage)) or "it is not in the store yet"
+    if extended := plan.steps[stage].extended:
+        return f"{reason}. It goes on from step {extended.partition('/')[2]}, where the shorter run's decay began"
+    return reason

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,17 +14,19 @@ from typing import Any
 
 from orchestrator.config.schema import Config
 from orchestrator.config.validation import require_files
-from orchestrator.errors import DamagedError, InputError
+from orchestrator.errors import DamagedError, InputError, StoppedError
 from orchestrator.pipeline.checks import check_cluster, find_damage, withdraw
 from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone, remarks_on
 from orchestrator.steps.job import WORK, Compute, Job, Progress, run_concurrently
-from orchestrator.steps.process import interruptible, release_of
+from orchestrator.steps.process import interruptible, release_of, uninterruptible
 from orchestrator.steps.step import MANIFEST, MANIFEST_FORMAT, Lock, Result, Step, describe_files, step_url
 from orchestrator.store import lease
-from orchestrator.store.filesystem import first_contact
+from orchestrator.store.filesystem import first_contact, is_local
 from orchestrator.store.folder import Folder
 
 _LIBRARIES = ("pretrain-orchestrator", "ray", "torch", "deepspeed", "transformers", "sentencepiece", "trafilatura")
+_SECONDS_BETWEEN_HEAD_STARTS = {True: 1, False: 30}
+"""By whether the store is local."""
 
 
 def build_step(
@@ -43,13 +46,14 @@ def build_step(
         if step.concurrent:
             progress.update(0)  # No signal reaches this thread, so this is where it learns of a stop.
 
-    leases = Folder(step_url(f"{config.store.rstrip('/')}/leases", step.kind, planned.fingerprint))
-    with lease.hold(leases, wait) as fence:
+    with lease.hold(_leases(config, planned), wait) as fence:
         if finished := Result.open(planned.url):
             return finished, False
         output = Folder(planned.url, fence)
         output.abort_uploads()
-        job = Job(config, step, output, needs, planned.inputs, compute, progress, concurrency=concurrency)
+        job = Job(
+            config, step, output, needs, planned.inputs, compute, progress, concurrency, planned.record["version"]
+        )
         summary = resolve_name(step.build)(job)
         files = {name: file for name, file in output.written.items() if not name.startswith(f"{WORK}/")}
         manifest = {
@@ -63,6 +67,10 @@ def build_step(
         output.write_json(MANIFEST, manifest, exclusive=True)
         output.remove(WORK)
     return Result(planned.url, output.read_json(MANIFEST)), True
+
+
+def _leases(config: Config, planned: Planned) -> Folder:
+    return Folder(step_url(f"{config.store.rstrip('/')}/leases", planned.step.kind, planned.fingerprint))
 
 
 def waves(missing: list[Planned]) -> Iterator[list[Planned]]:
@@ -93,13 +101,51 @@ def build_alone(config: Config, step: Step, compute: Compute, progress: Progress
     return planned.result or build_step(config, planned, {}, compute, progress)[0]
 
 
+class _Background(Progress):
+    """Leaves the progress bar to the step that is being built, and stops the work when that one is over."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress, self.over = progress, threading.Event()
+
+    def update(self, done: int, detail: str = "") -> None:
+        if self.over.is_set():
+            raise StoppedError("stopped")
+
+    def note(self, message: str) -> None:
+        self._progress.note(message)
+
+
+def _work_ahead(
+    config: Config, waiting: list[tuple[Planned, dict[str, Result]]], compute: Compute, progress: _Background
+) -> None:
+    def give_up(holder: str) -> None:
+        raise StoppedError(f"{holder} is building it too")
+
+    with ExitStack() as held:
+        fence_in = cache(lambda leases: held.enter_context(lease.hold(Folder(leases), give_up)))
+        while waiting and not progress.over.wait(_SECONDS_BETWEEN_HEAD_STARTS[is_local(config.store)]):
+            for planned, needs in list(waiting):
+                try:
+                    if not progress.over.is_set() and (spare := compute.spare()):
+                        output = Folder(planned.url, fence_in(_leases(config, planned).url))
+                        job = Job(config, planned.step, output, needs, planned.inputs, spare, progress)
+                        resolve_name(str(planned.step.head_start))(job)
+                except Exception as error:  # It must not end the training. If it lasts, building the step reports it.
+                    waiting.remove((planned, needs))
+                    if not progress.over.is_set():
+                        progress.note(f"{planned.step.stage}: {planned.step.name} is put off: {error}")
+
+
 class Run:
     """One invocation of a config."""
 
-    def __init__(self, config: Config, until: str | None = None, restart: bool = False, repair: bool = False) -> None:
+    def __init__(
+        self, config: Config, until: str | None = None, restart: bool = False, repair: bool = False, extend: bool = True
+    ) -> None:
         """With `repair`, every file of the finished steps is checked first, and not only when a step reads it."""
         self.config, self.restart, self._repair = config, restart, repair
-        self.plan: Plan = make_plan(config, until, restart)
+        self._make_plan = partial(make_plan, config, until, restart, extend)
+        self.plan: Plan = self._make_plan()
         self._seconds: dict[str, float] = defaultdict(float)
         self._built: set[str] = set()
 
@@ -154,7 +200,7 @@ class Run:
             with first_contact(f"{self.config.store} cannot be written", "store"):
                 fence = stack.enter_context(lease.hold(Folder(self.config.run_url) / "leases", refuse))
             if Lock.read(self.config.run_url) != self.plan.earlier:  # Another driver came and went meanwhile.
-                self.plan = make_plan(self.config, self.plan.until, self.restart)
+                self.plan = self._make_plan()
                 self._check()
             yield Folder(self.config.run_url, fence)
 
@@ -186,7 +232,7 @@ class Run:
                 self._withdraw(damage, progress)
 
     def _withdraw(self, damage: dict[str, DamagedError], progress: Progress) -> None:
-        self.plan = withdraw(self.plan, damage, lambda: make_plan(self.config, self.plan.until, self.restart))
+        self.plan = withdraw(self.plan, damage, self._make_plan)
         for fault in damage.values():
             progress.note(f"{fault}. It is built again")
 
@@ -195,8 +241,9 @@ class Run:
         width = min(len(wave), _room_for_calls(compute)) if first.concurrent else 1
 
         def build(planned: Planned, own_progress: Progress) -> None:
-            needs = {need.name: found for need in planned.step.needs if (found := self.plan.steps[need.name].result)}
-            planned.result, is_ours = build_step(self.config, planned, needs, compute, own_progress, width)
+            planned.result, is_ours = build_step(
+                self.config, planned, self._needs(planned), compute, own_progress, width
+            )
             if is_ours:
                 self._built.add(planned.step.stage)
 
@@ -204,10 +251,34 @@ class Run:
             tasks = [(planned.step.name, partial(build, planned)) for planned in wave]
             run_concurrently(f"{first.stage}: {len(wave)} to run", tasks, width, progress)
         else:
-            build(wave[0], progress)
+            with self._head_starts(wave[0], compute, progress):
+                build(wave[0], progress)
         self._seconds[first.stage] += time.monotonic() - started
         if first.name == first.stage:
             progress.stage_finished(first.stage, first.stage not in self._built, self._seconds[first.stage])
+
+    def _needs(self, planned: Planned) -> dict[str, Result]:
+        return {need.name: found for need in planned.step.needs if (found := self.plan.steps[need.name].result)}
+
+    @contextmanager
+    def _head_starts(self, building: Planned, compute: Compute, progress: Progress) -> Iterator[None]:
+        """Within this block a thread works ahead on the steps that wait only for `building`."""
+        waiting = [
+            (planned, {building.step.name: Result(building.url, {})} | self._needs(planned))
+            for planned in self.plan.missing
+            if planned.step.head_start
+            and planned.step.needs[0].name == building.step.name
+            and len(self._needs(planned)) == len(planned.step.needs) - 1
+        ]
+        background = _Background(progress)
+        thread = threading.Thread(target=_work_ahead, args=(self.config, waiting, compute, background), name="ahead")
+        thread.start()
+        try:
+            yield
+        finally:
+            background.over.set()
+            with uninterruptible():  # A thread that outlived the cluster would make Ray start another.
+                thread.join()
 
     def _report(self) -> dict[str, Any]:
         stages: dict[str, dict[str, Any]] = {}

@@ -7,15 +7,22 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
+from orchestrator.checkpoints.reader import state_of
 from orchestrator.config.loading import recipes
 from orchestrator.config.schema import Config
 from orchestrator.data.shards import SAMPLES
+from orchestrator.evaluation.steps import checkpoint_scores
 from orchestrator.export.run_facts import facts_of, thinned_metrics
 from orchestrator.report.pages import report_files
 from orchestrator.steps.job import Job
 from orchestrator.steps.process import heavy_imports
 from orchestrator.steps.step import Result, Step, StoredRun
 from orchestrator.store.folder import Folder, downloaded
+from orchestrator.training.metrics import read_metrics
+from orchestrator.training.schedule import Rollback
 
 
 def report_step(config: Config, stages: Iterable[Step]) -> Step:
@@ -32,7 +39,7 @@ def report_step(config: Config, stages: Iterable[Step]) -> Step:
 
 
 _POINTS, _EXAMPLES, _EXAMPLE_CHARACTERS = 300, 3, 400
-_CURVES = ("step", "tokens", "loss", "validation_loss", "unigram_loss", "tokens_per_second")
+_CURVES = ("step", "tokens", "flops", "loss", "validation_loss", "unigram_loss", "tokens_per_second")
 
 
 def build(job: Job) -> dict[str, Any]:
@@ -69,7 +76,33 @@ def report_of(run: StoredRun) -> dict[str, Any]:
         **facts,
         "rejects": {reason: _rejects(corpus, reason) for reason in corpus.summary["dropped"]} if corpus else {},
         "curves": [{key: line.get(key) for key in _CURVES} for line in lines],
+        **(_checkpoints(run) if "train" in run.lock.steps else {}),
         "published": _published(),
+    }
+
+
+def _checkpoints(run: StoredRun) -> dict[str, Any]:
+    """The scores along the way, the best of the kept checkpoints, and what happened to the training."""
+    training, scores = run.training, checkpoint_scores(run)
+    kept, lines = list_steps(training), [line for line in read_metrics(training) if "flops" in line]
+    state = state_of(checkpoint_folder(training, kept[-1])) if kept else {}
+
+    def flops_at(step: int) -> float | None:
+        steps, flops = ([0, *(line[key] for line in lines)] for key in ("step", "flops"))
+        return float(np.interp(step, steps, flops)) if lines else None
+
+    def best(step: int | None, value: float) -> dict[str, Any] | None:
+        return {"step": step, "flops": flops_at(step), "value": value} if step in kept and step else None
+
+    top = max((row for row in scores if row["average"] is not None), key=lambda row: row["average"], default=None)
+    return {
+        "checkpoint_scores": [row | {"flops": flops_at(row["step"])} for row in scores],
+        "best": {
+            "score": top and best(top["step"], top["average"]),
+            "validation_loss": best(state.get("best_step"), state.get("best_loss", 0)),
+        },
+        "branched_at": (state.get("origin") or {}).get("step"),
+        "spikes": [*(str(Rollback(**one)) for one in state.get("rollbacks", ())), *state.get("spikes", ())],
     }
 
 

@@ -35,7 +35,9 @@ class Axis:
         return round(self._start + share * (self._end - self._start), 1)
 
 
-def line_chart(series: Iterable[tuple[str, Points]], logarithmic: bool = False) -> Chart:
+def line_chart(
+    series: Iterable[tuple[str, Points]], logarithmic: bool = False, marked: tuple[float, float] | None = None
+) -> Chart:
     """Series of one name share a colour. None where there is nothing to draw."""
     known = [(name, [(x, y) for x, y in points if x is not None and y is not None]) for name, points in series]
     if not (known := [(name, points) for name, points in known if points]):
@@ -44,7 +46,13 @@ def line_chart(series: Iterable[tuple[str, Points]], logarithmic: bool = False) 
     up = Axis((y for _, points in known for _, y in points), BOTTOM, TOP)
     names = list(dict.fromkeys(name for name, _ in known))
     lines = [(names.index(name), [(across(x), up(y)) for x, y in points]) for name, points in known]
-    return {"x": across.ticks, "y": up.ticks, "names": names, "lines": lines}
+    return {
+        "x": across.ticks,
+        "y": up.ticks,
+        "names": names,
+        "lines": lines,
+        "marked": marked and (across(marked[0]), up(marked[1])),
+    }
 
 
 def effect_axis(effects: Sequence[Mapping[str, Any]]) -> Axis:
@@ -55,6 +63,22 @@ def effect_axis(effects: Sequence[Mapping[str, Any]]) -> Axis:
 
 def columns(lines: Sequence[Mapping[str, Any]], across: str, names: Mapping[str, str]) -> Chart:
     return line_chart((name, [(line[across], line[key]) for line in lines]) for name, key in names.items())
+
+
+def against_compute(series: Mapping[str, Points], best: Mapping[str, Any] | None) -> Chart:
+    return line_chart(series.items(), marked=(best["flops"], best["value"]) if best and best["flops"] else None)
+
+
+def validation_chart(report: Mapping[str, Any]) -> Chart:
+    losses = [(line["flops"], line["validation_loss"]) for line in report["curves"]]
+    return against_compute({"validation": losses}, report["best"]["validation_loss"])
+
+
+def score_chart(report: Mapping[str, Any]) -> Chart:
+    rows = report["checkpoint_scores"]
+    series = {task: [(row["flops"], row["tasks"][task]) for row in rows] for task in (rows[0]["tasks"] if rows else ())}
+    average = {"all tasks": [(row["flops"], row["average"]) for row in rows]} if len(series) > 1 else {}
+    return against_compute({**average, **series}, report["best"]["score"])
 
 
 def training_losses(runs: Sequence[Mapping[str, Any]]) -> Chart:
@@ -71,7 +95,7 @@ def fitted(curve: Mapping[str, Any]) -> Chart:
 
 
 def _short(value: float) -> str:
-    for unit, size in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
+    for unit, size in (("Z", 1e21), ("E", 1e18), ("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if abs(value) >= size:
             return f"{value / size:.4g}{unit}"
     return f"{value:.4g}"
@@ -106,7 +130,8 @@ def report_files(report: Mapping[str, Any]) -> dict[str, bytes]:
         lstrip_blocks=True,
     )
     environment.filters["show"] = show
-    helpers = (columns, effect_axis, fitted, training_losses, effect_name, interval, tables_of, title_of, config_text)
+    charts = (columns, effect_axis, fitted, training_losses, validation_chart, score_chart)
+    helpers = (*charts, effect_name, interval, tables_of, title_of, config_text)
     environment.globals.update({helper.__name__: helper for helper in helpers}, LEFT=LEFT, RIGHT=RIGHT)
     page = environment.get_template(f"{report['kind']}.html").render(report=report)
     card = {MODEL_CARD: model_card(report).encode()} if report.get("export") else {}

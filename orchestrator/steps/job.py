@@ -98,6 +98,9 @@ class Compute(Protocol):
         If the cluster shrinks, a part still claims `least` ranks, so that some runs go on while the others wait.
         """
 
+    def spare(self) -> Compute | None:
+        """A view whose `call` starts now, beside ranks that are at work. None where it would have to wait for them."""
+
     def on_every_node(self, function: Callable[[], Any]) -> dict[str, Any]:
         """What `function` returns on each node, by the node's name."""
 
@@ -131,6 +134,8 @@ class Job:
     progress: Progress = field(default_factory=Progress)
     concurrency: int = 1
     """How many steps are being built at once, this one included."""
+    version: int | None = None
+    """The version that is built. It is below the step's where an earlier release began the work."""
 
     def map(
         self,

@@ -47,9 +47,19 @@ class Step:
     """The fewest ranks that the step needs at once."""
     concurrent: bool = False
     """It does its work in one `compute.call`, and may be built while others like it are."""
+    extends: Callable[[Result], InputFile | None] | None = None
+    """Takes an earlier result of the same needs and inputs. Returns the part of it that this step can go on from,
+    which becomes its last input, under the name `EXTENDED`.
+    """
+    head_start: str | None = None
+    """`module:function`. While the step's first need is being built, this is called again and again on spare room, with
+    an empty manifest for that need. It does some of the work that is possible so far, and leaves it for `build`.
+    """
     adopted_from: str | None = None
     """The URL of a finished result to use in place of building one."""
 
+
+EXTENDED = "extended"
 
 MANIFEST = "manifest.json"
 MANIFEST_FORMAT = 1

@@ -36,14 +36,9 @@ class MetricsWriter:
 
     def __init__(self, config: Config, training: Folder, resumed_step: int) -> None:
         self._training = training
-        self._text, self._events = bytearray(), bytearray(_event(file_version="brain.Event:2"))
         self._guard, self._flushing = threading.Lock(), threading.Lock()
-        self._flushed = -1
         self._wandb = None
-        self.last: Line = {}
-        for line in read_metrics(training):
-            if line["step"] <= resumed_step:
-                self.add(line)
+        self._keep(read_metrics(training), resumed_step)
         if settings := train_settings(config).wandb:
             import wandb
 
@@ -52,15 +47,28 @@ class MetricsWriter:
             self._wandb = wandb.init(project=settings.project, entity=settings.entity, **identity)  # type: ignore[arg-type]
 
     def add(self, line: Line) -> None:
-        numbers = {key: value for key, value in line.items() if value is not None and key not in ("step", "time")}
-        values = [{"tag": key, "simple_value": value} for key, value in numbers.items()]
-        event = _event(step=line["step"], wall_time=line.get("time", time.time()), summary={"value": values})
         with self._guard:
-            self._text += json.dumps(line, allow_nan=False).encode() + b"\n"
-            self._events += event
-        self.last = line
+            self._append(line)
         if self._wandb:
-            self._wandb.log(numbers, step=line["step"])
+            self._wandb.log(_numbers(line), step=line["step"])
+
+    def rewind(self, step: int) -> None:
+        with self._flushing, self._guard:
+            self._keep([json.loads(line) for line in self._text.splitlines()], step)
+
+    def _keep(self, lines: list[Line], last_step: int) -> None:
+        self._text, self._events = bytearray(), bytearray(_event(file_version="brain.Event:2"))
+        self._flushed = -1
+        self.last: Line = {}
+        for line in lines:
+            if line["step"] <= last_step:
+                self._append(line)
+
+    def _append(self, line: Line) -> None:
+        values = [{"tag": key, "simple_value": value} for key, value in _numbers(line).items()]
+        self._text += json.dumps(line, allow_nan=False).encode() + b"\n"
+        self._events += _event(step=line["step"], wall_time=line.get("time", time.time()), summary={"value": values})
+        self.last = line
 
     def flush(self) -> None:
         with self._flushing:
@@ -75,6 +83,10 @@ class MetricsWriter:
         self.flush()
         if self._wandb:
             self._wandb.finish()
+
+
+def _numbers(line: Line) -> Line:
+    return {key: value for key, value in line.items() if value is not None and key not in ("step", "time")}
 
 
 def _event(**fields: Any) -> bytes:
@@ -97,13 +109,13 @@ def reset_watchdog(minutes: float) -> None:
 
 class MetricsLogger:
     def __init__(
-        self, config: Config, training: Folder | None, status: Status, ideal_seconds: Callable[[Segment], float]
+        self, config: Config, training: Folder | None, status: Status, token_flops: Callable[[int], float], peak: float
     ) -> None:
-        """`ideal_seconds` is how long a step would take if the ranks did nothing but multiply matrices."""
-        self._train, self._status, self._ideal_seconds = train_settings(config), status, ideal_seconds
+        """`token_flops` takes a sequence length. `peak` is the FLOP/s of ranks that only multiply matrices."""
+        self._train, self._status, self._token_flops, self._peak = train_settings(config), status, token_flops, peak
         self._metrics = MetricsWriter(config, training, status.first_step) if training else None
         self._channel = StatusChannel(training, status, self.flush) if training else None
-        self._since, self._tokens, self._ideal, self._waited = time.monotonic(), 0, 0.0, 0.0
+        self._since, self._tokens, self._flops, self._waited = time.monotonic(), 0, 0.0, 0.0
 
     @property
     def request(self) -> Request:
@@ -127,11 +139,15 @@ class MetricsLogger:
     ) -> None:
         self._status.step = state.step
         self._tokens += segment.tokens_per_step
-        self._ideal += self._ideal_seconds(segment)
+        token_flops = self._token_flops(segment.sequence_length)
+        self._flops += segment.tokens_per_step * token_flops
         if self._metrics is None or (scores is None and state.step % self._train.log_every):
             return
         now = time.monotonic()
         seconds = now - self._since
+        # The steps before this start of the ranks that have no line are taken to be like this one.
+        before = self._metrics.last if "flops" in self._metrics.last else {"tokens": 0, "flops": 0}
+        flops = before["flops"] + (state.tokens - self._tokens - before["tokens"]) * token_flops + self._flops
         self._metrics.add(
             {
                 "step": state.step,
@@ -139,8 +155,9 @@ class MetricsLogger:
                 "grad_norm": norm,
                 "learning_rate": rate,
                 "tokens": state.tokens,
+                "flops": flops,
                 "tokens_per_second": self._tokens / seconds,
-                "mfu": self._ideal / seconds,
+                "mfu": self._flops / self._peak / seconds,
                 "data_wait_share": self._waited / seconds,
                 "non_finite_steps": state.non_finite_steps,
                 "time": round(time.time(), 3),
@@ -148,7 +165,16 @@ class MetricsLogger:
             }
         )
         self._status.detail = f"loss {loss:.3f}, {self._tokens / seconds:,.0f} tokens/s"
-        self._since, self._tokens, self._ideal, self._waited = now, 0, 0.0, 0.0
+        self._since, self._tokens, self._flops, self._waited = now, 0, 0.0, 0.0
+
+    def note(self, message: str) -> None:
+        self._status.notes.append(message)
+
+    def rewind(self, step: int) -> None:
+        """Forgets the steps after this one."""
+        self._tokens, self._flops, self._waited = 0, 0.0, 0.0
+        if self._metrics:
+            self._metrics.rewind(step)
 
     def flush(self) -> None:
         if self._metrics:

@@ -15,11 +15,12 @@ from orchestrator.config.schema import Config, train_settings
 from orchestrator.errors import DamagedError, InputError, OrchestratorError, StoppedError
 from orchestrator.steps.job import Job, RanksLostError, RanksNotPlacedError
 from orchestrator.steps.process import deferred_stop, heavy_imports
-from orchestrator.steps.step import MANIFEST, Result
+from orchestrator.steps.step import EXTENDED, MANIFEST, Result
 from orchestrator.store.filesystem import retry_for
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import METRICS
 from orchestrator.training.status import Request, read_status, send_request
+from orchestrator.training.steps import as_of_version
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class RankTask:
     output: Folder
     attempt: str
     parent: str | None = None
-    """The URL of the checkpoint that `train.continue_from` names."""
+    """The URL of the checkpoint that `train.continue_from` names, or that a raised budget goes on from."""
 
     def __call__(self) -> None:
         # Imported on the ranks only: the driver and Ray Train's controller would each spend seconds on it.
@@ -55,18 +56,21 @@ def build(job: Job) -> dict[str, Any]:
 
 def _supervise(job: Job) -> dict[str, Any]:
     train, output = train_settings(job.config), job.output
-    parent = job.inputs[0].url if job.inputs else None
+    config, parent = as_of_version(job.config, job.version), job.inputs[-1].url if job.inputs else None
     failures, best, last_placed = 0, _latest_checkpoint(output), time.monotonic()
     if parent and not best and not Folder(parent).exists(MANIFEST):
         kept = catalog.list_steps(catalog.training_of(Folder(parent)))
         raise InputError(f"is no checkpoint of that run, which has kept {kept}", "train.continue_from.step")
+    if parent and job.inputs[-1].name == EXTENDED and not best:
+        job.progress.note("train: going on from where the shorter run's decay began; --restart trains from nothing")
+        output.write(METRICS, catalog.training_of(Folder(parent)).read(METRICS))
     linger = _SECONDS_FOR_THE_NEXT_GPU if job.compute.capacity().promised else _SECONDS_TO_SETTLE
     while True:
         workers, attempt = _wait_for_workers(job, linger), uuid.uuid4().hex[:8]
         linger = _SECONDS_TO_SETTLE
         device = "GPU" if job.compute.capacity().gpus else "CPU"
         job.progress.begin(f"train: starting {workers} {device} worker{'s' * (workers > 1)}")
-        assignment = RankTask(job.config, job.needs, output, attempt, parent)
+        assignment = RankTask(config, job.needs, output, attempt, parent)
         lost = None
         with deferred_stop() as stop:
             try:

@@ -9,15 +9,17 @@ import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import safetensors.numpy
 import torch
 from torch import nn
 
+from orchestrator.checkpoints import catalog
 from orchestrator.checkpoints.catalog import MODEL_FILES, PROBE
 from orchestrator.config.schema import train_settings
 from orchestrator.data.loader import DataLoader
@@ -34,9 +36,10 @@ from orchestrator.training.checkpointing import CheckpointSaver, TrainState, res
 from orchestrator.training.deepspeed_engine import DeepSpeedEngine, Layout
 from orchestrator.training.devices import ProcessGroup
 from orchestrator.training.estimates import Estimates, planned_objective
-from orchestrator.training.loop import TrainingLoop
-from orchestrator.training.metrics import MetricsLogger, reset_watchdog
+from orchestrator.training.loop import DivergedError, TrainingLoop
+from orchestrator.training.metrics import Line, MetricsLogger, reset_watchdog
 from orchestrator.training.schedule import Schedule
+from orchestrator.training.spikes import next_rollback
 from orchestrator.training.status import Status
 
 if TYPE_CHECKING:
@@ -117,49 +120,96 @@ class Trainer:
         self.engine.learner.train()
         name = f"orchestrator-shards-{os.getuid()}-{assignment.output.name}"
         self.cache = FileCache(Path(tempfile.gettempdir(), name), int(self.train.cache_gb * 1e9))
-        self.loader = DataLoader(self.config, self.objective, self.tokens, self.cache, self.group.rank, self.group.size)
-        self.schedule = Schedule.of(self.train, self.loader.epoch_tokens)
-        self.status = Status(assignment.attempt, steps=self.schedule.steps)
+        self.loader = self._loader(self.objective)
+        self.status = Status(assignment.attempt)
+        tokenizer = self.tokenizer.files["tokenizer.json"].checksum
+        self._fresh = TrainState(self.train.optimizer, tokenizer, loss_scale=self.engine.loss_scale_state)
 
     def run(self) -> None:
         config, output, first = self.config, self.assignment.output, self.group.rank == 0
-        state, resumed_from = self._load()
-        self.status.first_step = self.status.step = state.step
+        state = self._load(self.status.notes.append)
+        resumed_from = state.step or None
+        schedule = Schedule.of(self.train, self.loader.epoch_tokens, state.origin)
+        if state.origin and state.origin.step >= schedule.steps:
+            spent = f"is at step {state.step} and {state.tokens:,} tokens"
+            raise InputError(f"{spent}, so the budget, which counts from step 1, is spent", "train.continue_from")
+        self.status.first_step, self.status.step, self.status.steps = state.step, state.step, schedule.steps
         if first:
             self._write_model_files()
         (peak,) = self.group.sum([devices.matmul_rate(self.layout.device, devices.DTYPES[self.layout.precision])])
-        metrics_logger = MetricsLogger(
-            config,
-            output if first else None,
-            self.status,
-            lambda segment: segment.tokens_per_step * self.estimates.flops_per_token(segment.sequence_length) / peak,
-        )
-        uploads = ProcessGroup(60 * self.train.timeout_minutes)
-        loop = TrainingLoop(
+        logger = MetricsLogger(config, output if first else None, self.status, self.estimates.flops_per_token, peak)
+        uploads, permanent = ProcessGroup(60 * self.train.timeout_minutes), self._permanent_checkpoints(schedule)
+        saver = CheckpointSaver(self.engine, uploads, output, config.checkpoint, permanent, self.assignment.attempt)
+        try:
+            while True:
+                loop = self._loop(state, schedule.steps, saver, logger)
+                try:
+                    finished = loop.run()
+                    break
+                except DivergedError as finding:
+                    state = self._roll_back(loop, str(finding))
+                    logger.rewind(state.step)
+            if finished:
+                logits, comparable = probe(self.engine, self.objective), self._comparable_scores(schedule)
+                if first:
+                    output.write(PROBE, logits)
+                    self.status.summary = self._summary(state, schedule, resumed_from, logger.last_line) | comparable
+        finally:
+            logger.close()
+        self.group.gather(None)
+        self.cache.clear()
+
+    def _loop(self, state: TrainState, steps: int, saver: CheckpointSaver, logger: MetricsLogger) -> TrainingLoop:
+        schedule = Schedule(self.train, steps, state.origin, state.rollbacks)
+        return TrainingLoop(
             train=self.train,
-            checkpoint=config.checkpoint,
-            seed=config.seed,
-            schedule=self.schedule,
+            checkpoint=self.config.checkpoint,
+            seed=self.config.seed,
+            schedule=schedule,
             objective=self.objective,
             loader=self.loader,
             engine=self.engine,
             group=self.group,
-            saver=CheckpointSaver(self.engine, uploads, output, config.checkpoint, self.assignment.attempt),
-            metrics_logger=metrics_logger,
+            saver=saver,
+            metrics_logger=logger,
             validate=self._validation(self.loader),
+            validate_every=schedule.validation_interval(self._validation_tokens),
             state=state,
             chance_loss=math.log(self.objective.vocabulary.size),
+            second_loader=self._loader(self.objective),
         )
-        try:
-            if loop.run():
-                logits, comparable = probe(self.engine, self.objective), self._comparable_scores()
-                if first:
-                    output.write(PROBE, logits)
-                    self.status.summary = self._summary(state, resumed_from, metrics_logger.last_line) | comparable
-        finally:
-            metrics_logger.close()
-        self.group.gather(None)
-        self.cache.clear()
+
+    def _roll_back(self, loop: TrainingLoop, finding: str) -> TrainState:
+        rollback = next_rollback(loop.state.history, loop.schedule, loop.state.step, finding)
+        if rollback.tries > (most := self.train.max_rollbacks):
+            tried = f", after {most} rollback{'s' * (most > 1)}" if most else ""
+            remedy = "Lower it and pass --restart, or branch off with train.continue_from at a lower rate"
+            raise InputError(f"{finding}{tried}. {remedy} or with skip_steps", "train.learning_rate")
+        self.status.notes.append(str(rollback))
+        reset_watchdog(max(self.train.timeout_minutes, _LEAST_MINUTES_TO_START))
+        if self.group.rank == 0:
+            catalog.remove_after(self.assignment.output, rollback.step)
+        self.loader = self._loader(self.objective)  # The last one may still be making a batch.
+        return replace(self._load(lambda note: None), rollbacks=[*loop.state.rollbacks, rollback])
+
+    def _loader(self, objective: Objective) -> DataLoader:
+        return DataLoader(self.config, objective, self.tokens, self.cache, self.group.rank, self.group.size)
+
+    def _permanent_checkpoints(self, schedule: Schedule) -> dict[int, str]:
+        every = self.config.evaluate and self.config.evaluate.every_steps
+        reasons = {
+            "milestone": self.config.checkpoint.milestones,
+            "evaluated": range(every, schedule.steps, every) if every else (),
+            "decay starts": [schedule.decay_start] if schedule.decay_start else (),
+        }
+        steps = {step for some in reasons.values() for step in some}
+        return {step: ", ".join(reason for reason, some in reasons.items() if step in some) for step in steps}
+
+    @property
+    def _validation_tokens(self) -> int:
+        length = self.train.sequence_length
+        held_out = self.loader.validation_size(length) if self.objective.predicted_share else 0
+        return length * min(held_out, self.train.validation_sequences)
 
     def _validation(self, loader: DataLoader) -> Callable[[int], dict[str, float]]:
         if not self.objective.predicted_share:
@@ -168,12 +218,10 @@ class Trainer:
         most = self.train.validation_sequences
         return Validation(self.engine, self.group, loader, statistics, most, self.objective.predicts_pieces)
 
-    def _comparable_scores(self) -> dict[str, float | None]:
+    def _comparable_scores(self, schedule: Schedule) -> dict[str, float | None]:
         """The held-out loss on a task that is the same however this run was masked, by which studies compare runs."""
-        loader = DataLoader(
-            self.config, self.objective.reference_objective(), self.tokens, self.cache, self.group.rank, self.group.size
-        )
-        scores = self._validation(loader)(self.schedule.at(self.schedule.steps).sequence_length)
+        loader = self._loader(self.objective.reference_objective())
+        scores = self._validation(loader)(schedule.at(schedule.steps).sequence_length)
         return {
             "comparable_loss": scores.get("validation_loss"),
             "comparable_unigram_loss": scores.get("unigram_loss"),
@@ -206,21 +254,15 @@ class Trainer:
                 speed_up_dropout(model)
         return learner
 
-    def _load(self) -> tuple[TrainState, int | None]:
+    def _load(self, note: Callable[[str], None]) -> TrainState:
         """This training's own latest checkpoint, or else the one that it continues from, or else fresh weights."""
-        fresh = TrainState(self.train.optimizer, tokenizer=self.tokenizer.files["tokenizer.json"].checksum)
-        if state := resume(self.engine, self.group, self.assignment.output, fresh, self.status.notes.append):
-            return state, state.step
+        if state := resume(self.engine, self.group, self.assignment.output, self._fresh, self.status.notes.append):
+            return state
         if self.assignment.parent is None:
-            start_fresh(self.engine, self.objective.spec.initial_weights(self.status.notes.append))
-            return fresh, None
-        state = restore(self.engine, self.group, Folder(self.assignment.parent), fresh)
-        if state.step >= self.schedule.steps:
-            message = (
-                f"is at step {state.step}, and the budget, which counts from step 1, ends at {self.schedule.steps}"
-            )
-            raise InputError(message, "train.continue_from")
-        return state, state.step
+            start_fresh(self.engine, self.objective.spec.initial_weights(note), self._fresh)
+            return deepcopy(self._fresh)
+        parent = Folder(self.assignment.parent)
+        return restore(self.engine, self.group, parent, self._fresh).branched(catalog.training_of(parent))
 
     def _write_model_files(self) -> None:
         files = {name: file.read() for name, file in self.tokenizer.files.items()}
@@ -233,7 +275,7 @@ class Trainer:
         for name, content in (files | {"config.json": self.model_config.to_json_string().encode()}).items():
             self.assignment.output.write(f"{MODEL_FILES}/{name}", content)
 
-    def _summary(self, state: TrainState, resumed_from: int | None, last_line: dict[str, Any]) -> dict[str, Any]:
+    def _summary(self, state: TrainState, schedule: Schedule, resumed_from: int | None, last_line: Line) -> Line:
         return {
             "steps": state.step,
             "tokens": state.tokens,
@@ -241,9 +283,15 @@ class Trainer:
             "objective": self.objective.kind,
             "pretrained": bool(self.config.model.pretrained),
             "parameters": self.estimates.parameters,
-            "flops": self.estimates.flops(self.schedule),
+            "flops": self.estimates.flops(schedule),
+            "epoch_tokens": self.loader.epoch_tokens,
             "resumed_from": resumed_from,
+            "branched_at": state.origin.step if state.origin else None,
+            "decay_start": schedule.decay_start,
+            "best_step": state.best_step,
             "non_finite_steps": state.non_finite_steps,
+            "rollbacks": [asdict(rollback) for rollback in state.rollbacks],
+            "spikes": state.spikes,
             "workers": self.group.size,
             "device": devices.name_of(self.layout.device),
             "zero_stage": self.layout.zero_stage,

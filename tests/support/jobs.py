@@ -45,6 +45,9 @@ class InProcess:
     def part(self, parts, least=1):
         return self
 
+    def spare(self):
+        return self
+
     def on_every_node(self, function):
         return {"here": pickle.loads(pickle.dumps(function))()}
 

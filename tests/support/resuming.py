@@ -1,8 +1,6 @@
-import shutil
-
 import pytest
 
-from orchestrator.checkpoints.catalog import checkpoint_folder
+from orchestrator.checkpoints.catalog import remove_after
 from orchestrator.config.training import CheckpointConfig
 from orchestrator.steps.step import MANIFEST
 from tests.support.training import execute
@@ -15,7 +13,7 @@ def resumes_as_unbroken(config, until=None, **how):
     unbroken = execute(config, until="train")
     expected = {key: unbroken.column(key) for key in ("loss", "grad_norm")}
     unbroken.training.remove(MANIFEST)
-    shutil.rmtree(checkpoint_folder(unbroken.training, config.train.steps).url)
+    remove_after(unbroken.training, half)
 
     resumed = execute(config.model_copy(update={"train": config.train.model_copy(update=how)}), until)
     assert resumed.stages["train"]["resumed_from"] == half

@@ -68,7 +68,7 @@ def test_a_step_that_is_not_finite_on_one_rank_is_skipped_by_all_and_counted(wor
 
 
 def test_several_in_a_row_stop_the_run_with_no_retry(workshop):
-    config = ("train.max_restarts=3", "train.max_non_finite_steps=3")
+    config = ("train.max_restarts=3", "train.max_non_finite_steps=3", "train.max_rollbacks=0")
     with pytest.raises(InputError, match="not finite in 3 steps in a row, up to 9"):
         workshop.train(*config, compute=faults.at_step([2, 3, 7, 8, 9], faults.spoil_loss))
 

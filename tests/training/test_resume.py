@@ -4,6 +4,7 @@ from functools import cache
 from itertools import product
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
@@ -179,6 +180,12 @@ class TestContinuing:
         extended = workshop.train(*self.FLAT, origin, *layout(2, 3))
         assert extended.column("step") == list(range(11, 21))
         assert extended.column("loss") == pytest.approx(unbroken(workshop, *self.FLAT).column("loss")[10:], rel=1e-4)
+
+    def test_the_rate_warms_from_that_of_the_checkpoint(self, workshop):
+        decayed = workshop.train("train.steps=10")
+        branch = workshop.train(f"train.continue_from.run={decayed.config.run_url}", *self.FLAT, "train.steps=40")
+        rates = [decayed.column("learning_rate")[-1], *branch.column("learning_rate")]
+        assert rates[:11] == pytest.approx(np.linspace(2e-4, 2e-3, 11))
 
     def test_a_rewound_run_meets_the_same_data_and_can_pass_over_it(self, workshop, parent):
         changes = ("name=branch", "train.continue_from={run: small, step: 5}", "train.skip_steps=[7]", "train.steps=8")

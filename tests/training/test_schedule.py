@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from orchestrator.config.training import TrainConfig
 from orchestrator.training.optimizers import Lamb
-from orchestrator.training.schedule import Schedule
+from orchestrator.training.schedule import Origin, Rates, Schedule
 
 BERT = [{"share": 0.9, "sequence_length": 128}, {"share": 0.1, "sequence_length": 512, "batch_size": 64}]
 
@@ -58,6 +59,38 @@ def test_a_budget_in_epochs():
 def test_schedules(schedule, expected):
     line = schedule_of(steps=99, schedule=schedule, learning_rate=1, warmup_share=0.1)
     assert {step: line.learning_rate(step) for step in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine", "inverse_sqrt", "wsd"])
+@pytest.mark.parametrize("steps", [1100, 2000, 100_000])
+@pytest.mark.parametrize("rate", [2.5e-5, 7e-4, 3e-3])
+@pytest.mark.parametrize("frozen", [0, 0.3])
+def test_a_branch_starts_at_its_checkpoints_rate_and_joins_the_schedule(schedule, steps, rate, frozen):
+    train = TrainConfig(schedule=schedule, learning_rate=7e-4, embeddings_first_share=frozen)
+    line = Schedule(train, steps, Origin(1000, 0, 0, Rates(rate, rate)))
+    rates = np.array([(rate, rate), *(line.rates(step) for step in range(1001, 1101))])
+    assert np.abs(np.diff(rates, axis=0)).max() <= max(rate, 7e-4) / 10 * 1.001
+    assert rates.min() > 0 and rates.max() <= max(rate, 7e-4)
+    assert line.rates(steps) == Schedule(train, steps).rates(steps)
+
+
+def test_a_branch_on_its_parents_schedule_keeps_to_it():
+    parent = schedule_of(steps=100, schedule="cosine")
+    branch = Schedule(parent.train, 100, Origin(40, 0, 0, parent.rates(40)))
+    assert all(branch.rates(step) == parent.rates(step) for step in range(41, 101))
+
+
+def test_a_branch_with_another_batch_size_spends_what_is_left_of_the_budget():
+    train = TrainConfig(tokens=20_000, batch_size=4, sequence_length=10)
+    line = Schedule.of(train, 0, Origin(900, 9000, 0, Rates(1, 1)))
+    assert (line.steps, line.tokens_after(901), line.tokens_after(line.steps)) == (900 + 275, 9040, 20_000)
+
+
+@pytest.mark.parametrize(
+    ("steps", "held_out", "interval"), [(400, 100, 20), (400, 1024, 200), (10_000, 1024, 500), (10**6, 1024, 1000)]
+)
+def test_validation_comes_often_on_a_short_run_and_takes_a_small_share(steps, held_out, interval):
+    assert schedule_of(steps=steps, batch_size=64).validation_interval(held_out * 512) == interval
 
 
 def test_the_rate_falls_towards_its_floor():
