@@ -282,9 +282,9 @@ def score_next_checkpoint(job: Job) -> bool:
     last = job.needs["train"].manifest.get("summary", {}).get("steps")  # That one is the export, which has its trial.
     # A rollback takes checkpoints away, and saves others at the same steps.
     wanted = {}
-    for step in (step for step in list_steps(training) if step % every == 0 and step != last):
+    for kept in (step for step in list_steps(training) if step % every == 0 and step != last):
         with suppress(DamagedError):
-            wanted[step] = Checkpoint(checkpoint_folder(training, step)).checksum
+            wanted[kept] = Checkpoint(checkpoint_folder(training, kept)).checksum
     stored = read_curve(job.output)
     points = [point for point in stored if wanted.get(point["step"]) == point["checkpoint"]]
     step = min(wanted.keys() - {point["step"] for point in points}, default=None)

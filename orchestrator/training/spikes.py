@@ -77,7 +77,9 @@ def confirm(history: LossHistory, step: int, loss_now: Callable[[StepLoss], floa
     """Names the spike, unless the model does as well as it did on earlier batches. Then the text has got harder."""
     before = fmean(entry.loss for entry in history.reference)
     now = fmean(map(loss_now, history.reference))
-    if now - before < max((history.lowest_high or 0) - history.level, history.least_rise) / 2:
+    # Learning harder text costs a little on the earlier one, but far less than the loss has risen by.
+    risen = max((history.lowest_high or 0) - history.level, history.least_rise)
+    if now - before < min(risen / 2, 2 * history.least_rise):
         return None
     return (
         f"the loss spiked at step {history.high_since}: by step {step} it had gone from {before:.4g} to {now:.4g} "
