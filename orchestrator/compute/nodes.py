@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -32,6 +34,15 @@ def own_gpus() -> int:
     """On a worker: the GPUs that Ray has on this node."""
     here = ray.get_runtime_context().get_node_id()
     return next(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["NodeID"] == here)
+
+
+def oom_kills() -> int:
+    """The processes that this machine's kernel has killed for their memory, also at the limit of a container."""
+    with suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
 
 
 def room(shared: bool) -> list[Node]:

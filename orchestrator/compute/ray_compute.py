@@ -19,7 +19,7 @@ from orchestrator.compute import nodes
 from orchestrator.compute.nodes import capacity, room, staying_nodes
 from orchestrator.compute.ray_internals import AutoscalerRequest
 from orchestrator.errors import OrchestratorError, StoppedError
-from orchestrator.steps.job import Capacity
+from orchestrator.steps.job import Capacity, RanksLostError, RanksOutOfMemoryError
 from orchestrator.steps.process import heavy_imports
 
 _RETRIES = 3
@@ -77,7 +77,7 @@ def _call_on(gpus: bool, cpus: int, function: Callable[[], Any], poll: Callable[
     return outcome
 
 
-_SECONDS_TO_ANSWER = 600
+_SECONDS_TO_ANSWER, _SECONDS_TO_COUNT_KILLS = 600, 10
 _GONE = (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError)
 
 
@@ -86,14 +86,18 @@ def _call(function: Callable[[], Any]) -> Any:
     return function()
 
 
-def on_every_node(function: Callable[[], Any]) -> dict[str, Any]:
+def _start_on_every_node(function: Callable[[], Any]) -> dict[str, Any]:
     calls = {}
     for node in staying_nodes():
         there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
         name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
         calls[name] = _call.options(scheduling_strategy=there).remote(function)
+    return calls
+
+
+def on_every_node(function: Callable[[], Any]) -> dict[str, Any]:
     answers = {}
-    for name, call in sorted(calls.items()):
+    for name, call in sorted(_start_on_every_node(function).items()):
         try:
             with suppress(*_GONE):
                 answers[name] = ray.get(call, timeout=_SECONDS_TO_ANSWER)
@@ -233,11 +237,29 @@ class RayCompute:
         self._empty_the_pool()
         gpus = self.capacity().gpus
         threads = 1 if spread and not gpus else threads_for(workers * self._parts, gpus, nodes.room(self._shared))
-        self._ranks = workers
+        self._ranks, kills = workers, self._oom_kills()
         try:
             run_ranks(function, workers, poll, timeout, gpus, threads, spread)
+        except RanksLostError as error:
+            # To Ray, the kernel's signal looks like anyone's.
+            if type(error) is RanksLostError and any(
+                now > kills.get(node, now) for node, now in self._oom_kills().items()
+            ):
+                raise RanksOutOfMemoryError("the kernel killed it") from None
+            raise
         finally:
             self._ranks = 0
+
+    def _oom_kills(self) -> dict[str, int]:
+        """By node, of those that answer soon."""
+        if not self._shared:
+            return {"": nodes.oom_kills()}
+        calls, found = _start_on_every_node(nodes.oom_kills), {}
+        ray.wait(list(calls.values()), num_returns=len(calls), timeout=_SECONDS_TO_COUNT_KILLS)
+        for name, call in calls.items():
+            with suppress(ray.exceptions.RayError):
+                found[name] = ray.get(call, timeout=0)
+        return found
 
     def close(self) -> None:
         for view in self._views:

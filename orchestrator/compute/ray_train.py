@@ -16,9 +16,10 @@ from orchestrator.compute import ray_internals
 from orchestrator.compute.nodes import Node
 from orchestrator.compute.ray_internals import RANK_TIMEOUT
 from orchestrator.errors import OrchestratorError
-from orchestrator.steps.job import RanksLostError, RanksNotPlacedError
+from orchestrator.steps.job import RanksLostError, RanksNotPlacedError, RanksOutOfMemoryError
 
 _POLL_SECONDS = 0.5
+_KILLED_BY_MEMORY_MONITOR = "running low on memory"
 
 
 def run_ranks(
@@ -93,6 +94,8 @@ def _explain(failure: BaseException) -> OrchestratorError:
     for cause in causes:
         if isinstance(cause, OrchestratorError):
             return cause
+    if any(_KILLED_BY_MEMORY_MONITOR in str(cause) for cause in causes):
+        return RanksOutOfMemoryError("Ray's memory monitor killed it")
     if ray_internals.is_startup_timeout(causes[0]):
         return RanksNotPlacedError("the cluster has no free room for the workers")
     lines = [line for line in str(causes[0]).strip().splitlines() if line.strip()]

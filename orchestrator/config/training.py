@@ -178,8 +178,8 @@ class TrainConfig(Section):
     """Steps whose batches are passed over, such as those at a loss spike."""
     max_rollbacks: Annotated[int, Field(ge=0)] = 4
     """Tries to get past a loss spike by going back: with other batches, and then at half the rate each time."""
-    micro_batch_size: Annotated[Count, How] = 32
-    """The most sequences in one forward pass. Gradient accumulation makes up the rest of the batch."""
+    micro_batch_size: Annotated[CountOrAuto, How] = "auto"
+    """The most sequences in one forward pass. `auto` is as many as fit. If memory runs out, it is halved."""
     workers: Annotated[Workers | None, How] = None
     """The data-parallel world size, or a range. By default, a rank for each GPU, or one with all CPUs."""
     zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], How] = "auto"
@@ -195,7 +195,7 @@ class TrainConfig(Section):
     deepspeed: Annotated[dict[str, JsonValue], How] = {}
     """Any other DeepSpeed settings, laid over ours."""
     device_memory_gb: Annotated[float | None, How, Field(gt=0)] = None
-    """The memory of one rank's device, for `plan` and `zero_stage: auto`. By default, this machine's."""
+    """The memory of one rank's device, for `plan` and the settings that are `auto`. By default, this machine's."""
     cache_gb: Annotated[float, How, Field(gt=0)] = 4.0
     """The most disk that a node's copies of token shards take, under `TMPDIR`."""
     log_every: Annotated[Count, How] = 10
@@ -231,6 +231,9 @@ class TrainConfig(Section):
     @property
     def longest_sequence(self) -> int:
         return max([self.sequence_length, *(phase.sequence_length or 0 for phase in self.phases)])
+
+    def within_micro_batch(self, sequences: int) -> int:
+        return sequences if self.micro_batch_size == "auto" else min(sequences, self.micro_batch_size)
 
     @property
     def allowed_zero_stages(self) -> list[int]:

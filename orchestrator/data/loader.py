@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import queue
+import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, TypeVar
@@ -26,10 +27,17 @@ Item = TypeVar("Item")
 
 class DataLoader:
     def __init__(
-        self, config: Config, objective: Objective, tokens: Result, cache: FileCache, rank: int = 0, world_size: int = 1
+        self,
+        config: Config,
+        objective: Objective,
+        tokens: Result,
+        cache: FileCache,
+        rank: int = 0,
+        world_size: int = 1,
+        micro_batch_tokens: int = sys.maxsize,
     ) -> None:
         self._train, self._seed, self._objective, self._cache = train_settings(config), config.seed, objective, cache
-        self._rank, self._world_size = rank, world_size
+        self._rank, self._world_size, self._micro_batch_tokens = rank, world_size, micro_batch_tokens
         self._parts, self._held_out = parts_of(tokens, "train"), parts_of(tokens, "validation")
         self._weights = part_weights(self._parts, source_weights(config), self._train.language_exponent)
         self._by_length: dict[int, PackedSequences] = {}
@@ -41,7 +49,7 @@ class DataLoader:
     def micro_batches(self, tokens_before: int, batch_size: int, length: int) -> list[Batch]:
         """This rank's share of the step that follows `tokens_before` tokens of training."""
         sequences, first = self._sequences(length), tokens_before // length
-        batches = [self._objective.batch(rows) for rows in self._own_rows(sequences, first, batch_size)]
+        batches = [self._objective.batch(rows) for rows in self._own_rows(sequences, length, first, batch_size)]
         sequences.fetch_ahead(first + batch_size)
         return batches
 
@@ -54,7 +62,7 @@ class DataLoader:
         weights, cut = np.ones(len(self._held_out)), self._objective.cut(length)
         if most and self.validation_size(length):
             sequences = PackedSequences(self._held_out, weights, cut, seed=0, cache=self._cache)
-            for rows in self._own_rows(sequences, 0, min(most, sequences.epoch_size)):
+            for rows in self._own_rows(sequences, length, 0, min(most, sequences.epoch_size)):
                 yield self._objective.batch(rows, validation=True)
 
     def _sequences(self, length: int) -> PackedSequences:
@@ -63,10 +71,11 @@ class DataLoader:
             self._by_length[length] = sequences
         return self._by_length[length]
 
-    def _own_rows(self, sequences: PackedSequences, first: int, count: int) -> Iterator[Rows]:
+    def _own_rows(self, sequences: PackedSequences, length: int, first: int, count: int) -> Iterator[Rows]:
         examples = sequences.examples(np.arange(first, first + count))
+        most = self._train.within_micro_batch(max(1, self._micro_batch_tokens // length))
         # Under ZeRO 2 and 3 each micro-batch is a collective, so every rank makes as many as the busiest.
-        accumulation_steps = max(1, -(-len(examples.parts) // (self._world_size * self._train.micro_batch_size)))
+        accumulation_steps = max(1, -(-len(examples.parts) // (self._world_size * most)))
         own = np.array_split(np.arange(len(examples.parts)), self._world_size)[self._rank]
         rows = sequences.rows(Examples(*(values[own] for values in examples)))
         for chosen in np.array_split(np.arange(len(own)), accumulation_steps):

@@ -20,7 +20,7 @@ from orchestrator.steps.step import EXTENDED, STAGES, Lock, Result, Step, step_u
 from orchestrator.store.filesystem import first_contact, redacted, retry_for, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile
-from orchestrator.training.steps import BUDGET_KEYS
+from orchestrator.training.steps import BUDGET_KEYS, as_of_version
 
 
 @dataclass
@@ -332,7 +332,9 @@ def forecast(config: Config, until: str | None = None) -> dict[str, Any]:
             from orchestrator.training.estimates import size_up
 
             finished = {name: planned.result for name, planned in plan.steps.items()}
-            result |= size_up(config, finished)
+            train = plan.steps.get("train")
+            parent = train.inputs[-1].url if train and train.inputs else None
+            result |= size_up(as_of_version(config, train and train.record["version"]), finished, parent)
     result["warnings"] += [*lacking, *remarks_on(plan), *(note for one in plan.missing for note in one.step.notes)]
     if warning := plan.abandoned_work():
         result["warnings"].append(warning)

@@ -54,6 +54,10 @@ class RanksNotPlacedError(RanksLostError):
     """The cluster had no free room for the ranks."""
 
 
+class RanksOutOfMemoryError(RanksLostError):
+    """A rank could not allocate memory, or was killed for using too much."""
+
+
 @dataclass(frozen=True)
 class Capacity:
     ranks: int

@@ -6,6 +6,7 @@ import ctypes
 import math
 import os
 import platform
+import re
 import time
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -91,6 +92,16 @@ def memory_bytes(device: torch.device, ranks_on_machine: int) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return psutil.virtual_memory().total // ranks_on_machine
+
+
+# The allocator of CPU tensors, CUDA's libraries and NCCL raise a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|not enough memory|_ALLOC_FAILED|bad_alloc", re.IGNORECASE
+)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
 
 
 def name_of(device: torch.device) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from tokenizers import Tokenizer
 
+from orchestrator.checkpoints.reader import state_of
 from orchestrator.config.schema import Config, models_keeping_vocabulary, models_named, source_weights, train_settings
 from orchestrator.config.tokenizer import TokenizerConfig
-from orchestrator.config.training import TrainConfig
+from orchestrator.config.training import Phase, TrainConfig
 from orchestrator.data.packing import count_sequences
 from orchestrator.data.sampling import epoch_slots, part_weights
 from orchestrator.data.shards import parts_of
@@ -21,10 +24,11 @@ from orchestrator.models.loading import StoredModel
 from orchestrator.objectives.base import Objective, objective_of
 from orchestrator.pretrained import config_of
 from orchestrator.steps.step import Result
+from orchestrator.store.folder import Folder
 from orchestrator.tokenization.text import Vocabulary
 from orchestrator.training import devices
 from orchestrator.training.deepspeed_engine import BUCKET_ELEMENTS
-from orchestrator.training.schedule import Schedule
+from orchestrator.training.schedule import Origin, Rates, Schedule
 
 _DESCRIPTION = "tokenizer.json"
 
@@ -64,6 +68,15 @@ def _check_same_pieces(model: StoredModel, tokenizer: Result) -> None:
 # Python, torch, transformers and DeepSpeed themselves; on a GPU, CUDA's context and NCCL's buffers.
 _RUNTIME_BYTES = {"cpu": 650 << 20, "cuda": 1500 << 20}
 _USABLE_SHARE = 0.9
+# A core is at full speed from about 1,000 tokens on, and a CPU's memory is shared with all else on the machine.
+_MOST_TOKENS_ON_CPU = 4096
+
+
+class MemoryPlan(NamedTuple):
+    zero_stage: int
+    micro_batch_tokens: int
+    """In tokens, so that a phase of shorter sequences takes more of them."""
+    activation_checkpointing: bool
 
 
 class Estimates:
@@ -74,6 +87,8 @@ class Estimates:
         """Those of the export. An objective may train more."""
         self._sizes = [weight.numel() for weight in learner.parameters()]
         self._active_weights = objective.active_weights(learner)
+        self._phases = [(phase.batch_in(train), phase.length_in(train)) for phase in train.phases or [Phase(share=1)]]
+        self.longest = max(length for _, length in self._phases)
 
     def flops_per_token(self, length: int) -> float:
         """Forward and backward: 6 for each weight that a token meets, and 12 for each pair of tokens and width."""
@@ -103,8 +118,12 @@ class Estimates:
     def _moment_bytes(self) -> int:
         return 4 * len(self.train.chosen_optimizer.moments)
 
-    def memory(self, stage: int, ranks: int, precision: str, device: str) -> int:
-        """One rank's peak bytes. On a CPU that includes what a GPU keeps in host memory."""
+    def memory(self, stage: int, ranks: int, precision: str, device: str, tokens: int | None = None) -> int:
+        """One rank's peak bytes with so many tokens in a micro-batch, or else the fewest that the config allows.
+
+        On a CPU that includes what a GPU keeps in host memory.
+        """
+        tokens = tokens or (self.longest if self.train.micro_batch_size == "auto" else self._most_tokens(ranks))
         whole, share = sum(self._sizes), sum(self._sizes) / ranks
         width = 4 if precision == "fp32" else 2
         largest = max(self._sizes)
@@ -122,7 +141,7 @@ class Estimates:
             + width * self._objective.spec.frozen_parameters
             + gradients
             + state
-            + max(flattened, self._activations(ranks, width, device))
+            + max(flattened, self._activations(tokens, width, device))
         )
         offloaded = {"none": 0, "optimizer": state, "all": state + width * share}[self.train.offload]
         return int(on_device + self.checkpoint_bytes / ranks if device == "cpu" else on_device - offloaded)
@@ -130,33 +149,62 @@ class Estimates:
     def fits(self, stage: int, ranks: int, precision: str, device: str, available: float) -> bool:
         return self.memory(stage, ranks, precision, device) <= _USABLE_SHARE * available
 
+    def micro_batch_tokens(self, stage: int, ranks: int, precision: str, device: str, available: float) -> int:
+        most = self._most_tokens(ranks)
+        if self.train.micro_batch_size != "auto":
+            return most
+        most = min(most, max(_MOST_TOKENS_ON_CPU, self.longest)) if device == "cpu" else most
+        sizes = [*range(self.longest, most, self.longest), most]
+        needed = partial(self.memory, stage, ranks, precision, device)
+        return sizes[max(0, bisect.bisect_right(sizes, _USABLE_SHARE * available, key=needed) - 1)]
+
+    def memory_plans(self, ranks: int, precision: str, device: str, available: float) -> Iterator[MemoryPlan]:
+        """The one to train with, and then those to try in turn when memory runs out."""
+        stage = self.choose_stage(ranks, precision, device, available)
+        tokens = self.micro_batch_tokens(stage, ranks, precision, device, available)
+        yield (plan := MemoryPlan(stage, tokens, self.train.activation_checkpointing))
+        while (sequences := plan.micro_batch_tokens // self.longest) > 1:
+            yield (plan := plan._replace(micro_batch_tokens=-(-sequences // 2) * self.longest))
+        if not self._is_recomputed:
+            yield (plan := plan._replace(activation_checkpointing=True))
+        yield from (plan._replace(zero_stage=higher) for higher in self._stages if higher > stage and ranks > 1)
+
+    def _most_tokens(self, ranks: int) -> int:
+        return max(length * self.train.within_micro_batch(-(-batch // ranks)) for batch, length in self._phases)
+
+    @property
+    def _stages(self) -> list[int]:
+        highest, _ = self._objective.spec.architecture.highest_zero_stage
+        return [stage for stage in self.train.allowed_zero_stages if stage <= highest]
+
+    @property
+    def _is_recomputed(self) -> bool:
+        return self.train.activation_checkpointing or self._objective.spec.architecture.reversible
+
     def choose_stage(self, ranks: int, precision: str, device: str, available: float) -> int:
         """The allowed stage with the least communication that fits, or else the most frugal one."""
-        highest, _ = self._objective.spec.architecture.highest_zero_stage
-        stages = [stage for stage in self.train.allowed_zero_stages if stage <= highest]
+        stages = self._stages
         # ZeRO 1 communicates no more than ZeRO 0, so 0 wins only where there is nothing to shard or to cast.
         if len(stages) > 1 and stages[0] == 0 and (ranks > 1 or precision != "fp32"):
             stages = stages[1:]
         fitting = (stage for stage in stages if self.fits(stage, ranks, precision, device, available))
         return next(fitting, stages[-1] if ranks > 1 else stages[0])
 
-    def _activations(self, ranks: int, width: int, device: str) -> float:
-        shape, train = self._shape, self.train
-        length, hidden = train.longest_sequence, shape.hidden_size
-        tokens = length * min(train.micro_batch_size, -(-train.batch_size // ranks))
+    def _activations(self, tokens: int, width: int, device: str) -> float:
+        shape = self._shape
+        length, hidden = self.longest, shape.hidden_size
         # Korthikanti et al. 2022 count 17 values for each token and width. A CPU also keeps the attention's weights.
         layer = 17 * hidden + (3 * shape.num_attention_heads * self._attended(length) if device == "cpu" else 0)
         layers = shape.num_hidden_layers
-        is_recomputed = train.activation_checkpointing or self._objective.spec.architecture.reversible
-        kept = layers * hidden + layer if is_recomputed else layers * layer
+        kept = layers * hidden + layer if self._is_recomputed else layers * layer
         return tokens * (width * kept + (4 if width == 4 else 6) * self._objective.predicted_share * shape.vocab_size)
 
 
 _MOST_WORKERS = 1 << 16
 
 
-def size_up(config: Config, finished: Mapping[str, Result | None]) -> dict[str, Any]:
-    """`finished` has the results that exist, by the name of their step."""
+def size_up(config: Config, finished: Mapping[str, Result | None], parent: str | None = None) -> dict[str, Any]:
+    """`finished` has the results that exist, by the name of their step. `parent` is the checkpoint to go on from."""
     if config.train is None and config.model.pretrained:  # It need not be a model that we can train.
         return {"parameters": count_parameters(config_of(config.model.pretrained, config.store, "model.pretrained"))}
     objective = planned_objective(config, finished)
@@ -172,9 +220,10 @@ def size_up(config: Config, finished: Mapping[str, Result | None]) -> dict[str, 
     fast_bf16 = bool(train.device_memory_gb) or devices.has_fast_bf16(here)
     precision = train.precision if train.precision != "auto" else "bf16" if fast_bf16 else "fp32"
     chosen = estimates.choose_stage(workers, precision, device, available)
+    tokens = [estimates.micro_batch_tokens(stage, workers, precision, device, available) for stage in range(4)]
     memory = {
         str(stage): {
-            "bytes": estimates.memory(stage, workers, precision, device),
+            "bytes": estimates.memory(stage, workers, precision, device, tokens[stage]),
             "fits": estimates.fits(stage, workers, precision, device, available),
         }
         for stage in range(4)
@@ -185,7 +234,7 @@ def size_up(config: Config, finished: Mapping[str, Result | None]) -> dict[str, 
         warnings.append(f"this run will not fit in memory at ZeRO {chosen}. What would: {remedy}")
     return {
         "parameters": estimates.parameters,
-        **_budget(objective, estimates, finished.get("tokens")),
+        **_budget(objective, estimates, finished.get("tokens"), parent),
         "checkpoint_bytes": estimates.checkpoint_bytes,
         "checkpoint_host_bytes": estimates.checkpoint_bytes // workers,
         "workers": workers,
@@ -193,12 +242,13 @@ def size_up(config: Config, finished: Mapping[str, Result | None]) -> dict[str, 
         "device_memory_bytes": available,
         "precision": precision,
         "zero_stage": chosen,
+        "micro_batch_size": tokens[chosen] // estimates.longest,
         "memory": memory,
         "warnings": warnings,
     }
 
 
-def _budget(objective: Objective, estimates: Estimates, tokens: Result | None) -> dict[str, Any]:
+def _budget(objective: Objective, estimates: Estimates, tokens: Result | None, parent: str | None) -> dict[str, Any]:
     train, epoch_tokens = estimates.train, 0
     if tokens:
         parts = parts_of(tokens, "train")
@@ -207,7 +257,9 @@ def _budget(objective: Objective, estimates: Estimates, tokens: Result | None) -
         epoch_tokens = int(epoch_slots(sizes, weights).sum()) * train.sequence_length
     elif not train.steps and not train.tokens:
         return {"steps": None, "tokens": None, "flops": None}
-    schedule = Schedule.of(train, epoch_tokens)
+    state = state_of(Folder(parent)) if parent else {}
+    origin = Origin(state["step"], state["tokens"], 0, Rates(0, 0)) if state else None
+    schedule = Schedule.of(train, epoch_tokens, origin)
     return {
         "steps": schedule.steps,
         "tokens": schedule.tokens_after(schedule.steps),

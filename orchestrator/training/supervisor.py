@@ -13,7 +13,7 @@ from typing import Any
 from orchestrator.checkpoints import catalog
 from orchestrator.config.schema import Config, train_settings
 from orchestrator.errors import DamagedError, InputError, OrchestratorError, StoppedError
-from orchestrator.steps.job import Job, RanksLostError, RanksNotPlacedError
+from orchestrator.steps.job import Job, RanksLostError, RanksNotPlacedError, RanksOutOfMemoryError
 from orchestrator.steps.process import deferred_stop, heavy_imports
 from orchestrator.steps.step import EXTENDED, MANIFEST, Result
 from orchestrator.store.filesystem import retry_for
@@ -32,6 +32,8 @@ class RankTask:
     attempt: str
     parent: str | None = None
     """The URL of the checkpoint that `train.continue_from` names, or that a raised budget goes on from."""
+    out_of_memory: tuple[str, ...] = ()
+    """How the earlier attempts ran out of memory. For each, the ranks take a more frugal plan."""
 
     def __call__(self) -> None:
         # Imported on the ranks only: the driver and Ray Train's controller would each spend seconds on it.
@@ -65,12 +67,13 @@ def _supervise(job: Job) -> dict[str, Any]:
         job.progress.note("train: going on from where the shorter run's decay began; --restart trains from nothing")
         output.write(METRICS, catalog.training_of(Folder(parent)).read(METRICS))
     linger = _SECONDS_FOR_THE_NEXT_GPU if job.compute.capacity().promised else _SECONDS_TO_SETTLE
+    out_of_memory: list[str] = []
     while True:
         workers, attempt = _wait_for_workers(job, linger), uuid.uuid4().hex[:8]
         linger = _SECONDS_TO_SETTLE
         device = "GPU" if job.compute.capacity().gpus else "CPU"
         job.progress.begin(f"train: starting {workers} {device} worker{'s' * (workers > 1)}")
-        assignment = RankTask(config, job.needs, output, attempt, parent)
+        assignment = RankTask(config, job.needs, output, attempt, parent, tuple(out_of_memory))
         lost = None
         with deferred_stop() as stop:
             try:
@@ -92,7 +95,10 @@ def _supervise(job: Job) -> dict[str, Any]:
             job.progress.note(f"train: waiting, since {lost}")
             continue
         last_placed = time.monotonic()
-        if lost:
+        if isinstance(lost, RanksOutOfMemoryError):
+            out_of_memory.append(str(lost))
+            job.progress.note(f"train: a worker ran out of memory, and starts again with less. {lost}")
+        elif lost:
             failures += 1
             if failures > train.max_restarts:
                 raise OrchestratorError(f"the workers failed {failures} times with no new checkpoint between: {lost}")

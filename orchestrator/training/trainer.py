@@ -28,6 +28,7 @@ from orchestrator.data.shards import STATISTICS
 from orchestrator.errors import InputError
 from orchestrator.models.forward import has_segments, layers_of, models_in, recompute_activations, speed_up_dropout
 from orchestrator.objectives.base import Objective
+from orchestrator.steps.job import RanksOutOfMemoryError
 from orchestrator.store.cache import FileCache, view_tensors
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.tokenization.conversion import files_for_model
@@ -35,7 +36,7 @@ from orchestrator.training import devices
 from orchestrator.training.checkpointing import CheckpointSaver, TrainState, restore, resume, start_fresh
 from orchestrator.training.deepspeed_engine import DeepSpeedEngine, Layout
 from orchestrator.training.devices import ProcessGroup
-from orchestrator.training.estimates import Estimates, planned_objective
+from orchestrator.training.estimates import Estimates, MemoryPlan, planned_objective
 from orchestrator.training.loop import DivergedError, TrainingLoop
 from orchestrator.training.metrics import Line, MetricsLogger, reset_watchdog
 from orchestrator.training.schedule import Schedule
@@ -114,14 +115,14 @@ class Trainer:
         self.objective = planned_objective(self.config, assignment.needs)
         self.model_config = self.objective.spec.model_config
         self.estimates = Estimates(self.objective, self.train)
-        self.layout = self._agree_on_layout()
+        self.status = Status(assignment.attempt)
+        self.layout, self.memory_plan = self._agree_on_layout()
         devices.tune_allocator(self.layout.device, self.layout.zero_stage)
         self.engine = DeepSpeedEngine(self._make_learner, self.train, self.layout)
         self.engine.learner.train()
         name = f"orchestrator-shards-{os.getuid()}-{assignment.output.name}"
         self.cache = FileCache(Path(tempfile.gettempdir(), name), int(self.train.cache_gb * 1e9))
         self.loader = self._loader(self.objective)
-        self.status = Status(assignment.attempt)
         tokenizer = self.tokenizer.files["tokenizer.json"].checksum
         self._fresh = TrainState(self.train.optimizer, tokenizer, loss_scale=self.engine.loss_scale_state)
 
@@ -193,7 +194,8 @@ class Trainer:
         return replace(self._load(lambda note: None), rollbacks=[*loop.state.rollbacks, rollback])
 
     def _loader(self, objective: Objective) -> DataLoader:
-        return DataLoader(self.config, objective, self.tokens, self.cache, self.group.rank, self.group.size)
+        group, most = self.group, self.memory_plan.micro_batch_tokens
+        return DataLoader(self.config, objective, self.tokens, self.cache, group.rank, group.size, most)
 
     def _permanent_checkpoints(self, schedule: Schedule) -> dict[int, str]:
         every = self.config.evaluate and self.config.evaluate.every_steps
@@ -228,7 +230,7 @@ class Trainer:
             "validation_sequences": self.train.validation_sequences,
         }
 
-    def _agree_on_layout(self) -> Layout:
+    def _agree_on_layout(self) -> tuple[Layout, MemoryPlan]:
         device = devices.own_device()
         devices.prepare(device)
         stated = self.train.device_memory_gb
@@ -237,14 +239,24 @@ class Trainer:
         precision: str = self.train.precision
         if precision == "auto":
             precision = "bf16" if all(fast_bf16) else "fp32"
-        return Layout(
-            device, self.estimates.choose_stage(self.group.size, precision, device.type, min(memories)), precision
+        plans = list(self.estimates.memory_plans(self.group.size, precision, device.type, min(memories)))
+        shortages = self.assignment.out_of_memory
+        plan = plans[min(len(shortages), len(plans) - 1)]
+        settings = (
+            f"a micro-batch of {plan.micro_batch_tokens // self.estimates.longest} at ZeRO {plan.zero_stage}"
+            f"{', with activation checkpointing' * plan.activation_checkpointing}"
         )
+        if len(shortages) >= len(plans):
+            remedy = "Use more workers, larger devices or train.offload, and the run goes on from its last checkpoint"
+            raise InputError(f"memory runs out even with {settings}: {shortages[-1]}. {remedy}", "train.workers")
+        if shortages:
+            self.status.notes.append(f"going on with {settings}")
+        return Layout(device, plan.zero_stage, precision), plan
 
     def _make_learner(self) -> nn.Module:
         learner = self.objective.spec.learner()
         for model in models_in(learner):
-            if self.train.activation_checkpointing:
+            if self.memory_plan.activation_checkpointing:
                 recompute_activations(model)
             if self.train.compile:
                 # Layer by layer: they share one compilation, and ZeRO's hooks stay outside it.
@@ -295,6 +307,7 @@ class Trainer:
             "workers": self.group.size,
             "device": devices.name_of(self.layout.device),
             "zero_stage": self.layout.zero_stage,
+            "micro_batch_size": self.memory_plan.micro_batch_tokens // self.estimates.longest,
             "precision": self.layout.precision,
             **{key: last_line.get(key) for key in ("loss", "validation_loss", "unigram_loss", "bits_per_byte")},
         }
@@ -304,5 +317,9 @@ def run_rank(assignment: RankTask) -> None:
     gc.freeze()  # DeepSpeed collects garbage a dozen times as it starts, and need not search the libraries for it.
     try:
         Trainer(assignment).run()
+    except (MemoryError, RuntimeError) as error:
+        if not devices.is_out_of_memory(error):
+            raise
+        raise RanksOutOfMemoryError(f"{type(error).__name__}: {error}".splitlines()[0].rstrip(":. ")) from None
     finally:
         faulthandler.cancel_dump_traceback_later()

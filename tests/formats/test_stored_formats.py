@@ -7,8 +7,10 @@ import pytest
 
 import orchestrator
 from orchestrator.pipeline.planning import make_plan
-from orchestrator.steps.step import Result
+from orchestrator.steps.step import Result, StoredRun
+from orchestrator.training.metrics import read_metrics
 from tests.support.cli import status_of
+from tests.support.jobs import InProcess
 from tests.support.training import execute
 
 # Each store holds a run of two ranks at ZeRO 2 that was killed in step 3. These are the unbroken run's losses.
@@ -74,3 +76,19 @@ def test_an_old_corpus_is_not_kept_once_its_text_has_changed_or_with_restart(def
     assert make_plan(config, restart=True).missing[0].step.name == "extract-0"
     (defaults / "text/0.txt").unlink()
     assert make_plan(config).missing[0].step.name == "extract-0"
+
+
+def test_an_unfinished_run_keeps_the_micro_batch_and_the_spikes_that_it_would_have_had(defaults):
+    seen = []
+    compute = InProcess(wrap=lambda work: seen.append(work.config.train) or work)
+    execute(orchestrator.load(defaults / "unfinished.yaml"), until="train", compute=compute)
+    assert [(train.micro_batch_size, train.max_rollbacks) for train in seen] == [(32, 0)]
+
+
+def test_a_branch_of_an_old_checkpoint_warms_from_its_rate(defaults):
+    branch = ["name=branch", "train={steps: 22, learning_rate: 0.01, continue_from: {run: finished}}"]
+    old = StoredRun.open(f"{defaults}/store/runs/finished")
+    reused = [f"{stage}.from={old.url_of(stage)}" for stage in ("corpus", "tokenizer")]
+    outcome = execute(orchestrator.load(defaults / "finished.yaml", [*branch, *reused, "train.log_every=1"]), "train")
+    first, second = outcome.column("learning_rate")[:2]
+    assert 2 * first - second == pytest.approx(read_metrics(old.training)[-1]["learning_rate"])

@@ -1,0 +1,91 @@
+"""`train.micro_batch_size: auto`, and what happens when memory runs out."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+
+import orchestrator
+from orchestrator.errors import InputError
+from orchestrator.pipeline.planning import forecast
+from orchestrator.training.estimates import Estimates, planned_objective
+from tests.support import faults
+
+
+def quickstart(tmp_path, train):
+    model = "model={architecture: bert, size: base, config: null}"
+    return orchestrator.load("quickstart", [model, f"train={train}", f"store={tmp_path}"])
+
+
+def test_auto_is_the_largest_that_fits(tmp_path):
+    def planned(gigabytes, size="auto"):
+        train = f"{{batch_size: 1024, sequence_length: 512, device_memory_gb: {gigabytes}, micro_batch_size: {size}}}"
+        found = forecast(quickstart(tmp_path, train))
+        return found["micro_batch_size"], found["memory"]["2"]["fits"]
+
+    size, fits = planned(16)
+    assert fits and 32 < size < 512
+    assert (planned(16, size), planned(16, size + 1)) == ((size, True), (size + 1, False))
+    assert (planned(1000), planned(1)) == ((512, True), (1, False))
+
+
+def test_a_cpu_takes_no_more_than_is_fast_and_the_retries_take_ever_less(tmp_path):
+    config = quickstart(tmp_path, "{batch_size: 1024, sequence_length: 512, zero_stage: auto}")
+    plans = Estimates(planned_objective(config, {}), config.train).memory_plans(2, "fp32", "cpu", 1e12)
+    halved = [(1, size * 512, False) for size in (8, 4, 2, 1)]
+    assert list(plans) == [*halved, (1, 512, True), (2, 512, True), (3, 512, True)]
+
+
+@pytest.mark.parametrize("value", ["0", "big", "true", "1.5"])
+def test_a_wrong_size_is_refused(tmp_path, value):
+    with pytest.raises(InputError, match=r"train\.micro_batch_size: should be (auto or )?a"):
+        quickstart(tmp_path, f"{{micro_batch_size: {value}}}")
+
+
+def allocate_tensor():
+    torch.empty(1 << 60, dtype=torch.uint8)
+
+
+def allocate_bytes():
+    bytearray(1 << 60)
+
+
+def fail_as_cuda():
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+
+def hold_at_most(tokens, fail, loop, step):
+    def check(module, inputs):
+        if inputs[0]["input_ids"].numel() > tokens:
+            fail()
+
+    loop.engine.learner.register_forward_pre_hook(check)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fail", "how", "sizes"),
+    [
+        (allocate_tensor, "{workers: 1}", ["4", "2"]),
+        (allocate_bytes, "{workers: 2, zero_stage: 3}", ["2"]),
+        (fail_as_cuda, "{micro_batch_size: 5}", ["3", "2"]),
+    ],
+)
+def test_out_of_memory_leads_to_a_retry_with_less(workshop, fail, how, sizes):
+    compute = faults.at_step(7, partial(hold_at_most, 2 * 32, fail), rank=0)
+    outcome = workshop.train(f"train={how}", "checkpoint.every_steps=5", compute=compute)
+    assert re.findall(r"going on with a micro-batch of (\d+)", str(outcome.notes)) == sizes
+    assert (outcome.result("train").summary["micro_batch_size"], outcome.stages["train"]["resumed_from"]) == (2, 5)
+    assert outcome.column("loss") == pytest.approx(workshop.train().column("loss"), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_when_nothing_fits_the_run_stops_and_resumes_on_a_larger_machine(workshop):
+    store, compute = workshop.new_store(), faults.at_step(7, partial(hold_at_most, 0, fail_as_cuda))
+    settings = ("train.micro_batch_size=2", "checkpoint.every_steps=5")
+    with pytest.raises(
+        InputError, match=r"even with a micro-batch of 1 at ZeRO 0, with activation .*CUDA out of memory"
+    ):
+        workshop.train(*settings, store=store, compute=compute)
+    assert workshop.train(*settings, store=store).stages["train"]["resumed_from"] == 5
