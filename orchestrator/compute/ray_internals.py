@@ -15,11 +15,13 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 _SECONDS_BETWEEN_RENEWALS, _SECONDS_TO_LAPSE = 20, 120
+_PLACEMENT_GROUP = "placement-group"
 
 
 @contextmanager
@@ -114,17 +116,26 @@ class AutoscalerRequest:
         )
 
 
-def torch_trainer(function: Callable[[], None], timeout: int, rendezvous_file: str, **options: Any) -> Any:
-    """Ray Train's `TorchTrainer`, with our rendezvous and without the actors that would have nothing to do."""
+def torch_trainer(function: Callable[[], None], timeout: int, scratch: str, **options: Any) -> Any:
+    """Ray Train's `TorchTrainer`, with our rendezvous and without the actors that would have nothing to do.
+
+    `scratch` is a folder on this machine, which is also where Ray Train puts its controller.
+    """
     from ray._private import worker
     from ray.train.torch import TorchTrainer
     from ray.train.torch import config as ray_torch
     from ray.train.v2._internal.callbacks import DatasetsCallback
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+    from ray.train.v2._internal.execution.callback import WorkerGroupCallback
+
+    class NotePlacement(WorkerGroupCallback):
+        def after_worker_group_start(self, worker_group: Any) -> None:
+            group = worker_group.get_worker_group_state().placement_group_handle.placement_group
+            Path(scratch, _PLACEMENT_GROUP).write_text(group.id.hex())
 
     class Backend(ray_torch._TorchBackend):
         def on_start(self, worker_group: Any, backend_config: Any) -> None:
-            with _joining_through(rendezvous_file):
+            with _joining_through(f"{scratch}/rendezvous"):
                 super().on_start(worker_group, backend_config)
 
     @dataclass
@@ -136,9 +147,19 @@ def torch_trainer(function: Callable[[], None], timeout: int, rendezvous_file: s
             # Each takes seconds to start, at every restart. The cleaner can ask only an API server what to clean.
             has_api_server = bool(worker._global_node.webui_url)
             idle = (DatasetsCallback,) if has_api_server else (DatasetsCallback, PlacementGroupCleanerCallback)
-            return [callback for callback in super()._create_default_callbacks() if not isinstance(callback, idle)]
+            needed = [callback for callback in super()._create_default_callbacks() if not isinstance(callback, idle)]
+            return [*needed, NotePlacement()]
 
     return LeanTrainer(function, torch_config=BackendConfig(timeout_s=timeout), **options)
+
+
+def release_placement(scratch: str) -> None:
+    """After a kill by Ray's memory monitor, Ray Train leaves its placement group, and so its CPUs or GPUs, taken."""
+    import ray
+    from ray.util.placement_group import PlacementGroup
+
+    if (noted := Path(scratch, _PLACEMENT_GROUP)).exists():
+        ray.util.remove_placement_group(PlacementGroup(ray.PlacementGroupID.from_hex(noted.read_text())))
 
 
 def is_startup_timeout(error: BaseException) -> bool:

@@ -36,7 +36,7 @@ def run_ranks(
         trainer = ray_internals.torch_trainer(
             partial(_run_rank, function, threads),
             timeout=max(int(timeout), 60),
-            rendezvous_file=f"{scratch}/rendezvous",
+            scratch=scratch,
             scaling_config=train.ScalingConfig(
                 num_workers=workers,
                 use_gpu=gpus,
@@ -66,6 +66,8 @@ def run_ranks(
         while fitting.is_alive():
             fitting.join(_POLL_SECONDS)
             poll()
+        if failures:
+            ray_internals.release_placement(scratch)
     if failures:
         raise _explain(failures[0])
 
@@ -90,11 +92,12 @@ def _run_rank(function: Callable[[], None], threads: int) -> None:
 
 
 def _explain(failure: BaseException) -> OrchestratorError:
-    causes = list(getattr(failure, "worker_failures", {}).values()) or [getattr(failure, "controller_failure", failure)]
+    of_ranks = list(getattr(failure, "worker_failures", {}).values())
+    causes = of_ranks or [getattr(failure, "controller_failure", failure)]
     for cause in causes:
         if isinstance(cause, OrchestratorError):
             return cause
-    if any(_KILLED_BY_MEMORY_MONITOR in str(cause) for cause in causes):
+    if any(_KILLED_BY_MEMORY_MONITOR in str(cause) for cause in of_ranks):
         return RanksOutOfMemoryError("Ray's memory monitor killed it")
     if ray_internals.is_startup_timeout(causes[0]):
         return RanksNotPlacedError("the cluster has no free room for the workers")

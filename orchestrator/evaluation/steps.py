@@ -289,7 +289,7 @@ def score_next_checkpoint(job: Job) -> bool:
     points = [point for point in stored if wanted.get(point["step"]) == point["checkpoint"]]
     step = min(wanted.keys() - {point["step"] for point in points}, default=None)
     if step is not None:
-        point: Entry = {"step": step, "checkpoint": wanted[step], "score": None}
+        point: Entry = {"step": step, "checkpoint": wanted[step]}
         title = f"{trial._replace(subject='model').title} at step {step}"
         try:
             summary = _call(job, title, partial(TrialSpec.of(job).on_checkpoint, step))
@@ -298,7 +298,7 @@ def score_next_checkpoint(job: Job) -> bool:
             job.progress.note(f"evaluate: {title} has no score: {error}")
         else:
             entry = _of_tests([Result("", {"summary": summary})], list(summary["tests"]))
-            point |= {"score": entry["score"], "metrics": {name: one["mean"] for name, one in entry["metrics"].items()}}
+            point |= _means(entry)
             shown = {name: point["metrics"][name] for name in entry["counted"]} or point["metrics"]
             job.progress.note(f"evaluate: {title}: {', '.join(f'{name} {value:.4g}' for name, value in shown.items())}")
         points = sorted([*points, point], key=lambda point: point["step"])
@@ -323,26 +323,34 @@ def build_curve(job: Job) -> dict[str, Any]:
 
 
 def checkpoint_scores(run: StoredRun) -> list[Entry]:
-    """By step, each task's mean over its seeds, and their `average`, as far as they are known."""
-    curves = [name for name, record in run.lock.steps.items() if record["kind"] == CURVE_KIND]
-    tasks = dict.fromkeys(name.split(".")[2] for name in curves)
-    found: dict[int, dict[str, list[float]]] = {}
-    for name in curves:
-        for point in read_curve(Folder(run.url_of(name))):
-            if point["score"] is not None:
-                found.setdefault(point["step"], {}).setdefault(name.split(".")[2], []).append(point["score"])
+    """By step, each task's `score` and `metrics` as the mean over its seeds, as far as they are known."""
+    curves = {name: name.split(".")[2] for name, record in run.lock.steps.items() if record["kind"] == CURVE_KIND}
+    found: dict[int, dict[str, list[Entry]]] = {}
+    for name, task in curves.items():
+        for point in (point for point in read_curve(Folder(run.url_of(name))) if "metrics" in point):
+            found.setdefault(point["step"], {}).setdefault(task, []).append(point)
     if curves and (final := run.result("evaluate")) and (training := run.result("train")):
-        scores = {task: final.summary["model"]["tasks"][task]["score"] for task in tasks}
-        found[training.summary["steps"]] = {task: [score] for task, score in scores.items() if score is not None}
-    scored = {task for by_task in found.values() for task in by_task}
+        entries = final.summary["model"]["tasks"]
+        found[training.summary["steps"]] = {task: [_means(entries[task])] for task in curves.values()}
+
+    def over(seeds: list[Entry]) -> Entry:
+        metrics = {name: fmean(one["metrics"][name] for one in seeds) for name in seeds[0]["metrics"]}
+        return {
+            "score": None if seeds[0]["score"] is None else fmean(one["score"] for one in seeds),
+            "metrics": metrics,
+        }
+
     rows = []
     for step, by_task in sorted(found.items()):
-        means = {task: fmean(by_task[task]) if task in by_task else None for task in tasks if task in scored}
-        known = [mean for mean in means.values() if mean is not None]
-        rows.append(
-            {"step": step, "tasks": means, "average": fmean(known) if known and len(known) == len(means) else None}
-        )
+        tasks = {task: over(seeds) for task, seeds in by_task.items()}
+        scores = [entry["score"] for entry in tasks.values() if entry["score"] is not None]
+        is_whole = scores and tasks.keys() == set(curves.values())
+        rows.append({"step": step, "tasks": tasks, "average": fmean(scores) if is_whole else None})
     return rows
+
+
+def _means(entry: Entry) -> Entry:
+    return {"score": entry["score"], "metrics": {name: one["mean"] for name, one in entry["metrics"].items()}}
 
 
 def build_scores(job: Job) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 from functools import cache
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -91,15 +92,21 @@ def _checkpoints(run: StoredRun) -> dict[str, Any]:
         steps, flops = ([0, *(line[key] for line in lines)] for key in ("step", "flops"))
         return float(np.interp(step, steps, flops)) if lines else None
 
-    def best(step: int | None, value: float) -> dict[str, Any] | None:
-        return {"step": step, "flops": flops_at(step), "value": value} if step in kept and step else None
+    def best(values: dict[int, float | None], choose: Any) -> dict[str, Any] | None:
+        known = {step: value for step, value in values.items() if value is not None and step in kept}
+        step = choose(known, key=known.get, default=None)
+        return step and {"step": step, "flops": flops_at(step), "value": known[step]}
 
-    top = max((row for row in scores if row["average"] is not None), key=lambda row: row["average"], default=None)
+    for row in scores:
+        # Perplexity enters no average, and is often a decoder's only task.
+        bits = [task["metrics"].get("bits_per_byte") for task in row["tasks"].values() if task["score"] is None]
+        row |= {"flops": flops_at(row["step"]), "bits_per_byte": fmean(bits) if bits and None not in bits else None}
     return {
-        "checkpoint_scores": [row | {"flops": flops_at(row["step"])} for row in scores],
+        "checkpoint_scores": scores,
         "best": {
-            "score": top and best(top["step"], top["average"]),
-            "validation_loss": best(state.get("best_step"), state.get("best_loss", 0)),
+            "score": best({row["step"]: row["average"] for row in scores}, max),
+            "bits_per_byte": best({row["step"]: row["bits_per_byte"] for row in scores}, min),
+            "validation_loss": best({state.get("best_step", 0): state.get("best_loss")}, min),
         },
         "branched_at": (state.get("origin") or {}).get("step"),
         "spikes": [*(str(Rollback(**one)) for one in state.get("rollbacks", ())), *state.get("spikes", ())],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jinja2
@@ -65,20 +65,27 @@ def columns(lines: Sequence[Mapping[str, Any]], across: str, names: Mapping[str,
     return line_chart((name, [(line[across], line[key]) for line in lines]) for name, key in names.items())
 
 
-def against_compute(series: Mapping[str, Points], best: Mapping[str, Any] | None) -> Chart:
-    return line_chart(series.items(), marked=(best["flops"], best["value"]) if best and best["flops"] else None)
-
-
-def validation_chart(report: Mapping[str, Any]) -> Chart:
-    losses = [(line["flops"], line["validation_loss"]) for line in report["curves"]]
-    return against_compute({"validation": losses}, report["best"]["validation_loss"])
-
-
-def score_chart(report: Mapping[str, Any]) -> Chart:
+def against_compute(report: Mapping[str, Any]) -> Iterator[tuple[str, Chart, Any]]:
+    """Each chart with its title and its best checkpoint."""
     rows = report["checkpoint_scores"]
-    series = {task: [(row["flops"], row["tasks"][task]) for row in rows] for task in (rows[0]["tasks"] if rows else ())}
-    average = {"all tasks": [(row["flops"], row["average"]) for row in rows]} if len(series) > 1 else {}
-    return against_compute({**average, **series}, report["best"]["score"])
+
+    def column(lines: Sequence[Mapping[str, Any]], key: str) -> Points:
+        return [(line["flops"], line[key]) for line in lines]
+
+    tasks: dict[str, Any] = {}
+    for row in rows:
+        for name, task in row["tasks"].items():
+            if task["score"] is not None:
+                tasks.setdefault(name, []).append((row["flops"], task["score"]))
+    charts = {
+        "score": [*[("all tasks", column(rows, "average"))] * (len(tasks) > 1), *tasks.items()],
+        "bits_per_byte": [("tasks", column(rows, "bits_per_byte"))],
+        "validation_loss": [("validation", column(report["curves"], "validation_loss"))],
+    }
+    for key, series in charts.items():
+        best = report["best"][key]
+        marked = (best["flops"], best["value"]) if best and best["flops"] else None
+        yield f"{key.replace('_', ' ').capitalize()} against compute", line_chart(series, marked=marked), best
 
 
 def training_losses(runs: Sequence[Mapping[str, Any]]) -> Chart:
@@ -130,7 +137,7 @@ def report_files(report: Mapping[str, Any]) -> dict[str, bytes]:
         lstrip_blocks=True,
     )
     environment.filters["show"] = show
-    charts = (columns, effect_axis, fitted, training_losses, validation_chart, score_chart)
+    charts = (columns, effect_axis, fitted, training_losses, against_compute)
     helpers = (*charts, effect_name, interval, tables_of, title_of, config_text)
     environment.globals.update({helper.__name__: helper for helper in helpers}, LEFT=LEFT, RIGHT=RIGHT)
     page = environment.get_template(f"{report['kind']}.html").render(report=report)

@@ -57,12 +57,14 @@ class TrainState:
     best_loss: float | None = None
     """The lowest validation loss."""
 
-    def branched(self, training: Folder) -> TrainState:
+    def branched(self, training: Folder, keeps_rate: bool) -> TrainState:
         """For a training that goes on from this state of `training`, on a schedule and perhaps data of its own."""
         if (rates := self.rates) is None:  # A checkpoint of format 1.
             logged = [0.0, *(line["learning_rate"] for line in read_metrics(training) if line["step"] <= self.step)]
             rates = Rates(logged[-1], logged[-1])
-        origin = Origin(self.step, self.tokens, self.skipped_tokens, rates)
+        shares = [1.0, *(rollback.rate_share for rollback in self.rollbacks if rollback.step < self.step)]
+        share = shares[-1] * (self.origin.rate_share if self.origin else 1) if keeps_rate else 1.0
+        origin = Origin(self.step, self.tokens, self.skipped_tokens, rates, share)
         return replace(
             self, origin=origin, history=LossHistory(), rollbacks=[], spikes=[], best_step=None, best_loss=None
         )

@@ -15,7 +15,7 @@ from orchestrator.config.training import Phase, TrainConfig
 _STAIRS = 64
 _SHORTEST_TRANSITION_STEPS = 10
 _MOST_VALIDATIONS, _VALIDATION_SHARE = 20, 0.05
-_VALIDATION_INTERVALS = (10, 20, 25, 50, 100, 200, 250, 500, 1000)
+_VALIDATION_INTERVALS = (10, 20, 25, 40, 50, 75, 100, 125, 150, 200, 250, 400, 500, 1000)
 
 
 class Segment(NamedTuple):
@@ -47,6 +47,8 @@ class Origin:
     tokens: int
     skipped_tokens: int
     rates: Rates
+    rate_share: float = 1.0
+    """What that training's rollbacks had left of the rate, where this one is to keep to it."""
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,7 @@ class Schedule:
         return round(self.train.embeddings_first_share * self.steps)
 
     def _planned_rates(self, step: int) -> Rates:
-        rate = self._planned_rate(step)
+        rate = self._planned_rate(step) * (self.origin.rate_share if self.origin else 1)
         thawed = min(1, max(0, step - self._frozen) / max(1, self._warmup)) if self._frozen else 1
         return Rates(rate * thawed, rate * self.train.embedding_rate_factor)
 

@@ -18,6 +18,7 @@ from orchestrator.steps.process import deferred_stop, heavy_imports
 from orchestrator.steps.step import EXTENDED, MANIFEST, Result
 from orchestrator.store.filesystem import retry_for
 from orchestrator.store.folder import Folder
+from orchestrator.store.inputs import InputFile
 from orchestrator.training.metrics import METRICS
 from orchestrator.training.status import Request, read_status, send_request
 from orchestrator.training.steps import as_of_version
@@ -30,8 +31,8 @@ class RankTask:
     """All that the step needs, by name."""
     output: Folder
     attempt: str
-    parent: str | None = None
-    """The URL of the checkpoint that `train.continue_from` names, or that a raised budget goes on from."""
+    parent: InputFile | None = None
+    """The checkpoint that `train.continue_from` names, or that a raised budget goes on from."""
     out_of_memory: tuple[str, ...] = ()
     """How the earlier attempts ran out of memory. For each, the ranks take a more frugal plan."""
 
@@ -47,6 +48,8 @@ class RankTask:
 _SECONDS_FOR_THE_NEXT_GPU = 120
 # What is free lags behind what has happened, so a change must last before it counts.
 _SECONDS_TO_SETTLE = 2
+# The ranks say when they have nothing left to try, but they may be killed before they get that far.
+_MOST_MEMORY_RETRIES = 20
 
 
 def build(job: Job) -> dict[str, Any]:
@@ -58,14 +61,14 @@ def build(job: Job) -> dict[str, Any]:
 
 def _supervise(job: Job) -> dict[str, Any]:
     train, output = train_settings(job.config), job.output
-    config, parent = as_of_version(job.config, job.version), job.inputs[-1].url if job.inputs else None
+    config, parent = as_of_version(job.config, job.version), job.inputs[-1] if job.inputs else None
     failures, best, last_placed = 0, _latest_checkpoint(output), time.monotonic()
-    if parent and not best and not Folder(parent).exists(MANIFEST):
-        kept = catalog.list_steps(catalog.training_of(Folder(parent)))
+    if parent and not best and not Folder(parent.url).exists(MANIFEST):
+        kept = catalog.list_steps(catalog.training_of(Folder(parent.url)))
         raise InputError(f"is no checkpoint of that run, which has kept {kept}", "train.continue_from.step")
-    if parent and job.inputs[-1].name == EXTENDED and not best:
+    if parent and parent.name == EXTENDED and not best:
         job.progress.note("train: going on from where the shorter run's decay began; --restart trains from nothing")
-        output.write(METRICS, catalog.training_of(Folder(parent)).read(METRICS))
+        output.write(METRICS, catalog.training_of(Folder(parent.url)).read(METRICS))
     linger = _SECONDS_FOR_THE_NEXT_GPU if job.compute.capacity().promised else _SECONDS_TO_SETTLE
     out_of_memory: list[str] = []
     while True:
@@ -95,7 +98,7 @@ def _supervise(job: Job) -> dict[str, Any]:
             job.progress.note(f"train: waiting, since {lost}")
             continue
         last_placed = time.monotonic()
-        if isinstance(lost, RanksOutOfMemoryError):
+        if isinstance(lost, RanksOutOfMemoryError) and len(out_of_memory) < _MOST_MEMORY_RETRIES:
             out_of_memory.append(str(lost))
             job.progress.note(f"train: a worker ran out of memory, and starts again with less. {lost}")
         elif lost:

@@ -29,6 +29,7 @@ from orchestrator.errors import InputError
 from orchestrator.models.forward import has_segments, layers_of, models_in, recompute_activations, speed_up_dropout
 from orchestrator.objectives.base import Objective
 from orchestrator.steps.job import RanksOutOfMemoryError
+from orchestrator.steps.step import EXTENDED
 from orchestrator.store.cache import FileCache, view_tensors
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.tokenization.conversion import files_for_model
@@ -273,8 +274,9 @@ class Trainer:
         if self.assignment.parent is None:
             start_fresh(self.engine, self.objective.spec.initial_weights(note), self._fresh)
             return deepcopy(self._fresh)
-        parent = Folder(self.assignment.parent)
-        return restore(self.engine, self.group, parent, self._fresh).branched(catalog.training_of(parent))
+        parent, is_same_run = Folder(self.assignment.parent.url), self.assignment.parent.name == EXTENDED
+        state = restore(self.engine, self.group, parent, self._fresh)
+        return state.branched(catalog.training_of(parent), keeps_rate=is_same_run)
 
     def _write_model_files(self) -> None:
         files = {name: file.read() for name, file in self.tokenizer.files.items()}

@@ -28,6 +28,8 @@ pytestmark = pytest.mark.slow
         ("ray.train.torch.config:_setup_torch_process_group", ["init_method"]),
         ("ray.train.torch.config:_TorchBackend.on_start", ["worker_group", "backend_config"]),
         ("ray.train.torch:TorchTrainer._create_default_callbacks", []),
+        ("ray.train.v2._internal.execution.callback:WorkerGroupCallback.after_worker_group_start", ["worker_group"]),
+        ("ray.train.v2._internal.execution.worker_group.state:WorkerGroupState", ["placement_group_handle"]),
     ],
 )
 def test_a_private_function_takes_what_we_pass(name, parameters):

@@ -56,7 +56,7 @@ def test_checkpoints_are_scored_while_training_goes_on_and_change_nothing(worksh
     assert rows[-1]["average"] == pytest.approx(report["scores"]["model"]["average"])
     assert report["best"]["score"]["value"] == max(row["average"] for row in rows)
     page = outcome.result("report").files["report.html"].read().decode()
-    assert "Score against compute" in page and page.count('<circle class="best"') == 2
+    assert "Score against compute" in page and page.count('<circle class="best"') == 3
     assert all(stage["cached"] for stage in execute(outcome.config, compute="no cluster").stages.values())
 
 

@@ -79,6 +79,13 @@ def test_a_budget_in_tokens_is_met_with_another_batch_size(workshop, store):
     assert longer.column("tokens") == [*range(256, 2049, 256), *range(2560, 5121, 512)]
 
 
+def test_a_rate_that_rollbacks_have_lowered_stays_low(workshop):
+    short = workshop.train(WSD, "train.learning_rate=0.6")
+    share = short.result("train").summary["rollbacks"][-1]["rate_share"]
+    longer = workshop.train(WSD, "train={learning_rate: 0.6, steps: 25}", store=short.config.store)
+    assert share < 1 and longer.column("learning_rate")[15:20] == pytest.approx([0.6 * share] * 5)
+
+
 def test_plan_says_when_a_larger_budget_trains_from_nothing(workshop, store):
     (checkpoint,) = store.glob("train/*/checkpoints/step-00000008")
     shutil.rmtree(checkpoint)

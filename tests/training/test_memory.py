@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import orchestrator
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.pipeline.planning import forecast
+from orchestrator.steps.job import RanksLostError, RanksOutOfMemoryError
 from orchestrator.training.estimates import Estimates, planned_objective
 from tests.support import faults
+from tests.support.jobs import InProcess
 
 
 def quickstart(tmp_path, train):
@@ -89,3 +91,31 @@ def test_when_nothing_fits_the_run_stops_and_resumes_on_a_larger_machine(worksho
     ):
         workshop.train(*settings, store=store, compute=compute)
     assert workshop.train(*settings, store=store).stages["train"]["resumed_from"] == 5
+
+
+def test_ranks_that_are_always_killed_as_they_start_are_given_up(workshop):
+    def killed(*arguments):
+        raise RanksOutOfMemoryError("the kernel killed it")
+
+    compute = InProcess()
+    compute.run_ranks = killed
+    with pytest.raises(OrchestratorError, match=r"the workers failed .* the kernel killed it"):
+        workshop.train(compute=compute)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kills", "kind"), [([3, 4], RanksOutOfMemoryError), ([3, 3], RanksLostError)])
+def test_the_kernels_count_tells_its_kill_from_another(monkeypatch, kills, kind):
+    from orchestrator.compute import nodes, ray_compute, ray_train
+
+    def lost(*arguments):
+        raise RanksLostError("a worker died")
+
+    assert nodes.oom_kills() >= 0
+    monkeypatch.setattr(nodes, "oom_kills", iter(kills).__next__)
+    monkeypatch.setattr(nodes, "capacity", lambda shared: InProcess().capacity())
+    monkeypatch.setattr(nodes, "room", lambda shared: [])
+    monkeypatch.setattr(ray_train, "run_ranks", lost)
+    with pytest.raises(RanksLostError) as caught:
+        ray_compute.RayCompute(shared=False).run_ranks(print, 1, print, 60)
+    assert caught.type is kind

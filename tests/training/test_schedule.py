@@ -87,7 +87,7 @@ def test_a_branch_with_another_batch_size_spends_what_is_left_of_the_budget():
 
 
 @pytest.mark.parametrize(
-    ("steps", "held_out", "interval"), [(400, 100, 20), (400, 1024, 200), (10_000, 1024, 500), (10**6, 1024, 1000)]
+    ("steps", "held_out", "interval"), [(400, 100, 20), (400, 1024, 125), (10_000, 1024, 500), (10**6, 1024, 1000)]
 )
 def test_validation_comes_often_on_a_short_run_and_takes_a_small_share(steps, held_out, interval):
     assert schedule_of(steps=steps, batch_size=64).validation_interval(held_out * 512) == interval
