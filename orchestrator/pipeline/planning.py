@@ -334,7 +334,7 @@ def forecast(config: Config, until: str | None = None) -> dict[str, Any]:
             finished = {name: planned.result for name, planned in plan.steps.items()}
             train = plan.steps.get("train")
             parent = train.inputs[-1].url if train and train.inputs else None
-            result |= size_up(as_of_version(config, train and train.record["version"]), finished, parent)
+            result |= size_up(as_of_version(config, train.record["version"] if train else None), finished, parent)
     result["warnings"] += [*lacking, *remarks_on(plan), *(note for one in plan.missing for note in one.step.notes)]
     if warning := plan.abandoned_work():
         result["warnings"].append(warning)
