@@ -87,7 +87,7 @@ def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, p
         assert started.processes() == []
     assert "Traceback" not in started.stderr
     assert attempts_to_leave() == attempts, "the embedded cluster tried to reach another machine"
-    (saved,) = list_steps(StoredRun.open(f"{store}/runs/small").training)
+    saved = list_steps(StoredRun.open(f"{store}/runs/small").training)[-1]
     assert 0 < saved < 400
     assert orchestrator(*arguments, cwd=tmp_path).json["stages"]["train"]["resumed_from"] == saved
     assert [line["step"] for line in read_metrics(StoredRun.open(f"{store}/runs/small").training)] == list(

@@ -104,6 +104,7 @@ def test_no_series_of_faults_changes_a_bit_or_repeats_more_than_it_must(workshop
         settings = [
             f"train={{steps: {saboteur.steps}, workers: 2, zero_stage: 2, max_restarts: 3}}",
             "model.dropout=0.1",
+            "checkpoint.keep_best=false",  # The faults are timed by the checkpoints.
         ]
         arguments = ["run", workshop.file, *settings, f"checkpoint.every_steps={EVERY}", "--json"]
         # One thread for each rank on any machine, as in the unbroken run.

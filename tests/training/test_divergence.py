@@ -157,6 +157,29 @@ def test_a_noisy_healthy_run_is_left_alone(workshop, how):
     assert outcome.result("train").summary["rollbacks"] == []
 
 
+def meet_harder_text(marker, loop, step):
+    make, confirm = loop.loader.micro_batches, spikes.confirm
+
+    def harder(position, *sizes):
+        is_harder = position >= 50 * 8 * 32
+        return [batch | {"labels": 599 - batch["labels"]} if is_harder else batch for batch in make(position, *sizes)]
+
+    loop.loader.micro_batches = harder
+    spikes.confirm = lambda *arguments: marker.touch() or confirm(*arguments)
+
+
+@pytest.mark.slow
+def test_harder_text_is_looked_into_and_left_alone(workshop, tmp_path):
+    losses = []
+    for how in ("{zero_stage: 0}", "{workers: 2, zero_stage: 3, activation_checkpointing: true}"):
+        marker = tmp_path / str(len(losses))
+        compute = faults.at_step(1, partial(meet_harder_text, marker))
+        outcome = workshop.train("train={steps: 60, learning_rate: 1e-2}", f"train={how}", compute=compute)
+        assert marker.exists() and outcome.result("train").summary["rollbacks"] == []
+        losses.append(outcome.column("loss"))
+    assert losses[0] == pytest.approx(losses[1], rel=1e-3)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "finding"),
