@@ -63,4 +63,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         options.store = options.store or scratch
         header = ["Model", "Held-out loss (unigram)", "Tokens per word", "NER F1", "Parameters"]
-        print_table(f"mBERT and 8,000 Dutch {options.kind} tokens", header, rows(options))
+        print_table(f"mBERT and 8,000 Dutch {options.kind} tokens", header, list(rows(options)))

@@ -1,7 +1,7 @@
 """Moves a pretrained model to another vocabulary.
 
-Each new token starts as the mean of the old ones that spell it. The output layer is then shifted until the model
-predicts each token as often as the corpus has it.
+A new token starts as a mean of the shared tokens that the corpus uses as it does, as in FOCUS (arXiv 2305.14481), and
+of its old pieces. The output layer is then shifted until the model predicts each token as often as the corpus has it.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from orchestrator.config.model import ModelConfig
-from orchestrator.data.shards import STATISTICS, Shard, parts_of
+from orchestrator.data.shards import STATISTICS, Part, Shard, parts_of
 from orchestrator.models.architectures import Architecture, token_ids, vocabulary_keys
 from orchestrator.models.building import architecture_of, empty_model, output_bias_names, skeleton
 from orchestrator.models.forward import Predictor
@@ -57,6 +57,9 @@ def move(needs: Mapping[str, Result], output: Folder) -> dict[str, Any]:
     config, stored = _transformers_config(published), ContinuedWeights(start, skeleton(before))
     is_whole = not stored.missing()
     shares = _shares(theirs, ours, vocabulary, before.vocab_size, architecture.causal)
+    shared = sum(len(mixture) == 1 for mixture in shares)
+    if "tokens" in needs:
+        shares = _with_neighbours(shares, needs["tokens"], vocabulary)
     tensors = {
         name: _mix(old.movedim(axis, 0), shares).movedim(0, axis).contiguous()
         for name, axis in _axes_of(vocabulary_keys(before), before).items()
@@ -84,7 +87,7 @@ def move(needs: Mapping[str, Result], output: Folder) -> dict[str, Any]:
     return {
         "config": published,
         "old_size": before.vocab_size,
-        "shared": sum(len(mixture) == 1 for mixture in shares),
+        "shared": shared,
         "calibrated": is_calibrated,
         "segments": "token_type_ids" in theirs.model_input_names,
     }
@@ -153,6 +156,69 @@ def _shares(theirs: Any, ours: Tokenizer, vocabulary: Vocabulary, rows: int, cau
     return shares
 
 
+_MOST_TOKENS, _LEAST_COUNT, _CONTEXTS, _WINDOW, _DIMENSIONS, _ROWS_AT_ONCE = 20_000_000, 10, 2048, 2, 100, 1024
+_SPELT_SHARE = 0.25
+
+
+def _with_neighbours(shares: list[Mixture], tokens: Result, vocabulary: Vocabulary) -> list[Mixture]:
+    """The pieces that spell a token keep a share, and all of it if the token is too rare to have neighbours."""
+    vectors, counts = _token_vectors(tokens, vocabulary)
+    is_known, is_shared = counts >= _LEAST_COUNT, torch.tensor([len(mixture) == 1 for mixture in shares])
+    is_known[list(vocabulary.special)] = False
+    anchors, others = ((is_known & kind).nonzero()[:, 0] for kind in (is_shared, ~is_shared))
+    if not len(anchors):
+        return shares
+    old_ids, mixed = [next(iter(shares[anchor])) for anchor in anchors], list(shares)
+    for numbers in others.split(_ROWS_AT_ONCE):
+        for number, weights in zip(numbers.tolist(), _sparsemax(vectors[numbers] @ vectors[anchors].T), strict=True):
+            spelt = _SPELT_SHARE if shares[number] else 0
+            mixture = {one: spelt * share for one, share in shares[number].items()}
+            for place in weights.nonzero()[:, 0].tolist():
+                mixture[old_ids[place]] = mixture.get(old_ids[place], 0) + (1 - spelt) * float(weights[place])
+            mixed[number] = mixture
+    return mixed
+
+
+def _token_vectors(tokens: Result, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+    """Unit vectors that are alike for tokens that have the same tokens before and after them, and the tokens' counts.
+
+    FOCUS trains fastText for this. Factorised pointwise mutual information takes seconds, and no other library.
+    """
+    parts = _some_parts(tokens, np.random.default_rng(0))
+    share = _MOST_TOKENS / sum(part.stop - part.start for part in parts)
+    texts = [Shard(part.file.read()).tokens[part.start : part.stop] for part in parts]
+    text = torch.from_numpy(np.concatenate([one[: int(share * len(one))] for one in texts]).astype(np.int64))
+    counts = torch.bincount(text, minlength=vocabulary.size)
+    contexts = counts.argsort(descending=True, stable=True).argsort()[text]
+    pairs = torch.zeros(vocabulary.size, 2, _CONTEXTS)
+    for distance in range(1, _WINDOW + 1):
+        early, late = slice(None, -distance), slice(distance, None)
+        for side, (own, other) in enumerate(((early, late), (late, early))):
+            is_common = contexts[other] < _CONTEXTS
+            places = (text[own][is_common], contexts[other][is_common])
+            pairs[:, side].index_put_(places, torch.tensor(1 / distance), accumulate=True)
+    pairs = pairs.flatten(1)
+    usual = pairs.sum(0) ** 0.75  # As word2vec does, so that a rare context counts for less.
+    pairs /= pairs.sum(1, keepdim=True) + 1
+    information = pairs.div_(usual / usual.sum() + 1e-12).log_().clamp_(min=0)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        rows, sizes, _ = torch.svd_lowrank(information, _DIMENSIONS, niter=4)
+    return nn.functional.normalize(rows * sizes.sqrt()), counts
+
+
+def _sparsemax(scores: Tensor) -> Tensor:
+    """Like softmax, but only the highest few of each row get a share."""
+    ranked = scores.sort(descending=True).values
+    thresholds = (ranked.cumsum(1) - 1) / torch.arange(1, scores.shape[1] + 1)
+    return (scores - thresholds.amax(1, keepdim=True)).clamp(min=0)
+
+
+def _some_parts(tokens: Result, random: np.random.Generator) -> list[Part]:
+    parts = parts_of(tokens, "train")
+    return [parts[index] for index in random.permutation(len(parts))[:_MOST_SHARDS]]
+
+
 def _mix(old: Tensor, shares: list[Mixture]) -> Tensor:
     rows = old.reshape(len(old), -1)
     sizes = torch.tensor([len(mixture) for mixture in shares])
@@ -206,8 +272,7 @@ def _calibrate(predictor: Predictor, tokens: Result, vocabulary: Vocabulary) -> 
 def _sample(tokens: Result, vocabulary: Vocabulary, length: int, causal: bool) -> list[tuple[Tensor, Tensor, Tensor]]:
     """Batches of training text: the ids, the positions to predict, and their labels."""
     random = np.random.default_rng(0)
-    parts = [part for part in parts_of(tokens, "train") if part.stop - part.start > length]
-    parts = [parts[index] for index in random.permutation(len(parts))[:_MOST_SHARDS]]
+    parts = [part for part in _some_parts(tokens, random) if part.stop - part.start > length]
     if not parts:
         return []
     sizes, windows = np.array([part.stop - part.start for part in parts]), []

@@ -4,18 +4,22 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer
 
 import orchestrator
+from orchestrator.data.shards import pack_shard
 from orchestrator.errors import InputError
 from orchestrator.models import loading, new_vocabulary
 from orchestrator.models.new_vocabulary import Pieces
 from orchestrator.pipeline import graph
 from orchestrator.pipeline.planning import forecast, make_plan
-from orchestrator.steps.step import Lock
+from orchestrator.steps.step import Lock, Result, describe_files
+from orchestrator.store.folder import Folder
+from orchestrator.tokenization.text import Vocabulary
 from orchestrator.training.estimates import planned_objective
 from tests.objectives.helpers import LearnerSetup
 from tests.support.hub import hub_model
@@ -90,6 +94,7 @@ def test_shared_tokens_mean_what_they_did_though_the_padding_id_moves_the_positi
 
 def test_an_untied_head_moves_by_itself_and_a_model_too_large_to_load_still_moves(workshop, tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "MOST_PARAMETERS_TO_LOAD", 0)
+    monkeypatch.setattr(new_vocabulary, "_LEAST_COUNT", 10**9)  # No token has neighbours.
     old, theirs = saved(tmp_path, "llama", WORDPIECE, "AutoModelForCausalLM")
     setup, finished = moved(workshop, tmp_path)
     assert not finished["embeddings"].summary["calibrated"]
@@ -103,6 +108,21 @@ def test_an_untied_head_moves_by_itself_and_a_model_too_large_to_load_still_move
         assert torch.equal(after[ours["[SEP]"]], before[theirs.sep_token_id])
         expected = lengths / lengths.sum() @ before[theirs.convert_tokens_to_ids(parts)]
         torch.testing.assert_close(after[ours[piece]], expected)
+
+
+def test_a_new_token_takes_after_the_shared_one_that_is_used_as_it_is(tmp_path):
+    # Tokens 7 and 8 stand between 5 and 6, and token 9 between 6 and 5. Only 8 is new, and 11 is too rare.
+    text = np.array([[5, middle, 6, 9] for middle in [7, 8] * 50 + [11]], np.uint16).ravel()
+    folder = Folder(str(tmp_path))
+    folder.write("shard", pack_shard(text, np.array([0]), text > 0, text > 0))
+    part = {"name": "shard", "source": 0, "language": "nl", "start": 0, "stop": len(text)}
+    summary = {"format": 1, "parts": {"train": [part]}}
+    tokens = Result(folder.url, {"summary": summary, "files": describe_files(folder.written)})
+    spelt = [{1: 0.5, 2: 0.5} if number in (8, 11) else {100 + number: 1.0} for number in range(300)]
+    mixed = new_vocabulary._with_neighbours(spelt, tokens, Vocabulary(300))
+    assert max(mixed[8], key=mixed[8].get) == 107
+    assert sum(mixed[8].values()) == pytest.approx(1)
+    assert mixed[:8] + mixed[9:] == spelt[:8] + spelt[9:]
 
 
 def test_even_a_model_that_knows_nothing_starts_at_the_corpus_frequencies(workshop, tmp_path):
