@@ -1,7 +1,11 @@
 """Multilingual BERT moved to a Dutch vocabulary, beside itself as published: `python -m benchmarks.adaptation`."""
 
 import argparse
+import gzip
+import json
+import re
 import tempfile
+from pathlib import Path
 
 import orchestrator
 from benchmarks.common import print_table
@@ -15,7 +19,19 @@ MBERT = "google-bert/bert-base-multilingual-cased"
 NER = "benchmarks/evaluation/dutch-ner.yaml"
 
 
-def rows(options):
+def newspaper(folder):
+    """The articles of the task's training split, without their labels. The test split is not among them."""
+    with gzip.open(shared_data("tasks/conll2002-nl/ned.train.gz"), "rt", encoding="utf-8") as file:
+        articles = re.split(r"-DOCSTART-.*", file.read())
+    path = Path(folder, "newspaper.jsonl")
+    with path.open("w") as output:
+        for article in filter(str.strip, articles):
+            sentences = (" ".join(re.findall(r"^\S+", lines, re.M)) for lines in article.strip().split("\n\n"))
+            print(json.dumps({"text": "\n".join(sentences)}), file=output)
+    return str(path)
+
+
+def rows(options, scratch):
     def run(config, name, settings, until=None):
         loaded = orchestrator.load(config, {"store": options.store, "name": name, **settings})
         return execute(loaded, until, restart=True, compute=InProcess(threads=options.threads, timeout=24 * 3600))
@@ -33,6 +49,8 @@ def rows(options):
         return f"{100 * score:.1f}", f"{forecast(outcome.config)['parameters']:,}"
 
     sources = [f"{shared_data('corpus')}/nl-*.jsonl.gz"]
+    if options.text == "news":
+        sources = [newspaper(scratch), str(shared_data("corpus/nl-wikipedia.jsonl.gz"))]
     data = {"corpus": {"sources": sources, "filters": [], "dedup": []}, "tokens.validation_share": 0.02}
     adapt = data | {
         "tokenizer": {"kind": options.kind, "vocab_size": 8000},
@@ -53,6 +71,7 @@ def rows(options):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", choices=["general", "news"], default="general", help="The corpus.")
     parser.add_argument("--kind", default="wordpiece", help="The new tokenizer's.")
     parser.add_argument("--steps", type=int, default=60, help="Of 16 × 128 tokens. With 0, the model is only moved.")
     parser.add_argument("--seeds", type=int, default=1, help="Fine-tunings of each model.")
@@ -63,4 +82,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         options.store = options.store or scratch
         header = ["Model", "Held-out loss (unigram)", "Tokens per word", "NER F1", "Parameters"]
-        print_table(f"mBERT and 8,000 Dutch {options.kind} tokens", header, list(rows(options)))
+        print_table(f"mBERT and 8,000 Dutch {options.kind} tokens", header, list(rows(options, scratch)))
