@@ -47,7 +47,7 @@ _MODULES |= dict.fromkeys(("FORMATS", "Options", "open_content", "records_of"), 
 _MODULES |= {"Damage": "corpus.sources.records"}
 _MODULES |= dict.fromkeys(("find_layout", "read_rows"), "corpus.sources.tables")
 _MODULES |= {"open_encoder": "tokenization.encoder"}
-_MODULES |= dict.fromkeys(("InputBuilder", "Framer"), "evaluation.encoding")
+_MODULES |= {"InputBuilder": "evaluation.encoding"}
 _MODULES |= {"read_dataset": "evaluation.dataset"}
 
 # Task kinds.

@@ -133,7 +133,7 @@ class Task(Component):
     """The most examples in a micro-batch, in training and in scoring. Lower it when memory runs out."""
 
     def example(self, record: TaskRow, layout: TaskFormat) -> Example:
-        """One row as an example. Raises `record.spot.fault(...)` for a row that is wrong."""
+        """One row as an example. Raises `record.location.error(...)` for a row that is wrong."""
         raise NotImplementedError
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:

@@ -92,9 +92,6 @@ class InputBuilder:
         return pattern
 
 
-Framer = InputBuilder
-
-
 def padded(lists: Sequence[Sequence[Any]], filler: int, dtype: Any = np.int64) -> np.ndarray:
     array = np.full((len(lists), max(map(len, lists))), filler, dtype)
     for line, values in zip(array, lists, strict=True):

@@ -89,10 +89,6 @@ class Example:
     lines: list[int] = field(default_factory=list)
     id: str | None = None
 
-    @property
-    def spot(self) -> RowLocation:
-        return self.location
-
 
 def text_of(value: Any, record: TaskRow, column: str) -> str:
     if isinstance(value, list):

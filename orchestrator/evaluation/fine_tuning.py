@@ -181,7 +181,7 @@ class TaskLoader:
         # Means, not a batch's own counts: or else a word would weigh more in a batch of short sentences.
         self._per_item = {"task": fmean(item.weight for item in items)}
         if with_language:
-            framing = task_model.framer.max_length - task_model.framer.room()
+            framing = task_model.builder.max_length - task_model.builder.room()
             texts = (sum(len(row.ids) - framing - len(row.starts) + 1 for row in one.rows) for one in items)
             self._per_item["language"] = fmean(texts)
 

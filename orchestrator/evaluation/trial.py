@@ -201,7 +201,7 @@ def _test(task_model: TaskModel, data: Dataset, name: str, output: Folder) -> di
     predictions = task_model.predict(examples)
     with output.writing(f"predictions/{name or 'test'}.jsonl") as stream:
         for example, prediction in zip(examples, predictions, strict=True):
-            known = {"id": example.id, "line": example.spot.line, "label": example.label}
+            known = {"id": example.id, "line": example.location.line, "label": example.label}
             line = {key: value for key, value in known.items() if value is not None} | prediction
             stream.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
     cut = sum("cut" in prediction for prediction in predictions)

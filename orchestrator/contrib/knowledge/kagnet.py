@@ -167,13 +167,13 @@ class _Grounder:
     length: int
 
     @cached_property
-    def _framer(self) -> Any:
+    def _builder(self) -> Any:
         import transformers
 
-        from orchestrator.plugins import Framer
+        from orchestrator.plugins import InputBuilder
 
         with downloaded(self.tokenizer.files) as scratch:
-            return Framer(transformers.AutoTokenizer.from_pretrained(scratch), self.length)
+            return InputBuilder(transformers.AutoTokenizer.from_pretrained(scratch), self.length)
 
     @cached_property
     def _graph(self) -> Any:
@@ -194,19 +194,19 @@ class _Grounder:
         for start in range(0, len(questions), _QUESTIONS_PER_SHARD):
             output.write_json(f"{WORK}/questions/{start:09d}", questions[start : start + _QUESTIONS_PER_SHARD])
         texts = [text for text, _, _ in questions[:20]]
-        pieces = zip(texts, self._framer.pieces(texts), strict=True)
+        pieces = zip(texts, self._builder.pieces(texts), strict=True)
         output.write_json(SAMPLES, [{"text": text, "held_out": False, "ids": ids} for text, ids in pieces])
         counts = [len(options) for _, options, _ in questions]
         return {"options": max(counts), "statements": sum(counts)}
 
     def __call__(self, task: tuple[str, StoredFile, int], output: Folder) -> dict[str, Any]:
         source, file, most = task
-        questions, graph, framer = json.loads(file.read()), self._graph, self._framer
-        ids = np.full((len(questions), most, self.length), framer.tokenizer.pad_token_id)
+        questions, graph, builder = json.loads(file.read()), self._graph, self._builder
+        ids = np.full((len(questions), most, self.length), builder.tokenizer.pad_token_id)
         for row, (text, options, _) in enumerate(questions):
-            context, *endings = framer.pieces([text, *options])
+            context, *endings = builder.pieces([text, *options])
             for place, ending in enumerate(endings):
-                framed = framer.frame(context, ending).ids
+                framed = builder.frame(context, ending).ids
                 ids[row, place, : len(framed)] = framed
         pairs, paths = graph.paths.of_statements(ids.reshape(-1, self.length), graph.mentions, graph.separator)
         arrays = {

@@ -227,7 +227,7 @@ class SupervisedModel(TaskModel):
         network.uses_types = has_types and "token_type_ids" in tokenizer.model_input_names
         self.longest_input = models.longest_input(network.model, tokenizer)
         setup.max_length = min(setup.max_length, self.longest_input)
-        self.builder = self.framer = InputBuilder(tokenizer, setup.max_length)
+        self.builder = InputBuilder(tokenizer, setup.max_length)
         self.folder, self.learns_both_orders = "", False
 
     @classmethod
