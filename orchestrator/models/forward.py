@@ -45,7 +45,7 @@ def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return _CrossEntropyInPlace.apply(logits, labels)
 
 
-_LEVELS = 1 << 16
+_LEVELS, _LONGEST_UNFUSED = 1 << 16, 1024
 _ATTENTION = "sdpa_with_cpu_dropout"
 
 
@@ -67,7 +67,9 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     rate = options.get("dropout")
-    if not rate:  # Only then does torch have a fused kernel for CPUs.
+    # torch's fused kernel for CPUs has no dropout, and in bf16 its backward pass takes 2 to 4 times as long as this.
+    is_slow = query.dtype == torch.bfloat16 and query.requires_grad and query.shape[2] <= _LONGEST_UNFUSED
+    if not rate and not is_slow:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if (groups := query.shape[1] // key.shape[1]) > 1:  # Several heads of queries share one of keys and values.
         key, value = (states.repeat_interleave(groups, dim=1) for states in (key, value))
@@ -79,7 +81,8 @@ def _attention(
     if attention_mask is not None:
         is_bias = attention_mask.is_floating_point()
         scores += attention_mask if is_bias else torch.where(attention_mask, 0, torch.finfo(scores.dtype).min)
-    return (dropout(scores.softmax(-1), rate) @ value).transpose(1, 2).contiguous(), None
+    weights = scores.softmax(-1)
+    return ((dropout(weights, rate) if rate else weights) @ value).transpose(1, 2).contiguous(), None
 
 
 def speed_up_dropout(model: Any) -> None:
