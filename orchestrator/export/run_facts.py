@@ -158,7 +158,9 @@ def _training(
     return {
         "objective": {"kind": kind} | {key: value for key, value in objective.items() if key != "kind"},
         "optimiser": {key: config["train"][key] for key in _OPTIMISER} | {"seed": config["seed"]},
-        "compute": {key: train.get(key, reached.get(key)) for key in _COMPUTE} | {"seconds": seconds or None},
+        "compute": {key: train.get(key, reached.get(key)) for key in _COMPUTE}
+        | {"branched_at_step": train.get("branched_at"), "rollbacks": len(train.get("rollbacks", ())) or None}
+        | {"seconds": seconds or None},
         "losses": {key: train.get(key, reached.get(key)) for key in _LOSSES},
     }
 

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from orchestrator.models.architectures import architectures_by_type
+from orchestrator.config.model import ModelConfig
+from orchestrator.errors import InputError
+from orchestrator.models.building import architecture_of
 from orchestrator.models.loading import register_models
 
 _COUNT, _GUESSES, _NEW_TOKENS = 3, 3, 12
@@ -25,8 +27,11 @@ def load_language_model(folder: str) -> Any:
     """The export as a model that fills masks or continues text, or None where it does neither."""
     register_models()
     config = transformers.AutoConfig.from_pretrained(folder)
-    architecture = architectures_by_type().get(config.model_type)
-    if architecture is None or architecture.modeling:
+    try:
+        architecture = architecture_of(ModelConfig(), config.to_dict())
+    except InputError:  # It has no head for either.
+        return None
+    if architecture.modeling:
         return None
     headed = (architecture.model_class, architecture.sentence_head and architecture.sentence_head.model_class)
     if architecture.objective not in ("mlm", "clm") or config.architectures[0] not in headed:
@@ -39,7 +44,7 @@ def try_out(model: Any, tokenizer: Any, samples: list[dict[str, Any]]) -> list[d
     passages = [passage for sample in samples if (passage := _passage(sample["text"]))]
     # Some encoders, such as FlauBERT, can generate too.
     causal = model.can_generate() and getattr(model.config, "causal", True)
-    limit = model.config.max_position_embeddings - _NEW_TOKENS
+    limit = getattr(model.config, "max_position_embeddings", 512) - _NEW_TOKENS
     fitting = [text for text in passages if 4 < len(_encode(tokenizer, text).input_ids) < limit]
     with torch.no_grad():
         return [(_continue if causal else _fill_mask)(model, tokenizer, text) for text in fitting[:_COUNT]]

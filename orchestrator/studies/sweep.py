@@ -157,7 +157,7 @@ class Arm:
         self.refresh()
 
     def refresh(self) -> None:
-        self.run = Run(self.config, restart=self._arms.restart)
+        self.run = Run(self.config, restart=self._arms.restart, extend=False)  # Arms all start from nothing.
 
     @property
     def address(self) -> str:
@@ -210,7 +210,7 @@ class Arms:
     def refresh(self) -> None:
         """Looks at the store again."""
         study, seeds = self.study, self.study.protocol.seeds
-        first = make_plan(study.arm(study.variants[0], seeds[0]), restart=self.restart)
+        first = make_plan(study.arm(study.variants[0], seeds[0]), restart=self.restart, extend=False)
         self._of_text = make_plan(study.held_out) if study.held_out else first
         self.text = self._of_text.steps["corpus"].result
         tokenizer = first.steps["tokenizer"].result if study.protocol.shares_tokenizer else None

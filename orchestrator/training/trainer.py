@@ -26,13 +26,12 @@ from orchestrator.data.loader import DataLoader
 from orchestrator.data.sampling import mix
 from orchestrator.data.shards import STATISTICS
 from orchestrator.errors import InputError
-from orchestrator.models.forward import has_segments, layers_of, models_in, recompute_activations, speed_up_dropout
+from orchestrator.models.forward import layers_of, models_in, recompute_activations, speed_up_dropout
 from orchestrator.objectives.base import Objective
 from orchestrator.steps.job import RanksOutOfMemoryError
 from orchestrator.steps.step import EXTENDED
 from orchestrator.store.cache import FileCache, view_tensors
 from orchestrator.store.folder import Folder, StoredFile
-from orchestrator.tokenization.conversion import files_for_model
 from orchestrator.training import devices
 from orchestrator.training.checkpointing import CheckpointSaver, TrainState, restore, resume, start_fresh
 from orchestrator.training.deepspeed_engine import DeepSpeedEngine, Layout
@@ -279,13 +278,8 @@ class Trainer:
         return state.branched(catalog.training_of(parent), keeps_rate=is_same_run)
 
     def _write_model_files(self) -> None:
-        files = {name: file.read() for name, file in self.tokenizer.files.items()}
-        architecture = self.objective.spec.architecture
-        longest = architecture.longest_input(self.model_config) or self.train.longest_sequence
-        segments = self.objective.reads_pairs and has_segments(self.model_config)
-        files = files_for_model(files, architecture.causal, longest, segments)
         self.model_config.dtype = "float32"
-        files |= self.objective.model_files()
+        files = self.objective.spec.tokenizer_files() | self.objective.model_files()
         for name, content in (files | {"config.json": self.model_config.to_json_string().encode()}).items():
             self.assignment.output.write(f"{MODEL_FILES}/{name}", content)
 

@@ -67,8 +67,8 @@ def test_golden_fingerprints(project):
         "corpus": "514c4994f48550df5190",
         "tokenizer": "26129ab1c89f7e359244",
         "tokens": "c87761462b897679ae3c",
-        "train": "b4c3c08840d2e5fd919e",
-        "export": "624de4e45945a58c631f",
+        "train": "0d462b196df213acb951",
+        "export": "a680e1807c04ba08cf4e",
     }
 
 
