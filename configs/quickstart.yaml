@@ -1,4 +1,5 @@
 # A tiny ModernBERT, from nothing to an export in a few minutes on two CPUs, with no network and no data of yours.
+extends: encoder
 name: quickstart
 
 corpus:
@@ -13,21 +14,12 @@ tokenizer:
   sample_bytes: 2_000_000
 
 model:
-  architecture: modernbert
   size: tiny
-  # Larger first weights and a narrow window get a model this small to use context within a hundred steps.
-  config: {initializer_range: 0.08, local_attention: 4, num_attention_heads: 4}
-
-objective:
-  mask_rate: 0.25
 
 train:
   steps: 400
   batch_size: 64
   sequence_length: 32
-  learning_rate: 6e-3
-  schedule: wsd
-  decay_share: 0.4
   workers: 2
   zero_stage: 2
 

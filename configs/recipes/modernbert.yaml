@@ -1,4 +1,3 @@
-# Our advice for a new language. Set corpus.languages.
 published:
   title: ModernBERT base
   citation: "Warner et al. 2024, Smarter, Better, Faster, Longer; AnswerDotAI/ModernBERT"
@@ -22,7 +21,7 @@ train:
   batch_size: 1024
   sequence_length: 1024
   learning_rate: 5e-4
-  schedule: wsd  # A checkpoint from before the cool-down can be trained on for longer, with train.continue_from.
+  schedule: wsd  # A finished run with a larger budget goes on from before the cool-down.
   warmup_share: 0.03
   decay_share: 0.2
   betas: [0.9, 0.98]

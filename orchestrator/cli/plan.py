@@ -37,7 +37,7 @@ def plan(config: ConfigArgument, overrides: Overrides = None, until: Until = Non
 
     from orchestrator.pipeline.planning import forecast
 
-    result = forecast(loaded, until)
+    result = forecast(loaded, until) | {"auto": {key: choice._asdict() for key, choice in loaded.automatic.items()}}
     return show(result, "\n".join(_describe(result)), as_json)
 
 
@@ -59,6 +59,9 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
     yield f"Run: {result['run']}\n"
     for stage, entry in result["stages"].items():
         yield printable(f"  {stage:<10} {'cached' if entry['cached'] else 'will run: ' + entry['reason']}")
+    if result["auto"]:
+        yield "\nChosen for `auto`"
+        yield from table([[f"  {key}", str(one["value"]), one["reason"]] for key, one in result["auto"].items()])
     if result["parameters"]:
         yield f"\nModel: {result['parameters']:,} parameters"
     if "memory" in result:
@@ -73,6 +76,7 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
         for stage, entry in result["memory"].items():
             marks = ["fits" if entry["fits"] else "does not fit"] + ["chosen"] * (int(stage) == result["zero_stage"])
             yield f"  ZeRO {stage}  {size(entry['bytes']):>8}  {', '.join(marks)}"
+        yield f"  Micro-batch: {result['micro_batch_size']:,} sequences"
     yield from (f"\nWarning: {warning}" for warning in result["warnings"])
 
 

@@ -11,10 +11,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from orchestrator.config import yaml_reader
+from orchestrator.config import scaling, yaml_reader
+from orchestrator.config.model import ModelConfig
 from orchestrator.config.schema import Config, Origins, models_keeping_vocabulary
+from orchestrator.config.section import deep_merge
+from orchestrator.config.training import TrainConfig
 from orchestrator.config.validation import ALTERNATIVES, Conflict, find_conflicts, unused_settings
-from orchestrator.errors import InputError, did_you_mean
+from orchestrator.errors import InputError, did_you_mean, mistakes_in
 from orchestrator.store.filesystem import absolute, is_local
 from orchestrator.store.inputs import open_input
 
@@ -96,6 +99,30 @@ class Layers:
         elif tokenizer:
             model.setdefault("new_vocabulary", False)
 
+    def resolve_auto(self) -> None:
+        """Puts a value in place of each `auto`, so that all that follows, the fingerprints too, sees only values."""
+        wanted = [key for key in scaling.KEYS if _value_at(self.data, key) == scaling.AUTO]
+        if not wanted:
+            return
+        self.data = _without(self.data, set(wanted), "")
+        try:
+            model = ModelConfig.model_validate(self.data.get("model", {}))
+            train = TrainConfig.model_validate(self.data.get("train", {}))
+        except ValidationError:  # It is reported with the rest.
+            return
+        for key, choice in scaling.choose(wanted, model, train).items():
+            self._put(key, choice.value)
+            self.origins.automatic[key] = choice
+
+    def restore_auto(self) -> None:
+        for key in self.origins.automatic:
+            self._put(key, scaling.AUTO)
+        self.origins.automatic = {}
+
+    def _put(self, key: str, value: Any) -> None:
+        """Unlike `set`, it leaves the key in the layer that it came from."""
+        self.data = deep_merge(self.data, _nest(self.data, key.split("."), value))
+
     def add_override(self, override: str) -> None:
         key, equals, text = override.partition("=")
         place = f"override {override:.80}"
@@ -116,6 +143,9 @@ class Layers:
         except IndexError as error:
             self.problems.append(f"{place}: {error}")
             return
+        self.origins.automatic = {
+            other: choice for other, choice in self.origins.automatic.items() if other not in _keys_in(value, key)
+        }
         places = self.origins.places
         for inner in [inner for inner in places if inner.startswith(f"{key}.") and not isinstance(value, dict)]:
             del places[inner]
@@ -146,6 +176,12 @@ def _keys_in(value: Any, key: str) -> Iterator[str]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
             yield from _keys_in(inner, f"{key}.{name}")
+
+
+def _value_at(data: Any, key: str) -> Any:
+    for part in key.split("."):
+        data = data.get(part) if isinstance(data, dict) else None
+    return data
 
 
 def _nest(current: Any, parts: list[str], value: Any) -> Any:
@@ -194,6 +230,7 @@ def validate(layers: Layers, is_final: bool = True) -> Config:
     """A config that is not final, such as a study's base, may have settings that only its variants use."""
     config, wrong = None, []
     layers.settle_vocabulary()
+    layers.resolve_auto()
     try:
         config = Config.model_validate(layers.data)
     except ValidationError as failure:
@@ -214,8 +251,7 @@ def validate(layers: Layers, is_final: bool = True) -> Config:
             wrong.append((conflict.key, conflict.message))
     problems = list(dict.fromkeys(layers.problems + [layers.origins.blame(key, message) for key, message in wrong]))
     if problems or config is None:
-        heading = [f"the config has {len(problems)} mistakes:"] if len(problems) > 1 else []
-        raise InputError("\n  ".join(heading + problems))
+        raise mistakes_in("config", problems)
     return config
 
 

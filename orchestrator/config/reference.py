@@ -13,14 +13,16 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from orchestrator import registry
+from orchestrator.config import scaling
 from orchestrator.config.schema import Config
 from orchestrator.config.section import Choice, Component, How, Section
 
-_INTRODUCTION = """# Config keys
+_INTRODUCTION = f"""# Config keys
 
 `orchestrator reference` generates this page. [config.md](config.md) explains the file as a whole, and
 [clusters.md](clusters.md) the profile that `--cluster` names, whose keys come last.
 A key marked † is in no fingerprint: changing it builds nothing again, unless it names a file with other content.
+These also take [`auto`](efficiency.md#what-auto-stands-for): `{"`, `".join(scaling.KEYS)}`.
 """
 _KEY_OF_GROUP = {
     "source": "corpus.sources",
@@ -119,6 +121,11 @@ def _parts(annotation: Any) -> Iterator[Any]:
             yield from _parts(argument)
 
 
+def _takes_auto(section: type[Section], name: str) -> bool:
+    holders = [key.partition(".")[0] for key in scaling.KEYS if key.partition(".")[2] == name]
+    return any(issubclass(section, tuple(sections_in(Config.model_fields[holder]))) for holder in holders)
+
+
 class _ForEditors(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -146,7 +153,8 @@ class _ForEditors(GenerateJsonSchema):
         found.pop("required", None)
         for name, field in found["properties"].items():
             notes = {key: field.pop(key) for key in ("description", "default") if key in field}
-            found["properties"][name] = {"anyOf": [field, {"type": "null"}], **notes}
+            auto = [{"const": scaling.AUTO}] * _takes_auto(section, name)
+            found["properties"][name] = {"anyOf": [field, *auto, {"type": "null"}], **notes}
         if issubclass(section, Choice):
             return {"anyOf": [found, {"enum": list(section.model_fields)}]}
         validators = section.__pydantic_decorators__.model_validators.values()

@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field, PrivateAttr, SerializeAsAny, Validat
 from orchestrator.config.corpus import CorpusConfig, Files
 from orchestrator.config.evaluate import EvaluateConfig
 from orchestrator.config.model import ModelConfig, ObjectiveConfig
+from orchestrator.config.scaling import Chosen
 from orchestrator.config.section import How, Location, Section, by_kind
 from orchestrator.config.tokenizer import DEFAULT_KIND, TokenizerConfig, TokensConfig
 from orchestrator.config.training import CheckpointConfig, TrainConfig
@@ -32,6 +33,8 @@ class Origins:
     """By dotted key, which layer set it last: each file is one, after those that it extends, and the overrides are."""
     layer: int = 0
     """The layer that is being laid."""
+    automatic: dict[str, Chosen] = field(default_factory=dict, compare=False)
+    """What was put in place of each `auto`."""
     has_recipe: bool = field(default=False, compare=False)
     """Whether one of the layers is a shipped recipe."""
 
@@ -139,6 +142,10 @@ class Config(Section):
     def is_recipe(self) -> bool:
         """A recipe loads and plans without its text and other files, so that it can be looked at."""
         return self._origins.has_recipe or self.published is not None
+
+    @property
+    def automatic(self) -> dict[str, Chosen]:
+        return self._origins.automatic
 
     @property
     def run_url(self) -> str:

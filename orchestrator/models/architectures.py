@@ -111,6 +111,9 @@ class Architecture(Component):
     fixed_vocabulary: ClassVar[str | None] = None
     """Why a task cannot add tokens to it, if it cannot."""
 
+    def shape_of(self, size: str) -> Shape:
+        return {**SIZES, **self.sizes}[size]
+
     def defaults(self, shape: Shape, ids: Vocabulary) -> Keys:
         """Keys for the transformers config, beyond the shape and the vocabulary size."""
         return {}

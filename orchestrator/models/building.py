@@ -24,7 +24,6 @@ from orchestrator.config.training import TrainConfig
 from orchestrator.data.shards import STATISTICS
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.models.architectures import (
-    SIZES,
     Architecture,
     Keys,
     Shape,
@@ -218,7 +217,7 @@ def transformers_config(
         if published:
             ours = {key: value for key, value in published.items() if key not in _NOT_INHERITED}
         else:
-            shape = {**SIZES, **architecture.sizes}[settings.size]
+            shape = architecture.shape_of(settings.size)
             ours = _from_scratch(architecture, shape, vocabulary, sequence_length)
             final: list[Any] = [given.get(aliases.get(key, key), ours[key]) for key in _SHAPE_KEYS]
             ours |= architecture.derived(Shape(*final), sequence_length)

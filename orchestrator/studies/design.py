@@ -21,7 +21,7 @@ from orchestrator.config import yaml_reader
 from orchestrator.config.corpus import SourceEntry
 from orchestrator.config.evaluate import Task
 from orchestrator.config.loading import Layers, _key_of, find_config, read_config, validate
-from orchestrator.config.schema import Config, Origins, Seed, _check_name, train_settings
+from orchestrator.config.schema import Config, Origins, Seed, _check_name, models_keeping_vocabulary, train_settings
 from orchestrator.config.section import Section
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.errors import InputError, did_you_mean, mistakes_in
@@ -139,6 +139,8 @@ def derive(config: Config, changes: Mapping[str, Any], places: Mapping[str, str]
     layers = Layers(copy.deepcopy(config._origins))
     layers.origins.layer += 1
     layers.data = config.model_dump(exclude_unset=True) | {"store": config.store}
+    if any(key.partition(".")[0] == "model" for key in changes):  # Another model may call for other values.
+        layers.restore_auto()
     count = len(config.corpus.sources) if config.corpus else 0
     for key, value in changes.items():
         for each in [key.replace("*", str(index), 1) for index in range(count)] if ".*." in key else [key]:
@@ -362,7 +364,7 @@ def _is_per_token(task: Task) -> bool:
 
 def _brings_tokenizer(config: Config) -> str | None:
     own = config.tokenizer.pretrained if config.tokenizer else None
-    return own or config.model.pretrained or config.objective.other_models().get("teacher")
+    return own or next((source for source, _ in models_keeping_vocabulary(config).values()), None)
 
 
 def _validation(config: Config) -> Any:
@@ -382,7 +384,7 @@ def confounders(study: Study) -> Iterator[str]:
     """What the configs alone show. `analysis.py` adds what shows only once the arms have run."""
     first, *others = study.variants
     reference = first.config.identity("")
-    expected = [*study.protocol.varied_keys, *BUDGET_KEYS]
+    expected = [*study.protocol.varied_keys, *BUDGET_KEYS, *first.config.automatic]
     for variant in others:
         settings = variant.config.identity("")
         for key in sorted(reference.keys() & settings.keys()):

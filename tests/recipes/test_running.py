@@ -30,6 +30,8 @@ TEXTS = {
     "gpt2": ["en-news-abc"],
     "gpt3": ["en-wikipedia-1"],
     "modernbert": ["de-news"],
+    "encoder": ["fi-tdt"],
+    "decoder": ["it-novels"],
 }
 
 
