@@ -55,6 +55,9 @@ debian-packages:
 bench: bench-training bench-corpus
 
 bench-training: install
+	$(BIN)/python -m benchmarks.cost_to_quality
+	$(BIN)/python -m benchmarks.ablations
+	$(BIN)/python -m benchmarks.adaptation
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.memory

@@ -25,6 +25,7 @@ train:
   log_every: 1
   validation_sequences: 0
   max_restarts: 0
+checkpoint: {{keep_best: false}}
 """
 
 
