@@ -109,10 +109,12 @@ def test_an_objective_that_does_not_suit_the_pretrained_model_is_refused_before_
         shrunk("biobert", f"model.pretrained={shrunk('gpt2').stages['export']['url']}", texts=["en-biomedical"])
 
 
-def test_a_tokenizer_that_is_not_the_pretrained_models_is_refused(shrunk):
+def test_a_tokenizer_that_is_not_the_pretrained_models_is_moved_to_or_else_refused(shrunk):
     start, other = shrunk("bert").stages["export"]["url"], shrunk("mbert").stages["tokenizer"]["url"]
+    settings = ("biobert", f"model.pretrained={start}", f"tokenizer.from={other}")
     with pytest.raises(InputError, match=r"model\.pretrained: has another vocabulary"):
-        shrunk("biobert", f"model.pretrained={start}", f"tokenizer.from={other}", texts=["en-biomedical"])
+        shrunk(*settings, "model.new_vocabulary=false", texts=["en-biomedical"])
+    assert_loads_with_equal_logits(shrunk(*settings, texts=["en-biomedical"]))
 
 
 def test_a_tokenizer_from_a_decoders_export_gets_an_encoders_frame(shrunk):
