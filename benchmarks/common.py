@@ -1,5 +1,6 @@
 """What the training benchmarks share: real tokens to train on, and a table."""
 
+import os
 import platform
 import re
 from pathlib import Path
@@ -31,6 +32,15 @@ checkpoint: {{keep_best: false}}
 
 def workshop_in(folder):
     return Workshop(folder, CONFIG)
+
+
+def leave_process_group():
+    """Or else Trainer would pay for DistributedDataParallel."""
+    import torch
+
+    torch.distributed.destroy_process_group()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]
 
 
 def processor():

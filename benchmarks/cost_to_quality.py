@@ -11,7 +11,6 @@ The seconds come from one more run of each side, back to back, so that both meet
 import argparse
 import json
 import math
-import os
 import shutil
 import statistics
 import sys
@@ -24,7 +23,7 @@ from pathlib import Path
 import xxhash
 
 import orchestrator
-from benchmarks.common import print_table
+from benchmarks.common import leave_process_group, print_table
 from orchestrator.config.loading import choices_of
 from tests.support.jobs import InProcess
 from tests.support.ranks import run_on_ranks
@@ -122,9 +121,7 @@ def train_with_trainer(config, stages):
     from orchestrator.training import devices
 
     devices.tune_allocator(torch.device("cpu"), zero_stage=0)
-    torch.distributed.destroy_process_group()  # Or else Trainer would pay for DistributedDataParallel.
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        del os.environ[name]
+    leave_process_group()
     (loader, objective), train = loader_of(config, stages), config.train
     shape, model_config = (train.batch_size, train.sequence_length), objective.spec.model_config
     batches = [

@@ -15,7 +15,7 @@ import time
 from functools import partial
 from itertools import pairwise
 
-from benchmarks.common import LENGTH, print_table, workshop_in
+from benchmarks.common import LENGTH, leave_process_group, print_table, workshop_in
 from tests.support.jobs import InProcess
 from tests.support.ranks import run_on_ranks
 
@@ -38,9 +38,7 @@ def trainer_seconds(config, tokens, tuned_malloc):
 
     if tuned_malloc:
         tune_allocator(torch.device("cpu"), zero_stage=0)
-    torch.distributed.destroy_process_group()  # Or else Trainer would pay for DistributedDataParallel.
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        del os.environ[name]
+    leave_process_group()
     train, model_config = config.train, planned_objective(config, {}).spec.model_config
     stream = torch.tensor(view_tensors(tokens.files_under("train/")[0].read())["tokens"].astype("int64"))
     rows = stream[: train.steps * train.batch_size * LENGTH].view(-1, LENGTH)

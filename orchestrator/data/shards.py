@@ -33,6 +33,11 @@ class Part:
     stop: int
 
 
+def token_counts(tokens: Result) -> np.ndarray:
+    """How often the training text has each id, plus one, so that none is impossible."""
+    return view_tensors(tokens.files[STATISTICS].read())["counts"] + 1
+
+
 def parts_of(tokens: Result, split: str) -> list[Part]:
     """`split` is `train` or `validation`."""
     check_format(tokens.url, tokens.summary["format"], FORMAT)

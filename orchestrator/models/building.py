@@ -21,7 +21,7 @@ from transformers.initialization import no_init_weights
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.schema import Config
 from orchestrator.config.training import TrainConfig
-from orchestrator.data.shards import STATISTICS
+from orchestrator.data.shards import token_counts
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.models.architectures import (
     Architecture,
@@ -35,7 +35,6 @@ from orchestrator.models.architectures import (
 from orchestrator.models.forward import Learner, Predictor, has_segments, summed_cross_entropy
 from orchestrator.models.loading import ContinuedWeights, StoredModel, class_named, load_export, register_models
 from orchestrator.steps.step import Result
-from orchestrator.store.cache import view_tensors
 from orchestrator.tokenization.conversion import files_for_model, keeping_class
 from orchestrator.tokenization.text import Vocabulary
 
@@ -132,8 +131,8 @@ class ModelSpec:
         """With it a new model starts at the unigram loss, and spends no steps on learning token frequencies."""
         if self.config.model.output_bias == "zero" or not (tokens := self.needs["tokens"]):
             return {}
-        seen = torch.tensor(view_tensors(tokens.files[STATISTICS].read())["counts"], dtype=torch.float64)
-        counts = nn.functional.pad(seen, (0, model.config.vocab_size - len(seen))) + 1
+        seen = torch.tensor(token_counts(tokens), dtype=torch.float64)
+        counts = nn.functional.pad(seen, (0, model.config.vocab_size - len(seen)), value=1)
         return dict.fromkeys(output_bias_names(model), (counts / counts.mean()).log().float())
 
 

@@ -19,13 +19,12 @@ from torch import Tensor, nn
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from orchestrator.config.model import ModelConfig
-from orchestrator.data.shards import STATISTICS, Part, Shard, parts_of
+from orchestrator.data.shards import Part, Shard, parts_of, token_counts
 from orchestrator.models.architectures import Architecture, token_ids, vocabulary_keys
 from orchestrator.models.building import architecture_of, empty_model, output_bias_names, skeleton
 from orchestrator.models.forward import Predictor
 from orchestrator.models.loading import ContinuedWeights, StoredModel, class_named, fits_in_memory
 from orchestrator.steps.step import Result
-from orchestrator.store.cache import view_tensors
 from orchestrator.store.folder import Folder, downloaded
 from orchestrator.tokenization.build import load_tokenizer, vocabulary_of
 from orchestrator.tokenization.text import IDEOGRAPH, SPACE, SPELLINGS, Vocabulary
@@ -248,7 +247,7 @@ def _calibrate(predictor: Predictor, tokens: Result, vocabulary: Vocabulary) -> 
     seen: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, given: seen.append(given[0].flatten(0, -2))):
         logits = predict()
-    counts = torch.tensor(view_tensors(tokens.files[STATISTICS].read())["counts"]) + 1
+    counts = torch.tensor(token_counts(tokens))
     wanted, offsets = (counts / counts.sum()).log(), torch.zeros(len(counts))
     for _ in range(_ROUNDS):
         offsets += wanted - (logits + offsets).log_softmax(1).logsumexp(0) + np.log(len(logits))

@@ -25,7 +25,6 @@ from orchestrator.steps.job import Compute, Progress, run_concurrently
 from orchestrator.steps.process import interruptible, uninterruptible
 from orchestrator.steps.step import MANIFEST, MANIFEST_FORMAT, Result, Step, step_url
 from orchestrator.store import lease
-from orchestrator.store.cache import view_tensors
 from orchestrator.store.filesystem import first_contact
 from orchestrator.store.folder import Folder, downloaded
 from orchestrator.studies.analysis import write_record, write_report
@@ -70,7 +69,7 @@ class HeldOutScoring:
     def __call__(self) -> dict[str, float | None]:
         import torch
 
-        from orchestrator.data.shards import STATISTICS
+        from orchestrator.data.shards import token_counts
         from orchestrator.report.examples import load_language_model
         from orchestrator.tokenization.encoder import Marker
         from orchestrator.tokenization.text import Vocabulary
@@ -82,7 +81,7 @@ class HeldOutScoring:
         tokens = np.concatenate([[vocabulary.sep], *(document.tokens for document in documents)]).astype(np.int64)
         words = np.cumsum(np.concatenate([[True], *(document.word_starts for document in documents)]))
         rows = self._next_tokens(tokens) if self.causal else self._masked_words(tokens, words, vocabulary)
-        counts = view_tensors(self.tokens.files[STATISTICS].read())["counts"] + 1
+        counts = token_counts(self.tokens)
         device, loss, labelled = "cuda" if torch.cuda.is_available() else "cpu", 0.0, []
         with downloaded(self.export.files) as scratch, torch.no_grad():
             model = load_language_model(scratch).to(device)

@@ -96,8 +96,9 @@ class ShardGroup:
     def _gather(self, split: dict[int, list[int]], pieces: Sequence[Tensor]) -> dict[int, Tensor]:
         if not split:
             return {}
-        own = self._turns(split)[distributed.get_rank()]
-        sent = [[pieces[index] for index in turn] for turn in self._turns(split)]
+        turns = self._turns(split)
+        own = turns[distributed.get_rank()]
+        sent = [[pieces[index] for index in turn] for turn in turns]
         received = self._exchange(sent, [[split[index][rank] for index in own] for rank in range(self.size)])
         return {index: torch.cat(parts) for index, *parts in zip(own, *received, strict=True)}
 
