@@ -12,8 +12,8 @@ import torch
 
 import orchestrator
 from orchestrator.data.loader import DataLoader
+from orchestrator.models.attention import use_own_attention
 from orchestrator.models.building import empty_model
-from orchestrator.models.forward import speed_up_dropout
 from orchestrator.store.cache import FileCache
 from orchestrator.training.estimates import planned_objective
 from tests.support.shared import SHARED
@@ -62,7 +62,7 @@ def consuming_rate(config, prepared):
     """Forward and backward passes alone, on the shortest sequences: a real step is slower still."""
     objective, loader = feed_of(config, prepared)
     model, initial = empty_model(objective.spec.model_config), objective.spec.initial_weights(print)
-    speed_up_dropout(model)
+    use_own_attention(model, torch.device("cpu"))
     learner = objective.learner(model)
     for name, weight in learner.named_parameters():
         weight.data = initial(name)

@@ -25,6 +25,7 @@ import xxhash
 import orchestrator
 from benchmarks.common import leave_process_group, print_table
 from orchestrator.config.loading import choices_of
+from orchestrator.launch.trials import for_transformers
 from tests.support.jobs import InProcess
 from tests.support.ranks import run_on_ranks
 from tests.support.training import Workshop, execute
@@ -88,16 +89,6 @@ def loader_of(config, stages, reference=False):
     objective = planned_objective(config, stages)
     chosen = objective.reference_objective() if reference else objective
     return DataLoader(config, chosen, stages["tokens"], FileCache(Path(tempfile.gettempdir()), 1 << 30)), objective
-
-
-def for_transformers(batch, causal):
-    import torch
-
-    tensors = {name: torch.from_numpy(values) for name, values in batch.items()}
-    labels = torch.full((tensors["input_ids"].numel(),), -100)
-    labels[tensors.pop("positions", slice(None))] = tensors["labels"]
-    tensors["labels"] = labels.view_as(tensors["input_ids"])
-    return tensors | ({"shift_labels": tensors["labels"]} if causal else {})
 
 
 def held_out_loss(model, config, stages):

@@ -122,4 +122,7 @@ def write_model_folder(training: Folder, checkpoint: Checkpoint, output: Folder)
     model = training / MODEL_FILES
     recorded = recorded_files(model.url)  # A training has its manifest only once it is finished.
     for name in recorded or model.names():
-        output.write(name, recorded[name].read() if recorded else model.read(name))
+        content = recorded[name].read() if recorded else model.read(name)
+        if name == "config.json" and (rope := checkpoint.state.get("rope_parameters")):
+            content = json.dumps(json.loads(content) | {"rope_parameters": rope}, indent=2).encode()
+        output.write(name, content)

@@ -176,11 +176,12 @@ def doctor(
     overrides: Overrides = None,
     store: Store = None,
     cluster: OptionalCluster = None,
+    gpu: Annotated[bool, typer.Option("--gpu", help="Also train in every layout, and measure the speed.")] = False,
     as_json: Json = False,
 ) -> None:
     """Check versions, devices, the store, shared memory and an all-reduce. The exit status is 1 if one fails."""
     store = absolute(store or (orchestrator.load(config, overrides).store if config else "store"))
-    findings = _examine_there(store, cluster) if cluster else examine_here(store)
+    findings = _examine_there(store, gpu, cluster) if cluster else examine_here(store, gpu)
     lines = [
         printable(line)
         for finding in findings
@@ -194,7 +195,7 @@ def doctor(
     raise typer.Exit(0 if healthy else 1)
 
 
-def examine_here(store: str) -> list[dict[str, Any]]:
+def examine_here(store: str, gpu: bool) -> list[dict[str, Any]]:
     """On the cluster that this process belongs to, or else on this machine."""
     from orchestrator.cli.progress import redirected
     from orchestrator.compute.cluster import connect
@@ -203,14 +204,14 @@ def examine_here(store: str) -> list[dict[str, Any]]:
     is_new = is_local(store) and not os.path.exists(store)
     try:
         with tempfile.TemporaryFile() as chatter, redirected(chatter), connect() as compute:
-            return [asdict(finding) for finding in examine(compute, store)]
+            return [asdict(finding) for finding in examine(compute, store, gpu)]
     finally:
         if is_new:
             with suppress(OSError):
                 os.rmdir(store)
 
 
-def _examine_there(store: str, cluster: str) -> list[dict[str, Any]]:
+def _examine_there(store: str, gpu: bool, cluster: str) -> list[dict[str, Any]]:
     from orchestrator.launch.launcher import JobSpec, load_profile
     from orchestrator.launch.status import LogReader
     from orchestrator.launch.submit import start_job
@@ -219,7 +220,7 @@ def _examine_there(store: str, cluster: str) -> list[dict[str, Any]]:
     if without_secrets(store) != store:
         raise InputError(f"{store} holds a secret, which would be written into the job. Leave it to the nodes")
     folder = Folder(store) / f"runs/doctor-{secrets.token_hex(2)}"
-    handle = start_job(JobSpec("doctor", {"store": store}, folder.url, profile.kind), profile, {"train"})
+    handle = start_job(JobSpec("doctor", {"store": store, "gpu": gpu}, folder.url, profile.kind), profile, {"train"})
     typer.echo(f"Run: {folder.url}\nJob: {handle.ids[0]}\nIts own output: {handle.output}", err=True)
     seen = wait_for(folder.url, LogReader(folder))
     if seen.exit_status:
@@ -308,7 +309,7 @@ def _work(spec: JobSpec, restart: bool, heartbeat: Heartbeat) -> None:
 
     if spec.task == "doctor":
         heartbeat.begin("checking the cluster")
-        heartbeat.report(examine_here(spec.config["store"]))
+        heartbeat.report(examine_here(**spec.config))
         return
     heartbeat.begin("looking up the inputs")
     invocation = work_of(replace(spec, restart=restart)).invocation()

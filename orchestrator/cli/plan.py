@@ -76,7 +76,8 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
         for stage, entry in result["memory"].items():
             marks = ["fits" if entry["fits"] else "does not fit"] + ["chosen"] * (int(stage) == result["zero_stage"])
             yield f"  ZeRO {stage}  {size(entry['bytes']):>8}  {', '.join(marks)}"
-        yield f"  Micro-batch: {result['micro_batch_size']:,} sequences"
+        recomputed = ", with activation checkpointing" * result["activation_checkpointing"]
+        yield f"  Micro-batch: {result['micro_batch_size']:,} sequences{recomputed}"
     yield from (f"\nWarning: {warning}" for warning in result["warnings"])
 
 

@@ -33,14 +33,18 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-def _count_or_auto(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return handler(value)
-    except ValidationError:
-        raise ValueError(f"should be auto or a whole number from 1 up, not {value!r:.60}") from None
+def _or_auto(expected: str) -> WrapValidator:
+    def validate(value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"should be {expected}, not {value!r:.60}") from None
+
+    return WrapValidator(validate)
 
 
-CountOrAuto = Annotated[Literal["auto"] | Count, WrapValidator(_count_or_auto)]
+CountOrAuto = Annotated[Literal["auto"] | Count, _or_auto("auto or a whole number from 1 up")]
+SwitchOrAuto = Annotated[Literal["auto"] | bool, _or_auto("auto, true or false")]
 
 
 class Phase(Section):
@@ -54,6 +58,11 @@ class Phase(Section):
     """The sequence length as a share of `train.sequence_length`, so that it follows when that is changed."""
     batch_share: Fraction | None = None
     """The batch size as a share of `train.batch_size`."""
+    rope_theta: Annotated[float | None, Field(gt=1)] = None
+    """A new base for rotary positions from this phase on, for longer sequences. Layers with a window keep theirs."""
+
+    def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
+        return super().identity(prefix, without=[*without, *["rope_theta"] * (self.rope_theta is None)])
 
     @model_validator(mode="after")
     def _check_alternatives(self) -> Self:
@@ -183,15 +192,15 @@ class TrainConfig(Section):
     workers: Annotated[Workers | None, How] = None
     """The data-parallel world size, or a range. By default, a rank for each GPU, or one with all CPUs."""
     zero_stage: Annotated[Literal["auto", 0, 1, 2, 3], How] = "auto"
-    """ZeRO 1 shards the optimiser's state, 2 also gradients, 3 also weights. `auto` is the lowest that fits."""
+    """ZeRO 1 shards the optimiser's state, 2 also gradients, 3 also weights. `auto` is the fastest that fits."""
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], How] = "auto"
     """`auto` is bf16 where every rank's hardware has instructions for it, and fp32 elsewhere."""
-    activation_checkpointing: Annotated[bool, How] = False
-    """Computes each layer again in the backward pass: far less memory, for about a third more time."""
+    activation_checkpointing: Annotated[SwitchOrAuto, How] = "auto"
+    """Computes each layer again in the backward pass, for about a third more time. `auto`: if nothing else fits."""
     offload: Annotated[Literal["none", "optimizer", "all"], How] = "none"
     """Keeps the optimiser's state, or that and the weights, in host memory."""
-    compile: Annotated[bool, How] = False
-    """Runs the layers through `torch.compile`."""
+    compile: Annotated[SwitchOrAuto, How] = "auto"
+    """Runs the layers and the loss through `torch.compile`. `auto` does so on GPUs, for the architectures that gain."""
     deepspeed: Annotated[dict[str, JsonValue], How] = {}
     """Any other DeepSpeed settings, laid over ours."""
     device_memory_gb: Annotated[float | None, How, Field(gt=0)] = None

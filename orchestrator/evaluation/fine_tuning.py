@@ -26,20 +26,15 @@ from orchestrator.evaluation.examples import Example
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.models import style_of
 from orchestrator.evaluation.tasks.base import IGNORED, Features, SupervisedModel, SupervisedTask
-from orchestrator.models.forward import speed_up_dropout, summed_cross_entropy
+from orchestrator.models.attention import use_own_attention
+from orchestrator.models.losses import summed_cross_entropy
 from orchestrator.objectives.base import Batch
 from orchestrator.training import devices
 from orchestrator.training.checkpointing import TrainState
 from orchestrator.training.deepspeed_engine import Layout
-from orchestrator.training.loop import (
-    DivergedError,
-    Item,
-    NoCheckpoints,
-    SingleDeviceEngine,
-    SingleProcessGroup,
-    TrainingLoop,
-)
+from orchestrator.training.loop import DivergedError, Item, TrainingLoop
 from orchestrator.training.schedule import Schedule, Segment
+from orchestrator.training.single_device import NoCheckpoints, SingleDeviceEngine, SingleProcessGroup
 from orchestrator.training.status import Request
 
 
@@ -270,7 +265,7 @@ def run_loop(
     )
     precision = task.precision if task.precision != "auto" else "bf16" if devices.has_fast_bf16(device) else "fp32"
     if device.type == "cpu" and not task_model.config.is_encoder_decoder:
-        speed_up_dropout(model)
+        use_own_attention(model, device)
     schedule = Schedule(train, epoch_count * loader.steps_per_epoch)
     epochs, layout = _EpochLog(task_model, dev, score_of, schedule.steps, report), Layout(device, 0, precision)
     # The language-model loss reaches every row of a table that is also the output layer.
@@ -347,11 +342,13 @@ class _EpochLog:
     def timed(self, batches: Iterable[Item]) -> Iterator[Item]:
         return iter(batches)
 
+    def began(self, step: int) -> None:
+        self._report(step / self._steps, f"step {step:,} of {self._steps:,}")
+
     def record(
         self, state: TrainState, segment: Segment, loss: float, norm: float | None, rate: float, scores: Any
     ) -> None:
         self._losses += [loss] * math.isfinite(loss)
-        self._report(state.step / self._steps, f"step {state.step:,} of {self._steps:,}")
         if scores is not None:
             mean = sum(self._losses) / len(self._losses) if self._losses else None
             self.lines.append({"epoch": len(self.lines) + 1, "loss": mean, "dev": scores})

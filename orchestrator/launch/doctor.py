@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import platform
 import shutil
 import socket
+import subprocess
+import sys
 import time
+import uuid
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.compute.cluster import OBJECT_STORE_BYTES, is_supported
 from orchestrator.errors import OrchestratorError
-from orchestrator.steps.process import release_of
+from orchestrator.steps.process import heavy_imports, release_of
 from orchestrator.store.filesystem import first_contact
 from orchestrator.store.folder import Folder
 from orchestrator.store.reachability import Probe, marked
@@ -25,7 +29,10 @@ if TYPE_CHECKING:
 
 _LIBRARIES = ("ray", "torch", "deepspeed", "transformers")
 _SHARED_MEMORY = "/dev/shm"
-_SECONDS_FOR_GPUS, _SECONDS_FOR_ALL_REDUCE = 900, 120
+_SECONDS_FOR_GPUS, _SECONDS_FOR_ALL_REDUCE, _SECONDS_FOR_TRAINING = 900, 120, 1200
+_FINDINGS = "findings.json"
+_FASTEST_TCP = 4e9
+"""In bytes per second. InfiniBand of 100 Gb/s reaches three times as much."""
 
 Nodes = dict[str, dict[str, Any]]
 
@@ -38,15 +45,21 @@ class Finding:
     """None when all is well."""
 
 
-def examine(compute: RayCompute, store: str) -> Iterator[Finding]:
+def examine(compute: RayCompute, store: str, gpu: bool = False) -> Iterator[Finding]:
+    """With `gpu`, it also trains on every device."""
     try:
         _wait_for_workers(compute)
         nodes: Nodes = compute.on_every_node(_facts)
         yield check_versions(nodes)
         yield check_devices(nodes, compute.capacity().promised)
-        yield _check_store(compute, store)
+        yield (of_store := _check_store(compute, store))
         yield check_shared_memory(nodes)
-        yield _check_all_reduce(compute)
+        scratch = None if of_store.remedy else Folder(store) / f"doctor-{uuid.uuid4().hex}"
+        yield from (of_ranks := _check_all_reduce(compute, nodes, scratch))
+        if gpu and scratch and not any(finding.remedy for finding in of_ranks):
+            capacity = compute.capacity()
+            ranks = capacity.ranks if capacity.gpus else min(2, capacity.ranks)
+            yield from _on_ranks(compute, "training", _train, ranks, scratch, "Send us this table")
     finally:
         compute.make_room(0)
 
@@ -69,15 +82,18 @@ def _facts() -> dict[str, Any]:
     return {
         "versions": {name: version.partition("+")[0] for name, version in versions.items()},
         "gpus": own_gpus(),
-        "torch_has_cuda": bool(own_gpus()) and _torch_has_cuda(),
+        "cuda_fault": _cuda_fault() if own_gpus() else None,
+        "infiniband": bool(glob.glob("/sys/class/infiniband/*")),
         "shared_memory": shutil.disk_usage(_SHARED_MEMORY).total if os.path.isdir(_SHARED_MEMORY) else None,
     }
 
 
-def _torch_has_cuda() -> bool:
-    import torch
-
-    return torch.backends.cuda.is_built()
+def _cuda_fault() -> str | None:
+    """In a process of its own, since Ray hides the GPUs from a task that has reserved none."""
+    variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    command = [sys.executable, "-c", "import torch; torch.cuda.init()"]
+    tried = subprocess.run(command, env=variables, capture_output=True, text=True)
+    return (tried.stderr.strip() or "it crashed").splitlines()[-1][:300] if tried.returncode else None
 
 
 def check_versions(nodes: Nodes) -> Finding:
@@ -95,8 +111,9 @@ def check_versions(nodes: Nodes) -> Finding:
 def check_devices(nodes: Nodes, promised: int) -> Finding:
     gpus = sum(facts["gpus"] for facts in nodes.values())
     found = f"{gpus or 'no'} GPUs on {len(nodes)} node{'s' * (len(nodes) > 1)}"
-    if blind := [name for name, facts in nodes.items() if facts["gpus"] and not facts["torch_has_cuda"]]:
-        return Finding("devices", f"{found}, but torch on {blind[0]} is built for CPUs", "Install torch with CUDA")
+    if blind := [name for name, facts in nodes.items() if facts["cuda_fault"]]:
+        remedy = "Install torch with CUDA and a driver that is new enough for it, and let containers see the driver"
+        return Finding("devices", f"{found}, but torch on {blind[0]} says: {nodes[blind[0]]['cuda_fault']}", remedy)
     if gpus < promised:
         remedy = "Look at why the GPU workers do not start: quota, node selectors, tolerations or the image"
         return Finding("devices", f"{found}, where {promised} were asked for", remedy)
@@ -132,33 +149,82 @@ def _check_store(compute: RayCompute, store: str) -> Finding:
     return Finding("store", f"every node reads and writes {store}")
 
 
-def _check_all_reduce(compute: RayCompute) -> Finding:
+def _check_all_reduce(compute: RayCompute, facts: Nodes, scratch: Folder | None) -> list[Finding]:
     from orchestrator.compute.nodes import room
 
     capacity = compute.capacity()
     nodes = sum(bool(node.gpus if capacity.gpus else node.cpus) for node in room(capacity.can_grow))
     ranks = capacity.ranks if capacity.gpus else nodes if nodes > 1 else min(2, capacity.ranks)
     if not ranks:
-        return Finding("all-reduce", "no node has a free device", "Start the workers, or wait for other jobs to end")
+        return [Finding("all-reduce", "no node has a free device", "Start the workers, or wait for other jobs to end")]
     found = f"{ranks} ranks on {nodes} node{'s' * (nodes > 1)}, over {'NCCL' if capacity.gpus else 'gloo'}"
+    has_infiniband = capacity.gpus and nodes > 1 and sum(node["infiniband"] for node in facts.values()) >= nodes
+    remedy = (
+        "Open all ports between the nodes, and name the interface that joins them: `interface` in a SLURM "
+        "profile, or else NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO tells more"
+    )
+    check = partial(_all_reduce, found, has_infiniband)
+    findings = _on_ranks(compute, "all-reduce", check, ranks, scratch, remedy, _SECONDS_FOR_ALL_REDUCE, ranks == nodes)
+    return findings or [Finding("all-reduce", found)]
+
+
+def _on_ranks(
+    compute: RayCompute,
+    name: str,
+    check: Callable[[Any], Iterable[Finding]],
+    ranks: int,
+    scratch: Folder | None,
+    remedy: str,
+    timeout: float = _SECONDS_FOR_TRAINING,
+    spread: bool = False,
+) -> list[Finding]:
+    """The findings come back through the store. Those before a failure are kept."""
+    failures = []
     try:
-        compute.run_ranks(
-            partial(_all_reduce, capacity.gpus), ranks, lambda: None, _SECONDS_FOR_ALL_REDUCE, spread=ranks == nodes
-        )
+        compute.run_ranks(partial(_record, check, scratch), ranks, lambda: None, timeout, spread=spread)
     except OrchestratorError as error:
-        remedy = (
-            "Open all ports between the nodes, and name the interface that joins them: `interface` in a SLURM "
-            "profile, or else NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO tells more"
-        )
-        return Finding("all-reduce", f"{found}: {error}", remedy)
-    return Finding("all-reduce", found)
+        failures.append(Finding(name, f"on {ranks} ranks: {error}", remedy))
+    finally:
+        recorded = scratch and scratch.read_json(_FINDINGS)
+        if scratch:
+            scratch.remove("")
+    return [*(Finding(**finding) for finding in recorded or ()), *failures]
 
 
-def _all_reduce(gpus: bool) -> None:
+def _record(check: Callable[[Any], Iterable[Finding]], scratch: Folder | None) -> None:
+    findings = []
+    for finding in check(scratch):
+        findings.append(asdict(finding))
+        if scratch and os.environ["RANK"] == "0":
+            scratch.write_json(_FINDINGS, findings)
+
+
+def _train(scratch: Folder) -> Iterable[Finding]:
+    with heavy_imports():
+        from orchestrator.launch.gpu_checks import GpuChecks
+
+    return GpuChecks(scratch)
+
+
+def _all_reduce(found: str, has_infiniband: bool, scratch: Folder | None) -> Iterator[Finding]:
     import torch
 
-    rank, size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-    values = torch.full((1 << 20,), rank + 1.0, device=f"cuda:{os.environ['LOCAL_RANK']}" if gpus else "cpu")
-    torch.distributed.all_reduce(values)
+    from orchestrator.training.devices import own_device
+
+    rank, size, device = torch.distributed.get_rank(), torch.distributed.get_world_size(), own_device()
+    values, seconds = torch.empty(1 << (26 if device.type == "cuda" else 20), device=device), []
+    for _ in range(4):
+        started = time.perf_counter()
+        torch.distributed.all_reduce(values.fill_(rank + 1))
+        values[0].item()  # Reading a value waits for the device.
+        seconds.append(time.perf_counter() - started)
     if not (values == size * (size + 1) / 2).all():
         raise OrchestratorError(f"the sum is wrong on {socket.gethostname()}")
+    yield check_bandwidth(found, 2 * (size - 1) / size * values.nbytes / min(seconds), has_infiniband)
+
+
+def check_bandwidth(found: str, rate: float, has_infiniband: bool) -> Finding:
+    """`rate` is NCCL's bus bandwidth, in bytes per second."""
+    remedy = "The nodes have InfiniBand, and this is the speed of TCP. NCCL_DEBUG=INFO tells why NCCL does not use it"
+    found += f", at {rate / 1e9:.3g} GB/s" if rate else ""
+    return Finding("all-reduce", found, remedy if has_infiniband and rate < _FASTEST_TCP else None)

@@ -77,7 +77,9 @@ class Architecture(Component):
     """The default for `objective.kind`."""
     causal: ClassVar[bool] = False
     head: ClassVar[tuple[str, ...]] = ("lm_head",)
-    """The modules that turn a hidden state into logits, in order. With none, the model's own forward pass runs."""
+    """The modules that turn a hidden state into logits, in order. Nothing may follow the output layer in them.
+    With none, the model's own forward pass runs.
+    """
     has_output_bias: ClassVar[bool] = True
     """False where its output layer never has one, so that `model.output_bias` is refused with the config."""
     dropouts: ClassVar[tuple[str, ...]] = ("hidden_dropout_prob", "attention_probs_dropout_prob")
@@ -102,6 +104,8 @@ class Architecture(Component):
     """Whether its backward pass recomputes a layer's input from its output, and so keeps no activations."""
     isolates_documents: ClassVar[bool] = True
     """Whether it takes the attention masks and position ids that `train.isolate_documents` needs."""
+    compiles: ClassVar[bool] = True
+    """Whether each of its layers compiles into one graph, so that `train.compile: auto` gains by it."""
     highest_zero_stage: ClassVar[tuple[int, str]] = (3, "")
     """With the reason, if it is below 3."""
     has_limits: ClassVar[bool] = False
@@ -366,7 +370,7 @@ class Reformer(Decoder):
     dropouts = ("hidden_dropout_prob", "local_attention_probs_dropout_prob", "lsh_attention_probs_dropout_prob")
     sizes = {"base": Shape(12, 1024, 8)}
     chunk_lengths = ("local_attn_chunk_length", "lsh_attn_chunk_length")
-    reversible, has_limits, isolates_documents = True, True, False
+    reversible, has_limits, isolates_documents, compiles = True, True, False, False
     has_output_bias = True
     highest_zero_stage = (0, "its reversible layers run a backward pass of their own, inside the one that ZeRO follows")
     only_frozen = "a Reformer trains only on sequences of its one full length"
@@ -453,7 +457,7 @@ _WIDTHS = re.compile(
 class Untuned(Architecture):
     """One of transformers' model types that has no class here. All that is known of it comes from its config class."""
 
-    head, has_limits = (), True
+    head, has_limits, compiles = (), True, False
     usual: ClassVar[Any]
     """Its transformers config with every default."""
 

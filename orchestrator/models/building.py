@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import tempfile
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,7 +20,7 @@ from transformers.initialization import no_init_weights
 
 from orchestrator.config.model import ModelConfig
 from orchestrator.config.schema import Config
-from orchestrator.config.training import TrainConfig
+from orchestrator.config.training import Phase, TrainConfig
 from orchestrator.data.shards import token_counts
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.models.architectures import (
@@ -32,8 +32,9 @@ from orchestrator.models.architectures import (
     is_untuned,
     of_model_type,
 )
-from orchestrator.models.forward import Learner, Predictor, has_segments, summed_cross_entropy
+from orchestrator.models.forward import Learner, Predictor, has_segments
 from orchestrator.models.loading import ContinuedWeights, StoredModel, class_named, load_export, register_models
+from orchestrator.models.losses import summed_cross_entropy
 from orchestrator.steps.step import Result
 from orchestrator.tokenization.conversion import files_for_model, keeping_class
 from orchestrator.tokenization.text import Vocabulary
@@ -66,6 +67,21 @@ class ModelSpec:
 
     @cached_property
     def model_config(self) -> Any:
+        """As it is at the end of training."""
+        return self.config_after((self.config.train or TrainConfig()).phases)
+
+    def config_after(self, phases: Sequence[Phase]) -> Any:
+        config = self._first_config
+        for theta in filter(None, (phase.rope_theta for phase in phases)):
+            config = copy.deepcopy(config)
+            parameters = getattr(config, "rope_parameters", None) or {}
+            if "rope_theta" not in (parameters := parameters.get("full_attention", parameters)):
+                raise InputError(f"has a rope_theta, and {config.model_type} has no rotary positions", "train.phases")
+            parameters["rope_theta"] = theta
+        return config
+
+    @cached_property
+    def _first_config(self) -> Any:
         start, train = self.models.get("pretrained"), self.config.train or TrainConfig()
         published, model_class = start.config if start else None, self.objective.model_class()
         config = transformers_config(self.config.model, self.vocabulary, self.longest_sequence, published, model_class)
@@ -134,6 +150,14 @@ class ModelSpec:
         seen = torch.tensor(token_counts(tokens), dtype=torch.float64)
         counts = nn.functional.pad(seen, (0, model.config.vocab_size - len(seen)), value=1)
         return dict.fromkeys(output_bias_names(model), (counts / counts.mean()).log().float())
+
+
+def set_rotary_positions(model: nn.Module, config: Any) -> None:
+    """Gives a model the frequencies of another config."""
+    for module in model.modules():
+        if type(module).__name__.endswith("RotaryEmbedding"):
+            for name, frequencies in type(module)(config).named_buffers():
+                module.get_buffer(name).copy_(frequencies)
 
 
 def output_bias_names(model: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""The forward pass: logits only where a token is predicted, the loss, dropout and activation checkpointing."""
+"""The forward pass: masks, logits only where a token is predicted, compilation and activation checkpointing."""
 
 from __future__ import annotations
 
@@ -7,94 +7,22 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers import PreTrainedModel
 
 from orchestrator.errors import InputError
-from orchestrator.models.architectures import Architecture, is_untuned, matrix_weights
+from orchestrator.models import attention
+from orchestrator.models.architectures import Architecture, matrix_weights
+from orchestrator.models.losses import Look, linear_cross_entropy, summed_cross_entropy
 
 if TYPE_CHECKING:
     from orchestrator.objectives.base import Objective
 
 
-class _CrossEntropyInPlace(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        work = logits.detach().float()
-        work -= work.amax(1, keepdim=True)
-        chosen = work.gather(1, labels[:, None])
-        sums = work.exp_().sum(1, keepdim=True)
-        context.saved = (work, sums, labels, logits.dtype)
-        return (sums.log() - chosen).sum()
-
-    @staticmethod
-    def backward(context: Any, scale: Tensor) -> tuple[Tensor, None]:
-        (work, sums, labels, dtype), context.saved = context.saved, None
-        work *= scale / sums
-        work[torch.arange(len(labels), device=labels.device), labels] -= scale
-        return work.to(dtype), None
-
-
-def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    """Overwrites `logits`. They are a step's largest tensor, and torch's own loss makes three more of that size."""
-    return _CrossEntropyInPlace.apply(logits, labels)
-
-
-_LEVELS, _LONGEST_UNFUSED = 1 << 16, 1024
-_ATTENTION = "sdpa_with_cpu_dropout"
-
-
-def dropout(values: Tensor, rate: float) -> Tensor:
-    # Seeded from torch's generator, so that it replays when activations are computed again.
-    bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(values.numel() // 4 + 1)
-    dropped = min(round(rate * _LEVELS), _LEVELS - 1)
-    kept = bits.view(np.uint16)[: values.numel()] >= dropped
-    scales = np.multiply(kept, np.float32(_LEVELS / (_LEVELS - dropped)), dtype=np.float32)
-    return values * torch.from_numpy(scales).view(values.shape).to(values.dtype)
-
-
-class _Dropout(nn.Dropout):
-    def forward(self, input: Tensor) -> Tensor:
-        return dropout(input, self.p) if self.training and self.p else input
-
-
-def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
-    rate = options.get("dropout")
-    # torch's fused kernel for CPUs has no dropout, and in bf16 its backward pass takes 2 to 4 times as long as this.
-    is_slow = query.dtype == torch.bfloat16 and query.requires_grad and query.shape[2] <= _LONGEST_UNFUSED
-    if not rate and not is_slow:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    if (groups := query.shape[1] // key.shape[1]) > 1:  # Several heads of queries share one of keys and values.
-        key, value = (states.repeat_interleave(groups, dim=1) for states in (key, value))
-    scores = (query * (options.get("scaling") or query.shape[-1] ** -0.5)) @ key.transpose(2, 3)
-    if (position_bias := options.get("position_bias")) is not None:
-        scores += position_bias
-    if attention_mask is None and module.is_causal:
-        attention_mask = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
-    if attention_mask is not None:
-        is_bias = attention_mask.is_floating_point()
-        scores += attention_mask if is_bias else torch.where(attention_mask, 0, torch.finfo(scores.dtype).min)
-    weights = scores.softmax(-1)
-    return ((dropout(weights, rate) if rate else weights) @ value).transpose(1, 2).contiguous(), None
-
-
-def speed_up_dropout(model: Any) -> None:
-    """Changes how the random numbers are drawn, and nothing else that the model computes or saves."""
-    for module in model.modules():
-        if type(module) is nn.Dropout:
-            module.__class__ = _Dropout
-    # An untuned model may ask its attention for more than ours does, or go by the name of the implementation.
-    if model.config._attn_implementation == "sdpa" and not is_untuned(model):
-        AttentionInterface.register(_ATTENTION, _attention)
-        AttentionMaskInterface.register(_ATTENTION, sdpa_mask)
-        model.config._attn_implementation = _ATTENTION
+# Each kind of layer compiles once for each sequence length. Beyond its limit, torch would stop compiling in silence.
+_MOST_COMPILATIONS = 64
 
 
 def models_in(module: nn.Module) -> Iterator[Any]:
@@ -127,6 +55,17 @@ def has_segments(config: Any) -> bool:
     return getattr(config, "type_vocab_size", 0) > 1
 
 
+def window_of(config: Any) -> tuple[int, float]:
+    """How far a token sees in the layers with a sliding window, and the share of the layers that have one."""
+    window, layers = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    share = layers.count("sliding_attention") / len(layers) if layers else 1
+    return (window, share) if window and share else (0, 0)
+
+
+def drops_attention(config: Any, architecture: Architecture) -> bool:
+    return any(getattr(config, key) for key in architecture.dropouts if "att" in key)
+
+
 class Predictor(nn.Module):
     """Runs a model's backbone on a whole batch, and its head only where a token is predicted."""
 
@@ -138,10 +77,34 @@ class Predictor(nn.Module):
         self._positions: Tensor | None = None
         self.rows = 0
         """The number of sequences in the latest batch."""
+        self._compiled = self._padding_is_rare = self._is_irregular = False
         architecture.adapt(model)
-        if architecture.pointwise_from and not all_positions:
-            path = architecture.pointwise_from.format(last=model.config.num_hidden_layers - 1)
-            model.base_model.get_submodule(path).register_forward_pre_hook(self._drop_unpredicted)
+        if dropping := self._dropping_module:
+            dropping.register_forward_pre_hook(self._drop_unpredicted)
+
+    @property
+    def _dropping_module(self) -> nn.Module | None:
+        if not (self.drops_positions and (path := self.architecture.pointwise_from)):
+            return None
+        return self.model.base_model.get_submodule(path.format(last=self.model.config.num_hidden_layers - 1))
+
+    def compile_layers(self, padding_is_rare: bool) -> None:
+        """Layer by layer: they share one compilation, and ZeRO's hooks stay outside it.
+
+        Validation and a rare batch with padding run as they are, which is quicker than compiling for them.
+        """
+        self._compiled, self._padding_is_rare = True, padding_is_rare
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
+        for layer in layers_of(self.model):
+            if self._dropping_module not in set(layer.modules()):  # There, shapes change with every batch.
+                layer.forward = partial(self._run_layer, layer.forward, torch.compile(layer.forward))
+
+    @property
+    def _runs_compiled(self) -> bool:
+        return self._compiled and self.training and not self._is_irregular
+
+    def _run_layer(self, plain: Callable[..., Any], compiled: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        return (compiled if self._runs_compiled else plain)(*given, **named)
 
     def forward(self, input_ids: Tensor, positions: Tensor | None = None, **inputs: Tensor) -> Tensor:
         """One row of logits for each of `positions`, which index the flattened batch; without them, for every token."""
@@ -162,11 +125,12 @@ class Predictor(nn.Module):
     def encode(self, input_ids: Tensor, positions: Tensor | None = None, **inputs: Any) -> tuple[Tensor, Any]:
         """The last hidden states at `positions`, and the backbone's whole output.
 
-        With `documents`, a number for each token, no token sees another document.
+        With `documents`, a number for each token, no token sees another document. `attention_mask` marks one unbroken
+        run of tokens in each row.
         """
         self._positions = positions  # Still needed in the backward pass, when activations are computed again.
         self.rows = len(input_ids)
-        output = self.model.base_model(input_ids=input_ids, **self._arguments(**inputs))
+        output = self.model.base_model(input_ids=input_ids, **self._arguments(input_ids, **inputs))
         hidden = output.last_hidden_state.flatten(0, 1)
         return hidden if positions is None or self.drops_positions else hidden[positions], output
 
@@ -178,6 +142,16 @@ class Predictor(nn.Module):
             hidden = self.model.get_submodule(name)(hidden)
         return hidden
 
+    def head_loss(self, hidden: Tensor, labels: Tensor, look: Look | None = None) -> Tensor:
+        """The summed cross-entropy of `logits(hidden)`, which are never all in memory."""
+        layer = self.model.get_output_embeddings()
+        # In the layer's place, since only there has ZeRO 3 gathered its weight.
+        layer.forward = partial(linear_cross_entropy, layer, labels=labels, compiled=self._runs_compiled, look=look)
+        try:
+            return self.logits(hidden)
+        finally:
+            del layer.forward
+
     def _own_forward(self, input_ids: Tensor, positions: Tensor | None, **inputs: Any) -> tuple[Tensor, Any]:
         """Whatever the model does around its output layer stays, such as scaling or capping the logits."""
         narrowed = []
@@ -188,13 +162,14 @@ class Predictor(nn.Module):
 
         layer = None if positions is None else self.model.get_output_embeddings()
         with nullcontext() if layer is None else layer.register_forward_pre_hook(narrow):
-            output = self.model(input_ids=input_ids, **self._arguments(**inputs))
+            output = self.model(input_ids=input_ids, **self._arguments(input_ids, **inputs))
         logits = output.logits.flatten(0, 1)
         # A few heads multiply with that layer's weight, and never call it.
         return logits if positions is None or narrowed else logits[positions], output
 
     def _arguments(
         self,
+        input_ids: Tensor,
         attention_mask: Tensor | None = None,
         documents: Tensor | None = None,
         token_type_ids: Tensor | None = None,
@@ -202,7 +177,17 @@ class Predictor(nn.Module):
     ) -> dict[str, Any]:
         if attention_mask is not None and not self.head:
             attention_mask = attention_mask.long()  # As a tokenizer gives it. Older models do arithmetic on it.
-        inputs: dict[str, Any] = {"attention_mask": attention_mask} if documents is None else self._isolate(documents)
+        self._is_irregular = self._padding_is_rare and attention_mask is not None
+        inputs: dict[str, Any] = {"attention_mask": attention_mask}
+        if documents is not None:
+            spans = attention.document_spans(documents)
+            # Each document counts from 0, so that it is treated the same wherever it lies in the sequence.
+            places = torch.arange(spans.shape[1], device=spans.device) - spans[..., 0]
+            first = self.architecture.first_position(self.model.config.pad_token_id)
+            inputs = {"attention_mask": self._masks(input_ids, spans), "position_ids": places + first}
+        elif attention.takes_spans(self.model):
+            padded = None if attention_mask is None else attention.document_spans(attention_mask)
+            inputs = {"attention_mask": self._masks(input_ids, padded)}
         if self.architecture.causal:
             inputs["use_cache"] = False
         if token_type_ids is not None and has_segments(self.model.config):
@@ -214,26 +199,35 @@ class Predictor(nn.Module):
             return inputs
         return tuple(states.flatten(0, 1)[self._positions].unsqueeze(0) for states in inputs)
 
-    def _isolate(self, documents: Tensor) -> dict[str, Any]:
-        config, places = self.model.config, torch.arange(documents.shape[1], device=documents.device)
-        visible = documents[:, None, :, None] == documents[:, None, None, :]
-        # Each document counts from 0, so that it is treated the same wherever it lies in the sequence.
-        position_ids = places - visible[:, 0].int().argmax(-1) + self.architecture.first_position(config.pad_token_id)
-        distance = places[:, None] - places[None, :]
-        if self.architecture.causal:
-            visible = visible & (distance >= 0)
+    def _has_flex(self, device: torch.device) -> bool:
+        config = self.model.config
+        head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        return attention.takes_spans(self.model) and attention.has_flex(device, head_width, self.model.dtype)
 
-        def as_bias(allowed: Tensor) -> Tensor:
-            bias = torch.zeros(allowed.shape, dtype=self.model.dtype, device=allowed.device)
-            return bias.masked_fill_(~allowed, torch.finfo(bias.dtype).min)
+    def _masks(self, input_ids: Tensor, spans: Tensor | None) -> Any:
+        """Ready-made, since transformers would read the device to make them, and make them length × length."""
+        config, causal, length = self.model.config, self.architecture.causal, input_ids.shape[1]
+        is_long = length > attention.LONGEST_DENSE and attention.takes_spans(self.model)
+        drops = self.training and drops_attention(config, self.architecture)
 
-        mask: Any = as_bias(visible)
-        window, layers = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-        if window and (not layers or "sliding_attention" in layers):
-            # A decoder's window counts the token itself.
-            near = as_bias(visible & (distance < window if self.architecture.causal else distance.abs() <= window))
-            mask = {"full_attention": mask, "sliding_attention": near} if layers else near
-        return {"attention_mask": mask, "position_ids": position_ids}
+        def mask(window: int = 0) -> Any:
+            if spans is None and not window and not (is_long and drops and input_ids.is_cpu):
+                return input_ids.new_empty(0, 0, 0, 0)
+            reach = window - causal if window else length  # A decoder's window counts the token itself.
+            whole = attention.document_spans(torch.zeros_like(input_ids)) if spans is None else spans
+            seen = attention.narrowed(whole, reach, 0 if causal else reach)
+            if self._runs_compiled and not drops and self._has_flex(input_ids.device):
+                return attention.as_block_mask(seen)
+            return seen[:, None] if is_long else attention.as_bias(seen, self.model.dtype)
+
+        window, _ = window_of(config)
+        if window and getattr(config, "layer_types", None):
+            return {"full_attention": mask(), "sliding_attention": mask(window)}
+        return mask(window)
+
+
+def inputs_of(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value for name, value in batch.items() if not name.endswith("labels")}
 
 
 class Learner(Predictor):
@@ -261,7 +255,20 @@ class Learner(Predictor):
 
     def predict(self, batch: Mapping[str, Tensor]) -> Tensor:
         """One row of logits for each of the batch's `positions`."""
-        return super().forward(**{name: value for name, value in batch.items() if not name.endswith("labels")})
+        return super().forward(**inputs_of(batch))
+
+    def predicted_loss(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """`cross_entropy(predict(batch), labels)`, in memory that does not grow with tokens × vocabulary."""
+        return self.head_loss(self.encode(**inputs_of(batch))[0], batch["labels"])
+
+    def prepare_for(self, device: torch.device, recomputes: bool, compiles: bool) -> None:
+        for model in models_in(self):
+            attention.use_own_attention(model, device)
+        for module in self.modules() if compiles else ():
+            if isinstance(module, Predictor):
+                module.compile_layers(padding_is_rare=self.objective.format == "packed")
+        for model in models_in(self) if recomputes else ():
+            recompute_activations(model)
 
     def active_weights(self, predicted_share: float) -> float:
         """The weights that a token is multiplied with, on average. FLOPs are counted from them."""

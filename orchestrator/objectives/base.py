@@ -51,6 +51,8 @@ class Objective(ObjectiveConfig):
     """Whether its batches honour `train.isolate_documents`."""
     needs_all_positions: ClassVar[bool] = False
     """Whether the last layer must also compute the positions that are not predicted."""
+    compiles: ClassVar[bool] = True
+    """False where it hooks into the layers, which compiled ones would not notice."""
     reads_corpus: ClassVar[bool] = True
     """If not, one of its `steps` is named `tokens`, and makes its examples."""
     reads_knowledge: ClassVar[bool] = False
@@ -155,7 +157,14 @@ class Objective(ObjectiveConfig):
 
     def loss(self, learner: Learner, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Each term, summed over the micro-batch. Validation reports the term `tokens`."""
+        if not self.holds_logits:
+            return {"tokens": learner.predicted_loss(batch)}
         return {"tokens": learner.cross_entropy(self.logits(learner, batch), batch["labels"])}
+
+    @property
+    def holds_logits(self) -> bool:
+        """Whether a micro-batch's logits are all in memory at once. Otherwise they are computed in chunks."""
+        return type(self).logits is not Objective.logits or not self.spec.architecture.head
 
     def label_counts(self, batch: Batch) -> dict[str, int]:
         """What each term's sum is divided by, once it is added up over all ranks and micro-batches."""

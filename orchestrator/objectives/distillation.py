@@ -155,6 +155,10 @@ class LogitDistillation(TeacherObjective, MaskingObjective):
     def predicted_share(self) -> float:
         return 1.0
 
+    @property
+    def holds_logits(self) -> bool:
+        return True
+
     def active_weights(self, learner: Learner) -> float:
         return super().active_weights(learner) + self.spec.frozen_parameters / 3
 
@@ -267,7 +271,7 @@ class LayerDistillation(TeacherObjective, EncoderObjective):
 
     only_architectures = ("bert",)
     default_weights = {"embeddings": 1.0, "states": 1.0, "attention": 1.0}
-    needs_all_positions = True
+    needs_all_positions, compiles = True, False
 
     @property
     def predicted_share(self) -> float:

@@ -138,7 +138,7 @@ class MaskingObjective(EncoderObjective, TokenSelection):
         if self.isolate:
             ends = tokens == self.vocabulary.sep
             batch["documents"] = np.cumsum(ends, axis=1) - ends
-        elif not present.all():
+        elif self.format != "packed" or not present.all():
             batch["attention_mask"] = present
         if self.reads_pairs and not validation:
             batch["token_type_ids"] = self.token_types(tokens, present)
@@ -210,7 +210,13 @@ class MaskedLM(MaskingObjective):
     def loss(self, learner: Learner, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if self.has_task:
             return self.loss_and_output(learner, batch)[0]
+        if not self.holds_logits:
+            return {"tokens": learner.predicted_loss(batch)}
         return {"tokens": self.token_loss(learner, learner.predict(batch), batch["labels"])}
+
+    @property
+    def holds_logits(self) -> bool:
+        return super().holds_logits or type(self).token_loss is not MaskedLM.token_loss
 
     def token_loss(self, learner: Learner, logits: Tensor, labels: Tensor) -> Tensor:
         """The sum over the predicted tokens."""
@@ -224,8 +230,12 @@ class MaskedLM(MaskingObjective):
         rows, width = batch["input_ids"].shape
         firsts = torch.arange(rows, device=batch["input_ids"].device) * width
         positions = torch.cat([firsts, inputs.pop("positions")])
-        hidden, logits, output = learner.states_and_logits(inputs.pop("input_ids"), positions, rows, **inputs)
-        terms = {"tokens": self.token_loss(learner, logits, batch["labels"])}
+        if self.holds_logits:
+            hidden, logits, output = learner.states_and_logits(inputs.pop("input_ids"), positions, rows, **inputs)
+            terms = {"tokens": self.token_loss(learner, logits, batch["labels"])}
+        else:
+            hidden, output = learner.encode(inputs.pop("input_ids"), positions, **inputs)
+            terms = {"tokens": learner.head_loss(hidden[rows:], batch["labels"])}
         if (labels := batch.get("sentence_labels")) is not None:
             if own := learner.architecture.sentence_head:
                 choice = learner.model.get_submodule(own.module)(output.pooler_output)

@@ -64,19 +64,22 @@ class ReplacedTokenDetection(MaskingObjective):
 
         inputs = dict(batch)
         labels, draws = inputs.pop("labels"), inputs.pop("draws", None)
-        logits = learner.generator(**inputs)
+        hidden, _ = learner.generator.encode(**inputs)
         if draws is None:  # Validation, which scores the generator.
-            return {"tokens": learner.cross_entropy(logits, labels)}
+            return {"tokens": learner.generator.head_loss(hidden, labels)}
 
-        shown, positions = inputs.pop("input_ids"), inputs.pop("positions")
-        samples = sample(logits, draws)
+        def draw(logits: Tensor, rows: slice) -> None:
+            samples[rows] = sample(logits, draws[rows])
+
+        shown, positions, samples = inputs.pop("input_ids"), inputs.pop("positions"), torch.empty_like(labels)
+        generated = learner.generator.head_loss(hidden, labels, draw)
         corrupted = shown.flatten().index_copy(0, positions, samples).view_as(shown)
         # A sample that happens to be the original counts as original.
         is_replaced = torch.zeros(shown.numel(), device=shown.device)
         is_replaced[positions] = (samples != labels).float()
         detected = learner.predict(inputs | {"input_ids": corrupted}).float()
         losses = torch.nn.functional.binary_cross_entropy_with_logits(detected, is_replaced, reduction="none")
-        return {"tokens": learner.cross_entropy(logits, labels), "replaced": (losses * is_text(batch).flatten()).sum()}
+        return {"tokens": generated, "replaced": (losses * is_text(batch).flatten()).sum()}
 
     def active_weights(self, learner: Learner) -> float:
         generator = learner.generator.model

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import torch
 from pydantic import TypeAdapter
@@ -56,6 +57,8 @@ class TrainState:
     best_step: int | None = None
     best_loss: float | None = None
     """The lowest validation loss."""
+    rope_parameters: dict[str, Any] | None = None
+    """Those that these weights were trained with, where a phase changes them."""
 
     def branched(self, training: Folder, keeps_rate: bool) -> TrainState:
         """For a training that goes on from this state of `training`, on a schedule and perhaps data of its own."""

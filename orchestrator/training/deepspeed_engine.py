@@ -11,9 +11,9 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, distributed, nn
 
@@ -22,13 +22,19 @@ from orchestrator.checkpoints.upload import Slice
 from orchestrator.config.section import deep_merge
 from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError
-from orchestrator.training.devices import clip_gradients
+from orchestrator.training import devices
 from orchestrator.training.schedule import Rates
 from orchestrator.training.sharding import Shard, ShardedOptimizer, ShardGroup
 
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
-BUCKET_ELEMENTS = 1 << 23
-"""Per collective. DeepSpeed's own 5e8 allocates 2 GB for any model, which undoes what sharding saves on most."""
+
+
+def bucket_elements(parameters: int, device_type: str) -> int:
+    """Per collective. DeepSpeed's own 5e8 allocates 2 GB for any model, which undoes what sharding saves on most.
+
+    A GPU's links need large messages, and only what comes before the last bucket overlaps with the backward pass.
+    """
+    return min(max(parameters // 16 if device_type == "cuda" else 0, 1 << 23), 1 << 28)
 
 
 @dataclass(frozen=True)
@@ -38,13 +44,16 @@ class Layout:
     device: torch.device
     zero_stage: int
     precision: str
+    bucket_elements: int = bucket_elements(0, "cpu")
+    ranks_per_copy: int = 0
+    """At ZeRO 3, each so many ranks keep a copy of the weights between them for the backward pass (hpZ)."""
 
 
 class DeepSpeedEngine:
     def __init__(self, make_learner: Callable[[], nn.Module], train: TrainConfig, layout: Layout) -> None:
         """The weights mean nothing until `load` has filled them."""
         self.layout, self._train = layout, train
-        deepspeed, config = _import_deepspeed(layout.device), _deepspeed_config(train, layout)
+        deepspeed, config = _import_deepspeed(layout.device, train.timeout_minutes), _deepspeed_config(train, layout)
         try:
             with deepspeed.zero.Init(config_dict_or_path=config) if layout.zero_stage == 3 else nullcontext():
                 self.learner = make_learner()
@@ -60,7 +69,7 @@ class DeepSpeedEngine:
                 raise
             raise InputError(f"DeepSpeed refuses these settings: {error}", "train.deepspeed") from None
         self._zero = self._engine.optimizer
-        self._norm = math.nan
+        self._norm: Any = None
         self._is_plain = self._zero is self._optimizer
         self._shards = list(self._find_shards())
         if self._is_plain:
@@ -71,9 +80,8 @@ class DeepSpeedEngine:
         if layout.zero_stage == 0 and distributed.get_world_size() == 1:
             self._engine.enable_backward_allreduce = False  # It would copy every gradient twice, to add nothing.
 
-    def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        device = self.layout.device
-        return self._engine({name: torch.from_numpy(value).to(device) for name, value in batch.items()})
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Tensor]:
+        return self._engine(devices.moved(batch, self.layout.device))
 
     def backward(self, loss: Tensor) -> None:
         """Accumulates a micro-batch's gradient. Micro-batches are summed, and so are the data-parallel ranks."""
@@ -81,8 +89,8 @@ class DeepSpeedEngine:
         # A loss that is not finite spoils the gradient, so that all ranks skip the step.
         self._engine.backward(loss * torch.where(loss.isfinite(), factor, torch.nan))
 
-    def step(self, rates: Rates) -> float | None:
-        """Clips and applies the gradient, and returns its norm. One that is not finite is dropped, and gives None."""
+    def step(self, rates: Rates) -> Tensor:
+        """Clips and applies the gradient, and returns its norm. One that is not finite is dropped."""
         for group in self._optimizer.param_groups:
             group["lr"] = rates.embeddings if group["embeddings"] else rates.layers
         scale = self._own_loss_scale
@@ -91,9 +99,10 @@ class DeepSpeedEngine:
             for weight in (weight for weight in self._parameters.values() if weight.grad is None):
                 weight.grad = torch.zeros_like(weight, dtype=torch.float32)
         self._engine.step()
-        if not self._is_plain:
-            self._norm = math.nan if self._zero.overflow else float(self._engine.get_global_grad_norm()) / scale
-        return self._norm if math.isfinite(self._norm) else None
+        if self._is_plain:
+            return self._norm
+        norm = math.nan if self._zero.overflow else self._engine.get_global_grad_norm() / scale
+        return torch.as_tensor(norm, dtype=torch.float32).view(())
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -119,6 +128,7 @@ class DeepSpeedEngine:
         """Copies the loaded weights to where the model computes with them. All ranks take part."""
         if self.layout.zero_stage == 3:
             self._zero._partition_all_parameters()
+            self._zero.invalidate_secondary_tensor()
             for index in range(len(self._zero.fp32_partitioned_groups_flat)):
                 self._zero._reassign_or_swap_out_partitioned_parameters(index)
         elif self.layout.zero_stage > 0:
@@ -126,6 +136,10 @@ class DeepSpeedEngine:
         elif not self._is_plain:
             for shard in self._shards:
                 self._parameters[shard.name].copy_(shard.master)
+
+    def close(self) -> None:
+        """Takes ZeRO's hooks off the weights, without which their memory is never freed."""
+        self._engine.destroy()
 
     def owned(self) -> list[tuple[Slice, Tensor]]:
         """Views of what this rank saves. Together the ranks cover every tensor once."""
@@ -210,9 +224,7 @@ class DeepSpeedEngine:
         apply, limit = self._optimizer.step, self._train.max_grad_norm
 
         def guarded() -> None:
-            self._norm = clip_gradients(self._parameters.values(), limit)
-            if math.isfinite(self._norm):
-                apply()
+            self._norm = devices.clipped_step(self._optimizer, apply, self._parameters.values(), limit)
 
         self._optimizer.step = guarded  # type: ignore[method-assign, assignment]
 
@@ -221,7 +233,10 @@ def _shape(weight: Any) -> tuple[int, ...]:
     return tuple(getattr(weight, "ds_shape", weight.shape))
 
 
-def _import_deepspeed(device: torch.device) -> Any:
+def _import_deepspeed(device: torch.device, timeout_minutes: float) -> Any:
+    # DeepSpeed makes groups of its own and gives them no timeout, so that NCCL's ten minutes would end a slow load.
+    defaults: Any = distributed.distributed_c10d
+    defaults.default_pg_timeout = defaults.default_pg_nccl_timeout = timedelta(minutes=max(timeout_minutes, 1))
     os.environ["DS_ACCELERATOR"] = device.type
     # DeepSpeed calls these by their old names, and torch would add a line to the log for every collective.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
@@ -260,13 +275,14 @@ def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": {
             "stage": layout.zero_stage,
-            "overlap_comm": layout.zero_stage == 2 and layout.device.type == "cuda",
-            "reduce_bucket_size": BUCKET_ELEMENTS,
-            "allgather_bucket_size": BUCKET_ELEMENTS,
-            "stage3_prefetch_bucket_size": BUCKET_ELEMENTS,
-            "stage3_max_live_parameters": 4 * BUCKET_ELEMENTS,
-            "stage3_max_reuse_distance": 4 * BUCKET_ELEMENTS,
-            "sub_group_size": 4 * BUCKET_ELEMENTS,
+            "overlap_comm": layout.zero_stage >= 2 and layout.device.type == "cuda",
+            "zero_hpz_partition_size": layout.ranks_per_copy or 1,
+            "reduce_bucket_size": layout.bucket_elements,
+            "allgather_bucket_size": layout.bucket_elements,
+            "stage3_prefetch_bucket_size": layout.bucket_elements,
+            "stage3_max_live_parameters": 4 * layout.bucket_elements,
+            "stage3_max_reuse_distance": 4 * layout.bucket_elements,
+            "sub_group_size": 4 * layout.bucket_elements,
             **({"offload_optimizer": host} if train.offload != "none" else {}),
             **({"offload_param": host} if train.offload == "all" else {}),
         },

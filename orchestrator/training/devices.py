@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import os
 import platform
 import re
-import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor, distributed
@@ -27,9 +26,17 @@ class ProcessGroup:
         self._channel: Any = distributed.new_group(backend="gloo", timeout=timedelta(seconds=max(timeout_seconds, 60)))
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        totals = torch.tensor(values, dtype=torch.float64)
-        distributed.all_reduce(totals, group=self._channel)
+        """Through host memory, so that it waits for the other ranks and not for the device."""
+        totals = np.array(values, np.float64)
+        if self.size > 1:
+            distributed.all_reduce(torch.from_numpy(totals), group=self._channel)
         return totals.tolist()
+
+    def sum_on_device(self, values: Tensor) -> Tensor:
+        """In place, and only from the thread that trains. On a GPU it is queued like any other kernel."""
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, on every rank."""
@@ -43,7 +50,6 @@ class ProcessGroup:
         return values
 
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # From malloc.h.
 
 
@@ -62,7 +68,26 @@ def likely_device() -> torch.device:
 def prepare(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.set_float32_matmul_precision("high")  # TF32. Attention is fused already: transformers calls SDPA.
+        torch.set_float32_matmul_precision("high")  # TF32.
+
+
+def seed(number: int, device: torch.device) -> None:
+    """`torch.manual_seed` would go through every device of every kind."""
+    torch.default_generator.manual_seed(number)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index or 0].manual_seed(number)
+
+
+def pinned(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """In memory from which the device copies while the host goes on."""
+    if device.type != "cuda":
+        return torch.as_tensor(values)
+    with torch.cuda.device(device):  # Or a new thread would take memory on the first GPU.
+        return torch.as_tensor(values).pin_memory()
+
+
+def moved(batch: Mapping[str, np.ndarray | Tensor], device: torch.device) -> dict[str, Tensor]:
+    return {name: torch.as_tensor(values).to(device, non_blocking=True) for name, values in batch.items()}
 
 
 def tune_allocator(device: torch.device, zero_stage: int) -> None:
@@ -108,30 +133,51 @@ def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
-def matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
-    """The FLOP/s that this rank reaches on a large matrix product. Measured, since tables of peaks go wrong."""
-    size, best = 128, 0.0
-    while True:
-        square = torch.ones(size, size, dtype=dtype, device=device)
-        seconds = min(_time_product(square) for _ in range(4))
-        best = max(best, 2 * size**3 / seconds)
-        if seconds > 0.01 or size >= 8192:
-            return best
-        size *= 2
+# Dense 16-bit TFLOP/s by the makers' datasheets. The first pattern that is in a card's name counts.
+_PEAKS = {
+    "MIG": None,
+    "GB200": 2500,
+    "B200": 2250,
+    "H[12]00 NVL": 835,
+    "H100 PCIe": 756,
+    "H100|G?H200": 989,
+    "A100": 312,
+    "L40S": 362,
+    "A40": 150,
+    "A10": 125,
+    "L4": 121,
+    "V100": 125,
+    "T4": 65,
+    "MI300X": 1307,
+}
 
 
-def _time_product(square: torch.Tensor) -> float:
-    started = time.perf_counter()
-    (square @ square)[0, 0].item()  # Reading a value waits for the device.
-    return time.perf_counter() - started
+def peak_flops(name: str) -> float | None:
+    """None for a CPU and an unlisted card. A peak that is measured sinks on a busy machine, and so would flatter."""
+    peak = next((peak for pattern, peak in _PEAKS.items() if re.search(rf"\b({pattern})\b", name)), None)
+    return peak and peak * 1e12
 
 
-def clip_gradients(weights: Iterable[Tensor], limit: float) -> float:
-    """Returns the norm that they had. A limit of 0 clips nothing."""
+def compile_fault(device: torch.device) -> str | None:
+    """Why `torch.compile` does not work here, if it does not. It needs a C compiler even for a GPU."""
+    try:
+        torch.compile(lambda values: values + 1)(torch.zeros(2, device=device))
+    except Exception as error:  # Each part of the tool chain fails in its own way.
+        return f"{str(error).strip().splitlines()[0]:.200}"
+    return None
+
+
+def clipped_step(optimizer: Any, step: Callable[[], None], weights: Iterable[Tensor], limit: float) -> Tensor:
+    """Takes the optimiser's `step` if the gradient is finite, and returns its norm. A limit of 0 clips nothing."""
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     # Row by row, because one sum over millions of fp32 values loses four digits on a CPU.
     rows = torch.cat([torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients])
-    norm = rows.double().norm().item()
-    if math.isfinite(norm) and 0 < limit < norm + 1e-6:
-        torch._foreach_mul_(gradients, limit / (norm + 1e-6))
+    norm = rows.double().norm().float()
+    excess = ((norm + 1e-6) / (limit or torch.inf)).clamp(min=1)
+    if getattr(optimizer, "_step_supports_amp_scaling", False):  # A fused kernel divides and skips on the device.
+        optimizer.grad_scale, optimizer.found_inf = excess, (~norm.isfinite()).float()
+        step()
+    elif norm.isfinite():
+        torch._foreach_div_(gradients, excess)
+        step()
     return norm

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -19,15 +20,18 @@ from orchestrator.data.packing import count_sequences
 from orchestrator.data.sampling import epoch_slots, part_weights
 from orchestrator.data.shards import parts_of
 from orchestrator.errors import InputError
+from orchestrator.models.attention import LONGEST_DENSE
 from orchestrator.models.building import count_parameters
+from orchestrator.models.forward import window_of
 from orchestrator.models.loading import StoredModel
+from orchestrator.models.losses import chunk_rows
 from orchestrator.objectives.base import Objective, objective_of
 from orchestrator.pretrained import config_of
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder
 from orchestrator.tokenization.text import Vocabulary
 from orchestrator.training import devices
-from orchestrator.training.deepspeed_engine import BUCKET_ELEMENTS
+from orchestrator.training.deepspeed_engine import bucket_elements
 from orchestrator.training.schedule import Origin, Rates, Schedule
 
 _DESCRIPTION = "tokenizer.json"
@@ -86,14 +90,20 @@ class Estimates:
         self.parameters = sum(weight.numel() for weight in learner.model.parameters())
         """Those of the export. An objective may train more."""
         self._sizes = [weight.numel() for weight in learner.parameters()]
+        self._fuses_attention = learner.model.config._attn_implementation != "eager"
         self._active_weights = objective.active_weights(learner)
         self._phases = [(phase.batch_in(train), phase.length_in(train)) for phase in train.phases or [Phase(share=1)]]
         self.longest = max(length for _, length in self._phases)
 
     def flops_per_token(self, length: int) -> float:
         """Forward and backward: 6 for each weight that a token meets, and 12 for each pair of tokens and width."""
-        shape = self._shape
-        pairs = self._attended(length) / (2 if self._objective.spec.architecture.causal else 1)
+        shape, spec = self._shape, self._objective.spec
+        seen: float = self._attended(length)
+        if self._objective.isolate and (tokens := spec.needs.get("tokens")):
+            seen = min(seen, tokens.summary["tokens"]["train"] / tokens.summary["documents"]["train"])
+        window, share = window_of(shape)
+        sides = 1 if spec.architecture.causal else 2
+        pairs = sides * ((1 - share) * seen / 2 + share * min(seen / 2, window))
         return 6 * self._active_weights + 12 * shape.num_hidden_layers * shape.hidden_size * pairs
 
     def _attended(self, length: int) -> int:
@@ -126,15 +136,16 @@ class Estimates:
         tokens = tokens or (self.longest if self.train.micro_batch_size == "auto" else self._most_tokens(ranks))
         whole, share = sum(self._sizes), sum(self._sizes) / ranks
         width = 4 if precision == "fp32" else 2
-        largest = max(self._sizes)
-        weights = width * (share + largest + 4 * BUCKET_ELEMENTS if stage == 3 else whole)
+        largest, bucket = max(self._sizes), self.bucket_elements(device)
+        weights = width * (share + largest + 4 * bucket if stage == 3 else whole)
         # Gradients add up in fp32. In 16 bits, ZeRO 1 keeps the latest micro-batch's beside their sum.
         latest = whole if stage == 1 and width == 2 else largest if stage > 1 else 0
         gradients = 4 * (whole if stage < 2 else share) + width * latest
+        gradients += 2 * 4 * bucket if device == "cuda" and stage else 0
         # ZeRO keeps a master copy even of fp32 weights, and flattens the gradient for the optimiser's step.
         master = 0 if stage == 0 and precision == "fp32" else 4
         state = (master + self._moment_bytes) * (whole if stage == 0 else share)
-        flattened = 4 * (whole if stage == 0 else min(share, 4 * BUCKET_ELEMENTS) if stage == 3 else share)
+        flattened = 4 * (whole if stage == 0 else min(share, 4 * bucket) if stage == 3 else share)
         on_device = (
             _RUNTIME_BYTES[device]
             + weights
@@ -146,6 +157,17 @@ class Estimates:
         offloaded = {"none": 0, "optimizer": state, "all": state + width * share}[self.train.offload]
         return int(on_device + self.checkpoint_bytes / ranks if device == "cpu" else on_device - offloaded)
 
+    def bucket_elements(self, device: str) -> int:
+        return bucket_elements(sum(self._sizes), device)
+
+    def ranks_per_copy(self, plan: MemoryPlan, per_node: int, ranks: int, precision: str, available: float) -> int:
+        """With a copy of the weights in each node, ZeRO 3's backward pass gathers none from other nodes. 0 for none."""
+        if plan.zero_stage < 3 or self.train.offload == "all" or not 1 < per_node < ranks:
+            return 0
+        planned = self._with(plan.activation_checkpointing).memory(3, ranks, precision, "cuda", plan.micro_batch_tokens)
+        own_share = sum(self._sizes) * (4 if precision == "fp32" else 2) / per_node
+        return per_node if planned + own_share <= _USABLE_SHARE * available else 0
+
     def fits(self, stage: int, ranks: int, precision: str, device: str, available: float) -> bool:
         return self.memory(stage, ranks, precision, device) <= _USABLE_SHARE * available
 
@@ -156,16 +178,32 @@ class Estimates:
         most = min(most, max(_MOST_TOKENS_ON_CPU, self.longest)) if device == "cpu" else most
         sizes = [*range(self.longest, most, self.longest), most]
         needed = partial(self.memory, stage, ranks, precision, device)
-        return sizes[max(0, bisect.bisect_right(sizes, _USABLE_SHARE * available, key=needed) - 1)]
+        fitting = max(1, bisect.bisect_right(sizes, _USABLE_SHARE * available, key=needed))
+        # Passes of one size compile once.
+        even = [size for size in sizes[fitting // 2 : fitting] if most % size == 0 and device == "cuda"]
+        return (even or sizes[:fitting])[-1]
+
+    def fitted(self, ranks: int, precision: str, device: str, available: float) -> Estimates:
+        """With `activation_checkpointing: auto` decided."""
+        if self.train.activation_checkpointing != "auto":
+            return self
+        plain, layout = self._with(False), (ranks, precision, device, available)
+        return plain if plain.fits(plain.choose_stage(*layout), *layout) else self._with(True)
+
+    def _with(self, activation_checkpointing: bool) -> Estimates:
+        changed = copy.copy(self)
+        changed.train = self.train.model_copy(update={"activation_checkpointing": activation_checkpointing})
+        return changed
 
     def memory_plans(self, ranks: int, precision: str, device: str, available: float) -> Iterator[MemoryPlan]:
         """The one to train with, and then those to try in turn when memory runs out."""
-        stage = self.choose_stage(ranks, precision, device, available)
-        tokens = self.micro_batch_tokens(stage, ranks, precision, device, available)
-        yield (plan := MemoryPlan(stage, tokens, self.train.activation_checkpointing))
+        fitted = self.fitted(ranks, precision, device, available)
+        stage = fitted.choose_stage(ranks, precision, device, available)
+        tokens = fitted.micro_batch_tokens(stage, ranks, precision, device, available)
+        yield (plan := MemoryPlan(stage, tokens, fitted.train.activation_checkpointing is True))
         while (sequences := plan.micro_batch_tokens // self.longest) > 1:
             yield (plan := plan._replace(micro_batch_tokens=-(-sequences // 2) * self.longest))
-        if not self._is_recomputed:
+        if not fitted._is_recomputed:
             yield (plan := plan._replace(activation_checkpointing=True))
         yield from (plan._replace(zero_stage=higher) for higher in self._stages if higher > stage and ranks > 1)
 
@@ -179,25 +217,39 @@ class Estimates:
 
     @property
     def _is_recomputed(self) -> bool:
-        return self.train.activation_checkpointing or self._objective.spec.architecture.reversible
+        return self.train.activation_checkpointing is True or self._objective.spec.architecture.reversible
 
     def choose_stage(self, ranks: int, precision: str, device: str, available: float) -> int:
-        """The allowed stage with the least communication that fits, or else the most frugal one."""
+        """The allowed stage that is fastest and fits, or else the most frugal one."""
         stages = self._stages
-        # ZeRO 1 communicates no more than ZeRO 0, so 0 wins only where there is nothing to shard or to cast.
+        # ZeRO 2 sends gradients while the backward pass runs, but in every pass. ZeRO 1 sends them once, afterwards.
+        if device == "cuda" and ranks > 1 and 2 in stages and self._takes_one_pass(2, ranks, precision, available):
+            return 2
+        # ZeRO 0 sends less than 1, but every rank takes the whole optimiser step, in 16 bits tensor by tensor.
         if len(stages) > 1 and stages[0] == 0 and (ranks > 1 or precision != "fp32"):
             stages = stages[1:]
         fitting = (stage for stage in stages if self.fits(stage, ranks, precision, device, available))
         return next(fitting, stages[-1] if ranks > 1 else stages[0])
 
+    def _takes_one_pass(self, stage: int, ranks: int, precision: str, available: float) -> bool:
+        whole = max(length * -(-batch // ranks) for batch, length in self._phases)
+        needed = self.memory(stage, ranks, precision, "cuda", whole)
+        return self._most_tokens(ranks) == whole and needed <= _USABLE_SHARE * available
+
     def _activations(self, tokens: int, width: int, device: str) -> float:
         shape = self._shape
         length, hidden = self.longest, shape.hidden_size
-        # Korthikanti et al. 2022 count 17 values for each token and width. A CPU also keeps the attention's weights.
-        layer = 17 * hidden + (3 * shape.num_attention_heads * self._attended(length) if device == "cpu" else 0)
+        # Korthikanti et al. 2022 count 17 values for each token and width. Unfused attention keeps its weights too,
+        # and some models take their softmax in fp32.
+        per_pair = 5 if not self._fuses_attention else 3 if device == "cpu" else 0
+        keys = min(self._attended(length), LONGEST_DENSE) if self._fuses_attention else self._attended(length)
+        layer = 17 * hidden + per_pair * shape.num_attention_heads * keys
         layers = shape.num_hidden_layers
         kept = layers * hidden + layer if self._is_recomputed else layers * layer
-        return tokens * (width * kept + (4 if width == 4 else 6) * self._objective.predicted_share * shape.vocab_size)
+        rows = tokens * self._objective.predicted_share
+        if not self._objective.holds_logits:  # A chunk of them, and the output layer's gradient.
+            rows = min(rows, chunk_rows(shape.vocab_size, device)) + hidden
+        return tokens * width * kept + (4 if width == 4 else 8) * rows * shape.vocab_size
 
 
 _MOST_WORKERS = 1 << 16
@@ -219,6 +271,7 @@ def size_up(config: Config, finished: Mapping[str, Result | None], parent: str |
     available = int(train.device_memory_gb * 1e9) if train.device_memory_gb else devices.memory_bytes(here, workers)
     fast_bf16 = bool(train.device_memory_gb) or devices.has_fast_bf16(here)
     precision = train.precision if train.precision != "auto" else "bf16" if fast_bf16 else "fp32"
+    estimates = estimates.fitted(workers, precision, device, available)
     chosen = estimates.choose_stage(workers, precision, device, available)
     tokens = [estimates.micro_batch_tokens(stage, workers, precision, device, available) for stage in range(4)]
     memory = {
@@ -242,6 +295,7 @@ def size_up(config: Config, finished: Mapping[str, Result | None], parent: str |
         "device_memory_bytes": available,
         "precision": precision,
         "zero_stage": chosen,
+        "activation_checkpointing": estimates.train.activation_checkpointing,
         "micro_batch_size": tokens[chosen] // estimates.longest,
         "memory": memory,
         "warnings": warnings,

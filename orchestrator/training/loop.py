@@ -1,26 +1,29 @@
-"""The training loop, of every rank and every fine-tuning, and its parts for a single device. It knows no model."""
+"""The training loop, of every rank and every fine-tuning. It knows no model.
+
+A step only queues work on the device. Its loss stays there until something depends on it, and the steps since the last
+read are then gone through in order. So when they are read changes no result.
+"""
 
 from __future__ import annotations
 
 import math
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from orchestrator.config.training import CheckpointConfig, TrainConfig
 from orchestrator.data.loader import prefetched
 from orchestrator.data.sampling import mix
 from orchestrator.objectives.base import Batch
-from orchestrator.training import spikes
+from orchestrator.training import devices, spikes
 from orchestrator.training.checkpointing import TrainState
 from orchestrator.training.deepspeed_engine import Layout
-from orchestrator.training.devices import clip_gradients
 from orchestrator.training.schedule import Rates, Schedule, Segment
 from orchestrator.training.spikes import LossHistory, StepLoss
 from orchestrator.training.status import Request
@@ -42,17 +45,19 @@ class Engine(Protocol):
     @property
     def loss_scale_state(self) -> dict[str, float]: ...
 
-    def __call__(self, batch: Batch) -> dict[str, Tensor]: ...
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Tensor]: ...
 
     def backward(self, loss: Tensor) -> None: ...
 
-    def step(self, rates: Rates) -> float | None: ...
+    def step(self, rates: Rates) -> Tensor: ...
 
 
 class Group(Protocol):
     rank: int
 
     def sum(self, values: Sequence[float]) -> list[float]: ...
+
+    def sum_on_device(self, values: Tensor) -> Tensor: ...
 
 
 class Saver(Protocol):
@@ -71,6 +76,8 @@ class Logger(Protocol):
 
     def timed(self, batches: Iterable[Item]) -> Iterator[Item]: ...
 
+    def began(self, step: int) -> None: ...
+
     def record(
         self, state: TrainState, segment: Segment, loss: float, norm: float | None, rate: float, scores: Any
     ) -> None: ...
@@ -86,6 +93,21 @@ _DIVERGED_FACTOR, _LONGEST_SPIKE_STEPS = 1.5, 100
 
 class DivergedError(Exception):
     """Says what was found. The loop's state is then that of the step at which it was."""
+
+
+class StepInput(NamedTuple):
+    micro_batches: list[dict[str, Tensor]]
+    terms: list[str]
+    label_counts: Tensor
+    """This rank's, for each term."""
+
+
+class UnreadStep(NamedTuple):
+    step: int
+    position: int
+    loss_and_norm: Tensor
+    """On the device: this rank's share of the loss, and the gradient's norm, which is finite if it was applied."""
+    is_scaled: bool
 
 
 @dataclass
@@ -107,6 +129,7 @@ class TrainingLoop:
     """The loss of guessing blindly. Without it, only a loss that is not finite counts as diverged."""
     second_loader: Loader | None = None
     """Makes earlier batches again while `loader` works ahead. Without it, no spike is looked for."""
+    before_step: Callable[[TrainState, int], None] = lambda state, step: None
 
     def run(self) -> bool:
         """Trains from `state` on. Returns whether it reached the end, or else left as the driver asked."""
@@ -119,64 +142,94 @@ class TrainingLoop:
         self.saver.wait()
         return self.state.step == self.schedule.steps
 
-    def _run(self, batches: Iterable[tuple[int, int, list[Batch]]]) -> None:
-        state, schedule = self.state, self.schedule
-        skipped, last_saved = set(self.train.skip_steps), time.monotonic()
-        for step, position, micro_batches in batches:
-            segment, last = schedule.at(step), step == schedule.steps
-            local_loss, norm = (math.nan, None) if step in skipped else self._train_step(step, micro_batches)
-            # Only the first rank hears from the driver, and only its clock counts.
+    def _run(self, batches: Iterable[tuple[int, int, StepInput]]) -> None:
+        state, schedule, last_saved = self.state, self.schedule, time.monotonic()
+        unread: list[UnreadStep] = []
+        for step, position, given in batches:
+            self.metrics_logger.began(step)
+            self.before_step(state, step)
+            outcome = self._train_step(step, given)
+            unread.append(UnreadStep(step, position, outcome, self.engine.loss_scale_state.get("cur_scale", 1) > 1))
+            state.step, last = step, step == schedule.steps
+            # Only the first rank hears from the driver, and only its clock counts. The device works on meanwhile.
             overdue = self.group.rank == 0 and time.monotonic() - last_saved > 60 * self.checkpoint.every_minutes
-            loss, request, save_due = self.group.sum([local_loss, self.metrics_logger.request, overdue])
-
-            state.step, state.tokens = step, state.tokens + segment.tokens_per_step
-            state.rates, state.skipped_tokens = schedule.rates(step), schedule.skipped_tokens(step)
-            if step not in skipped:
-                self._count(StepLoss(step, position, loss), is_applied=norm is not None)
-
-            scores = self.validate(segment.sequence_length) if last or step % self.validate_every == 0 else None
-            self.metrics_logger.record(state, segment, loss, norm, schedule.learning_rate(step), scores)
-            validation_loss = (scores or {}).get("validation_loss")
-            self._refuse_divergence(loss, validation_loss)
-            self._look_for_spike()
-            if validation_loss is not None and validation_loss < (state.best_loss or math.inf):
-                state.best_step, state.best_loss = step, validation_loss
+            request, save_due = self.group.sum([self.metrics_logger.request, overdue])
+            saves = last or save_due or request == Request.LEAVE_NOW
+            if saves or self.saver.is_due(state) or self._depends_on(unread):
+                self._read(unread)
+                unread = []
 
             self.saver.check()
-            if last or self.saver.is_due(state) or save_due or request == Request.LEAVE_NOW:
+            if saves or self.saver.is_due(state):
                 good_step = step if last else spikes.last_good_step(state.history, schedule, step)
                 self.saver.save(state, good_step=good_step, before_commit=self.metrics_logger.flush)
                 last_saved = time.monotonic()
                 if request != Request.NONE:
                     break
 
-    def _batches(self) -> Iterator[tuple[int, int, list[Batch]]]:
+    def _batches(self) -> Iterator[tuple[int, int, StepInput]]:
         first, tokens = self.state.step + 1, self.state.tokens
         for step in range(first, self.schedule.steps + 1):
             segment, position = self.schedule.at(step), tokens + self.schedule.skipped_tokens(step)
-            yield step, position, self.loader.micro_batches(position, segment.batch_size, segment.sequence_length)
+            yield step, position, self._input_of(self.loader, position, segment)
             tokens += segment.tokens_per_step
 
-    def _train_step(self, step: int, micro_batches: list[Batch]) -> tuple[float, float | None]:
-        """Returns this rank's share of the loss, and the gradient's norm if it was applied."""
-        local_loss = torch.zeros((), device=self.engine.layout.device)
-        for loss in self._losses(step, micro_batches):
-            self.engine.backward(loss)
-            local_loss += loss.detach()
-        norm = self.engine.step(self.schedule.rates(step))
-        return local_loss.item(), norm
+    def _input_of(self, loader: Loader, position: int, segment: Segment) -> StepInput:
+        batches = loader.micro_batches(position, segment.batch_size, segment.sequence_length)
+        counts = [self.objective.label_counts(batch) for batch in batches]
+        own = torch.tensor([sum(count[term] for count in counts) for term in counts[0]], dtype=torch.float64)
+        pin = partial(devices.pinned, device=self.engine.layout.device)
+        tensors = [{name: pin(values) for name, values in batch.items()} for batch in batches]
+        return StepInput(tensors, list(counts[0]), pin(own))
 
-    def _losses(self, step: int, micro_batches: list[Batch]) -> Iterator[Tensor]:
+    def _train_step(self, step: int, given: StepInput) -> Tensor:
+        device = self.engine.layout.device
+        if step in self.train.skip_steps:
+            return torch.full((2,), math.nan, device=device)
+        outcome = torch.zeros(2, device=device)
+        for loss in self._losses(step, given):
+            self.engine.backward(loss)
+            outcome[0] += loss.detach()
+        outcome[1] += self.engine.step(self.schedule.rates(step))
+        return outcome
+
+    def _losses(self, step: int, given: StepInput) -> Iterator[Tensor]:
         # loss = Σ over terms (Σ over ranks and micro-batches of the summed loss) / (the term's labels in the batch).
         # Dividing by that one global count makes the result the same at any world size and gradient accumulation.
-        counts = [self.objective.label_counts(batch) for batch in micro_batches]
-        totals = self.group.sum([sum(count[term] for count in counts) for term in counts[0]])
-        torch.manual_seed(int(mix(self.seed, step, self.group.rank)[0]))
-        for batch in micro_batches:
+        device = self.engine.layout.device
+        totals = self.group.sum_on_device(given.label_counts.to(device, non_blocking=True)).clamp(min=1).float()
+        devices.seed(int(mix(self.seed, step, self.group.rank)[0]), device)
+        for batch in given.micro_batches:
             sums = self.engine(batch)
-            yield torch.stack([sums[term] / max(total, 1) for term, total in zip(counts[0], totals, strict=True)]).sum()
+            yield (torch.stack([sums[term] for term in given.terms]) / totals).sum()
 
-    def _count(self, entry: StepLoss, is_applied: bool) -> None:
+    def _depends_on(self, unread: list[UnreadStep]) -> bool:
+        """Whether the latest step is logged or validated, or is the first at which a spike could be confirmed."""
+        step, high_since = unread[-1].step, self.state.history.high_since or unread[0].step
+        could_be_spike = bool(self.second_loader) and step - high_since + 1 >= spikes.patience(self.schedule)
+        return step % self.train.log_every == 0 or step % self.validate_every == 0 or could_be_spike
+
+    def _read(self, unread: list[UnreadStep]) -> None:
+        state, schedule = self.state, self.schedule
+        shares, norms = torch.stack([one.loss_and_norm for one in unread]).T.tolist()
+        for (step, position, _, is_scaled), loss, norm in zip(unread, self.group.sum(shares), norms, strict=True):
+            segment, is_applied = schedule.at(step), math.isfinite(norm)
+            state.step, state.tokens = step, state.tokens + segment.tokens_per_step
+            state.rates, state.skipped_tokens = schedule.rates(step), schedule.skipped_tokens(step)
+            if step not in self.train.skip_steps:
+                self._count(StepLoss(step, position, loss), is_applied, is_scaled)
+
+            validates = step == schedule.steps or step % self.validate_every == 0
+            scores = self.validate(segment.sequence_length) if validates else None
+            rate = schedule.learning_rate(step)
+            self.metrics_logger.record(state, segment, loss, norm if is_applied else None, rate, scores)
+            validation_loss = (scores or {}).get("validation_loss")
+            self._refuse_divergence(loss, validation_loss)
+            self._look_for_spike()
+            if validation_loss is not None and validation_loss < (state.best_loss or math.inf):
+                state.best_step, state.best_loss = step, validation_loss
+
+    def _count(self, entry: StepLoss, is_applied: bool, is_scaled: bool) -> None:
         state = self.state
         if is_applied:
             state.updates, state.non_finite_in_a_row = state.updates + 1, 0
@@ -185,7 +238,7 @@ class TrainingLoop:
         else:
             state.non_finite_steps += 1
             # In fp16 the gradient overflows by design, while the loss scale is finding its level.
-            if math.isfinite(entry.loss) and self.engine.loss_scale_state.get("cur_scale", 1) > 1:
+            if math.isfinite(entry.loss) and is_scaled:
                 return
             state.non_finite_in_a_row += 1
         state.history.add(entry, is_sound=not (state.non_finite_in_a_row or state.diverged_in_a_row))
@@ -221,8 +274,8 @@ class TrainingLoop:
         @torch.no_grad()
         def loss_now(entry: StepLoss) -> float:
             segment = self.schedule.at(entry.step)
-            micro_batches = loader.micro_batches(entry.position, segment.batch_size, segment.sequence_length)
-            return self.group.sum([sum(loss.item() for loss in self._losses(entry.step, micro_batches))])[0]
+            losses = self._losses(entry.step, self._input_of(loader, entry.position, segment))
+            return self.group.sum([sum(loss.item() for loss in losses)])[0]
 
         if finding := spikes.confirm(state.history, state.step, loss_now):
             if self.train.max_rollbacks:
@@ -230,60 +283,3 @@ class TrainingLoop:
             state.spikes.append(finding)
             self.metrics_logger.note(finding)
         state.history = LossHistory()
-
-
-class SingleDeviceEngine:
-    def __init__(
-        self, learner: nn.Module, train: TrainConfig, layout: Layout, rate_share: Callable[[Tensor], float]
-    ) -> None:
-        """`rate_share` gives the share of the learning rate at which a weight learns."""
-        self.learner, self.layout, self._limit = learner, layout, train.max_grad_norm
-        self.loss_scale_state: dict[str, float] = {}
-        self._weights = [weight for weight in learner.parameters() if weight.requires_grad]
-        alike = defaultdict(list)
-        for weight in self._weights:
-            alike[rate_share(weight), train.weight_decay if weight.dim() > 1 else 0.0].append(weight)
-        groups = [{"params": group, "share": share, "weight_decay": decay} for (share, decay), group in alike.items()]
-        self._optimizer = train.chosen_optimizer.build(groups, train)
-
-    def __call__(self, batch: Batch) -> dict[str, Tensor]:
-        device = self.layout.device
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.layout.precision == "bf16"):
-            return self.learner({name: torch.from_numpy(value).to(device) for name, value in batch.items()})
-
-    def backward(self, loss: Tensor) -> None:
-        loss.backward()
-
-    def step(self, rates: Rates) -> float | None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = rates.layers * group["share"]
-        norm = clip_gradients(self._weights, self._limit)
-        if math.isfinite(norm):
-            self._optimizer.step()
-        self._optimizer.zero_grad()
-        return norm if math.isfinite(norm) else None
-
-
-class SingleProcessGroup:
-    """A group of one."""
-
-    rank = 0
-
-    def sum(self, values: Sequence[float]) -> list[float]:
-        return [float(value) for value in values]
-
-
-class NoCheckpoints:
-    """For a training that is short enough to start again."""
-
-    def is_due(self, state: TrainState) -> bool:
-        return False
-
-    def save(self, state: TrainState, good_step: int, before_commit: Callable[[], None]) -> None:
-        before_commit()
-
-    def check(self) -> None:
-        pass
-
-    def wait(self) -> None:
-        pass

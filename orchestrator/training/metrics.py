@@ -109,9 +109,14 @@ def reset_watchdog(minutes: float) -> None:
 
 class MetricsLogger:
     def __init__(
-        self, config: Config, training: Folder | None, status: Status, token_flops: Callable[[int], float], peak: float
+        self,
+        config: Config,
+        training: Folder | None,
+        status: Status,
+        token_flops: Callable[[int], float],
+        peak: float | None,
     ) -> None:
-        """`token_flops` takes a sequence length. `peak` is the FLOP/s of ranks that only multiply matrices."""
+        """`token_flops` takes a sequence length. `peak` is the FLOP/s of all ranks' devices, if it is known."""
         self._train, self._status, self._token_flops, self._peak = train_settings(config), status, token_flops, peak
         self._metrics = MetricsWriter(config, training, status.first_step) if training else None
         self._channel = StatusChannel(training, status, self.flush) if training else None
@@ -133,6 +138,9 @@ class MetricsLogger:
             reset_watchdog(self._train.timeout_minutes)
             yield batch
             asked = time.monotonic()
+
+    def began(self, step: int) -> None:
+        self._status.step = step - 1
 
     def record(
         self, state: TrainState, segment: Segment, loss: float, norm: float | None, rate: float, scores: Line | None
@@ -157,7 +165,7 @@ class MetricsLogger:
                 "tokens": state.tokens,
                 "flops": flops,
                 "tokens_per_second": self._tokens / seconds,
-                "mfu": self._flops / self._peak / seconds,
+                "mfu": self._peak and self._flops / self._peak / seconds,
                 "data_wait_share": self._waited / seconds,
                 "non_finite_steps": state.non_finite_steps,
                 "time": round(time.time(), 3),

@@ -89,28 +89,32 @@ class Muon(TensorwiseOptimizer):
         shard.moments = {name: shard.master.new_zeros(shard.count) for name in names}
 
     def update(self, shards: list[Shard], group: dict[str, Any], ranks: ShardGroup) -> None:
+        import torch
+
         if not group["hidden"]:
             _adamw_update([shard for shard in shards if shard.count], group)
             return
-        directions = [shard.gradient for shard in shards]
-        for shard, direction in zip(shards, directions, strict=True):
-            direction.lerp_(shard.moments["exp_avg"].lerp_(direction, 1 - self.momentum), self.momentum)
+        # In few large calls: a GPU finishes a small one before the host has issued the next.
+        directions, means = [shard.gradient for shard in shards], [shard.moments["exp_avg"] for shard in shards]
+        torch._foreach_lerp_(means, directions, 1 - self.momentum)
+        torch._foreach_lerp_(directions, means, self.momentum)
         ranks.map_(orthogonalize, shards, directions)
-        for shard, direction in zip(shards, directions, strict=True):
-            # Liu et al. 2025: at this scale the update is as large as AdamW's, so that both take one rate.
-            rate = group["lr"] * 0.2 * math.sqrt(max(shard.shape))
-            shard.weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(direction, alpha=rate)
+        # Liu et al. 2025: at this scale the update is as large as AdamW's, so that both take one rate.
+        torch._foreach_mul_(directions, [group["lr"] * 0.2 * math.sqrt(max(shard.shape)) for shard in shards])
+        weights = [shard.weight for shard in shards]
+        torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_sub_(weights, directions)
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """Brings the singular values near 1, by five Newton-Schulz steps."""
-    is_tall = matrix.shape[0] > matrix.shape[1]
-    wide = matrix.T if is_tall else matrix
-    wide = wide / wide.norm(dim=1).norm().clamp(min=1e-7)
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """Brings the singular values of each of a stack of matrices near 1, by five Newton-Schulz steps."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    wide = matrices.mT if is_tall else matrices
+    wide = wide / wide.norm(dim=2, keepdim=True).norm(dim=1, keepdim=True).clamp(min=1e-7)
     for _ in range(5):
-        gram = wide @ wide.T
-        wide = wide.addmm(gram.addmm(gram, gram, beta=-4.775, alpha=2.0315), wide, beta=3.4445)
-    return wide.T if is_tall else wide
+        gram = wide @ wide.mT
+        wide = wide.baddbmm(gram.baddbmm(gram, gram, beta=-4.775, alpha=2.0315), wide, beta=3.4445)
+    return wide.mT if is_tall else wide
 
 
 def _adamw_update(shards: list[Shard], group: dict[str, Any]) -> None:

@@ -77,6 +77,7 @@ class Schedule:
         self.train, self.steps, self.origin, self.rollbacks = train, steps, origin, rollbacks
         phases = train.phases or [Phase(share=1)]
         phase_ends = [round(steps * share) for share in itertools.accumulate(phase.share for phase in phases)]
+        self._phase_starts = [0, *phase_ends[:-1]]
         ramp_steps = round(steps * train.batch_ramp.share) if train.batch_ramp else 0
         stairs = (ramp_steps * stair // _STAIRS for stair in range(_STAIRS + 1))
         self._segments: list[Segment] = []
@@ -107,6 +108,9 @@ class Schedule:
 
     def at(self, step: int) -> Segment:
         return self._segments[bisect.bisect_right(self._segments, step, key=lambda segment: segment.first) - 1]
+
+    def phases_begun(self, step: int) -> list[Phase]:
+        return self.train.phases[: bisect.bisect_left(self._phase_starts, step)]
 
     def tokens_after(self, step: int) -> int:
         if step == 0:

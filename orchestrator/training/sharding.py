@@ -14,6 +14,8 @@ from torch import Tensor, distributed
 if TYPE_CHECKING:
     from orchestrator.training.optimizers import ParameterGroups, TensorwiseOptimizer
 
+_MOST_STACKED = {"cpu": 1 << 19, "cuda": 1 << 26}
+
 
 @dataclass
 class Shard:
@@ -73,12 +75,21 @@ class ShardGroup:
         return [total.sqrt() for total in self.sum([piece.square().sum() for piece in pieces])]
 
     def map_(self, function: Callable[[Tensor], Tensor], shards: Sequence[Shard], pieces: Sequence[Tensor]) -> None:
-        """Overwrites each piece with its part of `function` of the whole tensor, which one rank computes."""
+        """Overwrites each piece with its part of `function` of the whole tensor, which one rank computes.
+
+        `function` takes a stack of tensors of one shape.
+        """
         split = self._split_tensors(shards)
         wholes = self._gather(split, pieces)
         wholes |= {index: pieces[index] for index, shard in enumerate(shards) if shard.count == shard.size}
+        by_shape = defaultdict(list)
         for index, whole in wholes.items():
-            whole.copy_(function(whole.view(shards[index].shape).to(self.device, self.dtype)).flatten())
+            by_shape[shards[index].shape].append(whole.view(shards[index].shape))
+        for shape, alike in by_shape.items():
+            most = max(1, _MOST_STACKED[self.device.type] // math.prod(shape))
+            for some in (alike[start : start + most] for start in range(0, len(alike), most)):
+                results = function(torch.stack(some).to(self.device, self.dtype))
+                torch._foreach_copy_(some, results.to(some[0]).contiguous().unbind())
         self._scatter(split, wholes, pieces)
 
     def _split_tensors(self, shards: Sequence[Shard]) -> dict[int, list[int]]:

@@ -93,7 +93,8 @@ def _check(config: Config) -> None:
         require_extra("wandb", "wandb", "train.wandb")
     config.objective.check(config)
     # Building the model loads transformers, which takes seconds, so it is tried only where it can fail.
-    if config.model.config or models_named(config) or config.model.chosen_architecture.has_limits:
+    rescales = any(phase.rope_theta for phase in train.phases)
+    if config.model.config or models_named(config) or config.model.chosen_architecture.has_limits or rescales:
         with heavy_imports():
             from orchestrator.training.estimates import planned_objective
 

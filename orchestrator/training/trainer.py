@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors.numpy
@@ -26,7 +27,7 @@ from orchestrator.data.loader import DataLoader
 from orchestrator.data.sampling import mix
 from orchestrator.data.shards import STATISTICS
 from orchestrator.errors import InputError
-from orchestrator.models.forward import layers_of, models_in, recompute_activations, speed_up_dropout
+from orchestrator.models.building import set_rotary_positions
 from orchestrator.objectives.base import Objective
 from orchestrator.steps.job import RanksOutOfMemoryError
 from orchestrator.steps.step import EXTENDED
@@ -117,12 +118,14 @@ class Trainer:
         self.estimates = Estimates(self.objective, self.train)
         self.status = Status(assignment.attempt)
         self.layout, self.memory_plan = self._agree_on_layout()
+        self.compiles = self._agree_on_compiling()
         devices.tune_allocator(self.layout.device, self.layout.zero_stage)
         self.engine = DeepSpeedEngine(self._make_learner, self.train, self.layout)
         self.engine.learner.train()
         name = f"orchestrator-shards-{os.getuid()}-{assignment.output.name}"
         self.cache = FileCache(Path(tempfile.gettempdir(), name), int(self.train.cache_gb * 1e9))
         self.loader = self._loader(self.objective)
+        self._phases_begun, self._phase_config = self.train.phases, self.model_config
         tokenizer = self.tokenizer.files["tokenizer.json"].checksum
         self._fresh = TrainState(self.train.optimizer, tokenizer, loss_scale=self.engine.loss_scale_state)
 
@@ -137,7 +140,8 @@ class Trainer:
         self.status.first_step, self.status.step, self.status.steps = state.step, state.step, schedule.steps
         if first:
             self._write_model_files()
-        (peak,) = self.group.sum([devices.matmul_rate(self.layout.device, devices.DTYPES[self.layout.precision])])
+        peaks: list[Any] = self.group.gather(devices.peak_flops(devices.name_of(self.layout.device)))
+        peak = sum(peaks) if all(peaks) else None
         logger = MetricsLogger(config, output if first else None, self.status, self.estimates.flops_per_token, peak)
         uploads, permanent = ProcessGroup(60 * self.train.timeout_minutes), self._permanent_checkpoints(schedule)
         saver = CheckpointSaver(self.engine, uploads, output, config.checkpoint, permanent, self.assignment.attempt)
@@ -178,7 +182,15 @@ class Trainer:
             state=state,
             chance_loss=math.log(self.objective.vocabulary.size),
             second_loader=self._loader(self.objective),
+            before_step=partial(self._enter_phase, schedule),
         )
+
+    def _enter_phase(self, schedule: Schedule, state: TrainState, step: int) -> None:
+        if any(phase.rope_theta for phase in self.train.phases):
+            if (begun := schedule.phases_begun(step)) != self._phases_begun:
+                self._phases_begun, self._phase_config = begun, self.objective.spec.config_after(begun)
+                set_rotary_positions(self.engine.learner, self._phase_config)
+            state.rope_parameters = self._phase_config.rope_parameters
 
     def _roll_back(self, loop: TrainingLoop, finding: str) -> TrainState:
         rollback = next_rollback(loop.state.history, loop.schedule, loop.state.step, finding)
@@ -251,19 +263,25 @@ class Trainer:
             raise InputError(f"memory runs out even with {settings}: {shortages[-1]}. {remedy}", "train.workers")
         if shortages:
             self.status.notes.append(f"going on with {settings}")
-        return Layout(device, plan.zero_stage, precision), plan
+        per_node, *unequal = set(self.group.gather(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+        has_room = device.type == "cuda" and not (unequal or shortages)
+        per_copy = self.estimates.ranks_per_copy(plan, per_node, self.group.size, precision, min(memories)) * has_room
+        return Layout(device, plan.zero_stage, precision, self.estimates.bucket_elements(device.type), per_copy), plan
+
+    def _agree_on_compiling(self) -> bool:
+        gains = self.layout.device.type == "cuda" and self.objective.spec.architecture.compiles
+        if not (self.objective.compiles and (gains if self.train.compile == "auto" else self.train.compile)):
+            return False
+        fault = next(filter(None, self.group.gather(devices.compile_fault(self.layout.device))), None)
+        if fault and self.train.compile != "auto":
+            raise InputError(f"does not work on these workers: {fault}", "train.compile")
+        if fault:
+            self.status.notes.append(f"going on at a lower speed, since torch.compile does not work here: {fault}")
+        return not fault
 
     def _make_learner(self) -> nn.Module:
         learner = self.objective.spec.learner()
-        for model in models_in(learner):
-            if self.memory_plan.activation_checkpointing:
-                recompute_activations(model)
-            if self.train.compile:
-                # Layer by layer: they share one compilation, and ZeRO's hooks stay outside it.
-                for layer in layers_of(model):
-                    layer.forward = torch.compile(layer.forward)
-            elif self.layout.device.type == "cpu":
-                speed_up_dropout(model)
+        learner.prepare_for(self.layout.device, self.memory_plan.activation_checkpointing, self.compiles)
         return learner
 
     def _load(self, note: Callable[[str], None]) -> TrainState:
@@ -275,7 +293,12 @@ class Trainer:
             return deepcopy(self._fresh)
         parent, is_same_run = Folder(self.assignment.parent.url), self.assignment.parent.name == EXTENDED
         state = restore(self.engine, self.group, parent, self._fresh)
-        return state.branched(catalog.training_of(parent), keeps_rate=is_same_run)
+        phases, spec = self.train.phases, self.objective.spec
+        own = [getattr(spec.config_after(phases[:count]), "rope_parameters", None) for count in range(len(phases) + 1)]
+        if state.rope_parameters and state.rope_parameters not in own:
+            remedy = f"Set model.config.rope_parameters to {state.rope_parameters}"
+            raise InputError(f"was trained with other rotary positions. {remedy}", "train.continue_from")
+        return replace(state, rope_parameters=None).branched(catalog.training_of(parent), keeps_rate=is_same_run)
 
     def _write_model_files(self) -> None:
         self.model_config.dtype = "float32"
@@ -305,6 +328,7 @@ class Trainer:
             "zero_stage": self.layout.zero_stage,
             "micro_batch_size": self.memory_plan.micro_batch_tokens // self.estimates.longest,
             "precision": self.layout.precision,
+            "compiled": self.compiles,
             **{key: last_line.get(key) for key in ("loss", "validation_loss", "unigram_loss", "bits_per_byte")},
         }
 

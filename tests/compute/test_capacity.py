@@ -133,13 +133,13 @@ def test_another_version_of_ray_gets_a_clear_message(monkeypatch):
     [
         (doctor.check_versions, {"versions": {"ray": "2.9.3"}}, "n2 has ray 2.9.3"),
         (doctor.check_shared_memory, {"shared_memory": 64 << 20}, "0.07 GB, on n2"),
-        (lambda nodes: doctor.check_devices(nodes, 0), {"torch_has_cuda": False}, "torch on n2 is built for CPUs"),
+        (lambda nodes: doctor.check_devices(nodes, 0), {"cuda_fault": "no driver"}, "torch on n2 says: no driver"),
         (lambda nodes: doctor.check_devices(nodes, 8), {"gpus": 0}, "4 GPUs on 2 nodes, where 8 were asked for"),
     ],
 )
 def test_doctor_names_the_node_at_fault_and_a_remedy(check, change, found):
     versions = {"ray": "2.61.0"}
-    healthy = {"versions": versions, "gpus": 4, "torch_has_cuda": True, "shared_memory": 1 << 30}
+    healthy = {"versions": versions, "gpus": 4, "cuda_fault": None, "shared_memory": 1 << 30}
     assert check({"n1": healthy, "n2": healthy}).remedy is None
     finding = check({"n1": healthy, "n2": healthy | change})
     assert found in finding.found

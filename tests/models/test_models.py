@@ -5,10 +5,11 @@ import torch
 
 from orchestrator.config.model import ModelConfig
 from orchestrator.errors import InputError
-from orchestrator.models import forward
+from orchestrator.models.attention import dropout, use_own_attention
 from orchestrator.models.building import InitialWeights, skeleton, transformers_config
-from orchestrator.models.forward import Predictor, summed_cross_entropy
+from orchestrator.models.forward import Predictor
 from orchestrator.models.loading import class_named
+from orchestrator.models.losses import summed_cross_entropy
 from orchestrator.tokenization.text import Vocabulary
 from tests.objectives.helpers import ARCHITECTURES
 
@@ -96,7 +97,7 @@ def test_an_isolated_document_gets_the_logits_that_it_has_alone(architecture, at
     ids = torch.randint(5, 300, (1, 16))
     alone = model(input_ids=ids[:, 6:]).logits[0]
     if attention == "ours":
-        forward.speed_up_dropout(model.train())
+        use_own_attention(model.train(), torch.device("cpu"))
     predictor, second = Predictor(model, ARCHITECTURES[architecture]), torch.arange(6, 16)
     documents = (torch.arange(16) >= 6).long()[None]
     torch.testing.assert_close(predictor(ids, second, documents=documents), alone)
@@ -109,18 +110,18 @@ def test_our_attention_with_dropout_is_transformers_attention(architecture, padd
     model, ids = model_for(architecture, dropout=1e-9), torch.randint(5, 300, (2, 16))
     mask = torch.arange(16) < torch.tensor([[16], [9]]) if padded else None
     expected = model(input_ids=ids, attention_mask=mask).logits
-    forward.speed_up_dropout(model.train())
+    use_own_attention(model.train(), torch.device("cpu"))
     torch.testing.assert_close(model(input_ids=ids, attention_mask=mask).logits, expected)
 
 
 def test_our_dropout_drops_its_rate_keeps_the_mean_and_follows_torchs_seed():
     torch.manual_seed(0)
-    first, second = (forward.dropout(torch.ones(1001, 999), 0.1) for _ in range(2))
+    first, second = (dropout(torch.ones(1001, 999), 0.1) for _ in range(2))
     assert (first == 0).float().mean().item() == pytest.approx(0.1, abs=0.001)
     assert first.mean().item() == pytest.approx(1, abs=0.002)
     assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.01, abs=0.001)
     torch.manual_seed(0)
-    assert torch.equal(forward.dropout(torch.ones(1001, 999), 0.1), first)
+    assert torch.equal(dropout(torch.ones(1001, 999), 0.1), first)
 
 
 @pytest.mark.parametrize("rows", [0, 1, 50])

@@ -14,6 +14,9 @@ from orchestrator.steps.job import RanksLostError
 
 ROOT = Path(__file__).resolve().parents[2]
 
+ON_GPUS = "TEST_RANKS_ON_GPUS"
+"""Where this variable is set, ranks have a GPU and speak NCCL. Several may share one card."""
+
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(["tests.support.warm"])
 
@@ -66,8 +69,13 @@ def _rank(function, environment, rank, threads, scratch):
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(threads)
+    if on_gpus := os.environ.get(ON_GPUS):
+        # NCCL refuses two ranks on one card, unless it takes them for different hosts.
+        card = rank % torch.cuda.device_count()
+        os.environ.update(LOCAL_RANK=str(card), NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo")
+        torch.cuda.set_device(card)
     torch.distributed.init_process_group(
-        "gloo", f"file://{scratch}/meeting", rank=rank, world_size=int(os.environ["WORLD_SIZE"])
+        "nccl" if on_gpus else "gloo", f"file://{scratch}/meeting", rank=rank, world_size=int(os.environ["WORLD_SIZE"])
     )
     try:
         (scratch / f"result-{rank}").write_bytes(pickle.dumps(function()))

@@ -3,14 +3,16 @@
 import gc
 import os
 
-os.environ["DS_ACCELERATOR"] = "cpu"
 os.environ["OMP_NUM_THREADS"] = "1"
 
 from orchestrator.steps.process import heavy_imports
+from tests.support.ranks import ON_GPUS
 
 with heavy_imports():
-    import deepspeed.module_inject.auto_ep_layer
-    import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
+    if not os.environ.get(ON_GPUS):  # For a GPU, importing it starts CUDA, which no fork survives.
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        import deepspeed.module_inject.auto_ep_layer
+        import deepspeed.runtime.superoffload.superoffload_stage3  # noqa: F401
     import fsspec.implementations.local  # noqa: F401
     import numpy as np
     import tensorboardX  # noqa: F401

@@ -20,15 +20,15 @@ def quickstart(tmp_path, train):
     return orchestrator.load("quickstart", [model, f"train={train}", f"store={tmp_path}"])
 
 
-def test_auto_is_the_largest_that_fits(tmp_path):
+def test_auto_is_the_largest_that_fits_and_gives_passes_of_one_size(tmp_path):
     def planned(gigabytes, size="auto"):
         train = f"{{batch_size: 1024, sequence_length: 512, device_memory_gb: {gigabytes}, micro_batch_size: {size}}}"
         found = forecast(quickstart(tmp_path, train))
         return found["micro_batch_size"], found["memory"]["2"]["fits"]
 
     size, fits = planned(16)
-    assert fits and 32 < size < 512
-    assert (planned(16, size), planned(16, size + 1)) == ((size, True), (size + 1, False))
+    assert fits and 16 < size < 512
+    assert (512 % size, planned(16, size), planned(16, 2 * size)) == (0, (size, True), (2 * size, False))
     assert (planned(1000), planned(1)) == ((512, True), (1, False))
 
 

@@ -27,7 +27,8 @@ def test_logged_and_validated_steps_have_a_line(outcome):
 def test_the_rate_is_of_all_workers_and_by_the_wall_clock(outcome):
     seconds = np.diff(outcome.column("tokens")) / outcome.column("tokens_per_second")[1:]
     assert seconds.sum() == pytest.approx(np.ptp(outcome.column("time")), abs=0.05)
-    assert all(0 <= share < 1 for key in ("mfu", "data_wait_share") for share in outcome.column(key))
+    assert all(0 <= share < 1 for share in outcome.column("data_wait_share"))
+    assert set(outcome.column("mfu")) == {None}  # A CPU has no peak to go by.
 
 
 def test_validation_figures_equal_those_of_the_export_in_plain_transformers(outcome, tmp_path):

@@ -70,7 +70,7 @@ def test_adafactor_is_torchs_in_any_number_of_dimensions():
         assert found == pytest.approx(weight.view(-1).tolist(), abs=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(16, 64), (64, 16)])
+@pytest.mark.parametrize("shape", [(3, 16, 64), (1, 64, 16)])
 def test_orthogonalizing_evens_the_singular_values_out_and_leaves_zeros(shape):
     values = torch.linalg.svdvals(orthogonalize(1e3 * torch.randn(shape, generator=torch.manual_seed(0))))
     assert 0.6 < values.min() < values.max() < 1.25

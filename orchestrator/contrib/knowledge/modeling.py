@@ -231,7 +231,7 @@ class _Reasoner(nn.Module):
         relations = model.vectors(np.concatenate([knowledge.relations, -knowledge.relations]), walks[:, 1::2])
         hops = torch.cat([concepts[in_walks[:, :-1]], relations, concepts[in_walks[:, 1:]]], -1)
         packed = nn.utils.rnn.pack_padded_sequence(hops, is_hop.sum(1).clamp(min=1).cpu(), True, enforce_sorted=False)
-        walked = self.path(packed)[1][0].transpose(0, 1).flatten(1)
+        walked = self.path(packed)[1][0].transpose(0, 1).flatten(1).to(hops.dtype)  # cuDNN autocasts to fp16.
         path_states = walked.new_zeros(*read.shape, walked.shape[1]).index_put((read,), walked)
 
         beside = statements[:, None].expand(-1, pairs.shape[1], -1)
