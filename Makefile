@@ -71,6 +71,7 @@ bench-corpus: install
 	$(BIN)/python -m benchmarks.corpus --install
 	$(BIN)/python -m benchmarks.corpus
 	$(BIN)/python -m benchmarks.corpus_languages
+	$(BIN)/python -m benchmarks.corpus_detectors
 	$(BIN)/python -m benchmarks.corpus_scaling
 	$(BIN)/python -m benchmarks.extraction
 	$(BIN)/python -m benchmarks.crawler

@@ -1,79 +1,59 @@
-"""The funnel of the `fineweb` filters for prose in each language, beside comparable English text.
+"""What web cleaning keeps of real articles and drops of junk, in each language, with derived and built-in profiles.
 
-    python -m benchmarks.corpus_languages
+    python -m benchmarks.corpus_languages [NAME ...]
 
-Short documents fail the rules on length in any language. So each set is compared with English of the same genre, cut
-at sentence ends to the same numbers of words.
+The junk is made by a program from the articles' own words, and there are as many pages of it as articles. No language
+is set, so that only the quality rules drop anything, and the profile is derived from that very mix.
 """
 
-import gzip
 import json
+import sys
+import tempfile
 from collections import Counter
-from itertools import cycle
+from pathlib import Path
 
-import numpy as np
+import pyarrow.parquet as pq
 
-from orchestrator.config.corpus import CorpusConfig
-from orchestrator.corpus.document import Document
-from orchestrator.corpus.filtering import Context, FilterChain
-from orchestrator.corpus.words import PUNCTUATION, sentence_starts, split_words
-from tests.support.shared import SHARED
+from orchestrator.config.schema import Config
+from orchestrator.corpus.steps import corpus_step
+from tests.corpus.junk import KINDS, articles, junk_from
+from tests.support.jobs import build
 
-COMPARABLE = {
-    "nl-wikipedia": "en-wikipedia-1",
-    "nl-books": "en-books",
-    "de-news": "en-news-abc",
-    "fr-novels": "en-books",
-    "it-novels": "en-books",
-    "fi-tdt": "en-wikipedia-1",
-    "ar-wikipedia": "en-wikipedia-1",
-    "zh-wikipedia": "en-wikipedia-1",
-    "ko-wikipedia": "en-wikipedia-1",
-}
-STAGES = ("language", "gopher_repetition", "gopher_quality", "c4_quality", "fineweb_quality", "kept")
+NAMES = (
+    *("ar-wikipedia", "ar-xquad", "de-news", "en-news-abc", "en-wikipedia-1", "fi-tdt", "fr-novels", "hi-xquad"),
+    *("it-novels", "ko-wikipedia", "nl-books", "nl-wikipedia", "th-xquad", "tr-xquad", "zh-wikipedia", "zh-xquad"),
+)
+MOST = 400
 
 
-def read(name):
-    with gzip.open(SHARED / f"data/corpus/{name}.jsonl.gz") as file:
-        return [json.loads(line)["text"] for line in file]
+def clean(pages, **settings):
+    """The kept characters and the kept pages, by kind."""
+    with tempfile.TemporaryDirectory() as scratch:
+        records = (json.dumps({"text": text, "url": kind}) + "\n" for kind, texts in pages.items() for text in texts)
+        (file := Path(scratch, "pages.jsonl")).write_text("".join(records))
+        corpus = {"sources": [str(file)], "filters": ["fineweb"], "dedup": [], **settings}
+        config = Config.model_validate({"corpus": corpus})
+        rows = pq.read_table(f"{build(corpus_step(config), config, scratch).url}/documents").to_pylist()
+    return sum(len(row["text"]) for row in rows if row["url"] == "article"), Counter(row["url"] for row in rows)
 
 
-def count_words(text):
-    return int(np.count_nonzero(split_words(text).kinds != PUNCTUATION))
-
-
-def cut_like(english, others):
-    """For each other text, an English one that ends at the sentence nearest to its number of words."""
-    long_enough = [text for text in english if len(text) > 500]
-    for other, text in zip(others, cycle(long_enough)):
-        wanted, words, end = count_words(other), 0, 0
-        for stop in [*sentence_starts(text)[1:], len(text)]:
-            added = count_words(text[end:stop])
-            if end and words + added / 2 > wanted:
-                break
-            words, end = words + added, stop
-        yield text[:end].strip()
-
-
-def funnel(texts, language):
-    chain = FilterChain.of(CorpusConfig(filters=["fineweb"]), None, Context((language,)))
-    failures = [chain.failure(Document("", text)) for text in texts]
-    counts = Counter(failure.rule.split(".")[0] if failure else "kept" for failure in failures)
-    return {stage: counts[stage] / len(failures) for stage in STAGES}
-
-
-def main():
-    print("| Text | Documents |", " | ".join(STAGES), "| English kept | Ratio |")
-    for name in [*dict.fromkeys(COMPARABLE.values()), *COMPARABLE]:
-        texts = read(name)
-        shares, comparison = funnel(texts, name[:2]), " | "
-        if name in COMPARABLE:
-            english = funnel(list(cut_like(read(COMPARABLE[name]), texts)), "en")["kept"]
-            comparison = f"{english:.1%} | {shares['kept'] / english:.2f}"
-        print(
-            f"| {name} | {len(texts):,} |", " | ".join(f"{share:.1%}" for share in shares.values()), f"| {comparison} |"
-        )
+def main(*names):
+    print("| Text | Articles | Profile | Text kept | Articles kept | Junk dropped |", " | ".join(KINDS), "|")
+    for name in names or NAMES:
+        real = articles(name)[:MOST]
+        count = max(len(real) // len(KINDS), 25)
+        pages = {"article": real, **junk_from(real, count)}
+        for profiles in ("derived", "built_in"):
+            characters, kept = clean(pages, profiles=profiles)
+            dropped = [1 - kept[kind] / count for kind in KINDS]
+            shares = [
+                characters / sum(map(len, real)),
+                kept["article"] / len(real),
+                sum(dropped) / len(KINDS),
+                *dropped,
+            ]
+            print(f"| {name} | {len(real)} | {profiles} |", " | ".join(f"{share:.0%}" for share in shares), "|")
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

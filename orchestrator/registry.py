@@ -46,6 +46,7 @@ BUILT_IN["filter"] = {
     "gopher_quality": "corpus.filters.quality:GopherQuality",
     "c4_quality": "corpus.filters.quality:C4Quality",
     "fineweb_quality": "corpus.filters.quality:FinewebQuality",
+    "keywords": "corpus.filters.quality:Keywords",
     "character_ratios": "corpus.filters.quality:CharacterRatios",
     "long_lines": "corpus.filters.quality:LongLines",
     "annotations": "corpus.filters.quality:Annotations",

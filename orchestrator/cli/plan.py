@@ -98,7 +98,7 @@ def explain(
     from orchestrator.corpus import explain
 
     try:
-        fates = explain.explain(settings, absolute(file), _classifiers(settings), limit)
+        fates = explain.explain(settings, absolute(file), _learnt(settings), limit)
     except InputError as error:
         raise InputError(settings.blame(error.key, str(error))) if error.key else error from None
     dropped = Counter(fate.rule for fate in fates if not fate.kept)
@@ -111,21 +111,24 @@ def explain(
     show(counts | {"documents": [asdict(fate) for fate in fates]}, "\n".join(lines), as_json)
 
 
-def _classifiers(config: Config) -> dict[str, StoredFile]:
-    """A classifier is trained on the whole corpus, so it has to come from the finished stage."""
+def _learnt(config: Config) -> dict[str, StoredFile]:
+    """Detectors, profiles and classifiers are learnt from the whole corpus, so they come from the finished stage."""
+    from orchestrator.corpus.learning import learnt_files
     from orchestrator.corpus.steps import check
-    from orchestrator.pipeline.planning import make_plan
+    from orchestrator.steps.step import Lock, StoredRun, store_of
 
     if config.corpus is None:
         raise InputError("is missing, so there are no filters to explain", "corpus")
     check(config)
     keys = [key for name, _, key in config.corpus.all_filters() if name == "quality_classifier"]
-    if not keys:
-        return {}
-    result = make_plan(config, "corpus").steps["corpus"].result
-    if result is None:
-        raise InputError("is trained while the corpus is built: first use `run --until corpus`", keys[0])
-    return {name: file for name, file in result.files.items() if name.startswith("classifiers/")}
+    if keys := keys + ["corpus.language_samples"] * bool(config.corpus.language_samples):
+        from orchestrator.pipeline.planning import make_plan
+
+        if not (result := make_plan(config, "corpus").steps["corpus"].result):
+            raise InputError("is trained while the corpus is built: first use `run --until corpus`", keys[0])
+    else:  # The last run's profiles serve while a threshold is being tried.
+        result = StoredRun(store_of(config.run_url), config.run_url, Lock.read(config.run_url)).result("corpus")
+    return learnt_files(result) if result and (keys or config.corpus.profiles != "built_in") else {}
 
 
 def _describe_document(fate: DocumentOutcome, with_file: bool) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self, cast
 
@@ -39,16 +39,29 @@ UNKNOWN = "und"
 MULTILINGUAL = "mul"
 
 # Withdrawn codes that identifiers still use, and varieties that CLD2 files under their language.
-_STANDARD = {"iw": "he", "jw": "jv", "in": "id", "ji": "yi", "nb": "no", "fil": "tl", "zh-Hant": "zh"}
+_STANDARD = {"iw": "he", "jw": "jv", "in": "id", "ji": "yi", "nb": "no", "fil": "tl"}
 
 
 def standard_code(code: str) -> str:
-    return _STANDARD.get(code, code)
+    return _STANDARD.get(code, code.removesuffix("-Hant"))
 
 
 def _read_code(value: Any) -> Any:
     # YAML 1.1 reads a bare `no` as false.
-    return "no" if value is False else standard_code(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return "no" if value is False else value
+    code, script = split_tag(value)
+    return shortest_code(code) + (f"_{script}" if script else "")
+
+
+def split_tag(tag: str) -> tuple[str, str]:
+    """The language and the script, if any, of a tag such as `sr_Latn` or `sr-Latn`."""
+    found = re.fullmatch(r"([a-z]{2,3})[-_]([A-Za-z]{4})", tag)
+    return (found[1], found[2].title()) if found else (tag, "")
+
+
+def shortest_code(code: str) -> str:
+    return (len(code) == 3 and iso_code(code)) or standard_code(code)
 
 
 LanguageCode = Annotated[str, BeforeValidator(_read_code)]
@@ -98,6 +111,8 @@ class Filter(Component):
     """Whether it takes the place of the `language` filter, which otherwise runs first."""
     is_published: ClassVar[bool] = False
     """Whether it is a published preset. Those were all run behind a threshold on the language's score."""
+    profiled_as: ClassVar[str] = ""
+    """The name under which a language's profile has thresholds for it, if it has any."""
 
     kind: Annotated[str | None, How, Field(exclude=True)] = None  # None for a member of a preset.
 
@@ -126,6 +141,15 @@ class Filter(Component):
     def resolved(self, lenient: bool) -> Self:
         """With the defaults that depend on the text. `lenient`: it is no web page, and no published preset runs."""
         return self
+
+    def with_thresholds(self, derived: Mapping[str, float]) -> Self:
+        """With these in place of its defaults. A rule such as `max_top_ngram.2` is an entry of a setting."""
+        changes: dict[str, Any] = {}
+        for rule, threshold in derived.items():
+            setting, _, entry = rule.partition(".")
+            if (value := getattr(self, setting)) == type(self).model_fields[setting].default:
+                changes[setting] = changes.get(setting, value) | {int(entry): threshold} if entry else threshold
+        return self.model_copy(update=changes)
 
     @property
     def name(self) -> str:
@@ -350,18 +374,28 @@ class Decontaminate(Section):
     """A run that occurs in more documents than this is a stock phrase, and stays."""
 
 
-def _check_language(code: str, info: ValidationInfo) -> str:
-    if info.data.get("language_model"):  # Its labels are checked when it is loaded.
-        return code
+def _check_tag(tag: str) -> str:
+    if not iso_code(split_tag(tag)[0]) or not re.fullmatch("[a-z]{2,3}(_[A-Za-z]{4})?", tag):
+        raise ValueError(f"{tag!r:.60} is no ISO 639 code. For a variety that has none, take one of qaa to qtz")
+    return tag
+
+
+def _check_language(tag: str, info: ValidationInfo) -> str:
+    from langcodes.data_dicts import ALL_SCRIPTS
+
+    code, script = split_tag(tag)
+    if script and script not in ALL_SCRIPTS:
+        raise ValueError(f"'{script}' is no ISO 15924 script; {did_you_mean(script, sorted(ALL_SCRIPTS))}")
     known = embedded_languages()
-    if code in known.values():
-        return code
+    sampled = [split_tag(other)[0] for other in info.data.get("language_samples", [code])]
+    if info.data.get("language_model") or code in [*known.values(), *sampled]:  # A model's labels are checked later.
+        return tag
     standard = known.get(code.lower()) or iso_code(code)
     if standard and standard not in known.values():
         raise ValueError(
-            f"{code!r:.60} is a valid language code, but the embedded detector, CLD2, lacks that language. Set "
-            "corpus.language_model to a fastText model that has it, such as cis-lmu/glotlid, or keep all text with "
-            "`languages: []`"
+            f"{code!r:.60} is a valid language code, but the embedded detector, CLD2, lacks that language. Give "
+            f"some of its text as `corpus.language_samples: {{{code}: FILE}}`, set corpus.language_model to a fastText "
+            "model that has it, such as cis-lmu/glotlid, or keep all text with `languages: []`"
         )
     advice = did_you_mean(standard or code, sorted(set(known.values())))
     raise ValueError(f"{code!r:.60} is not a known language code; {advice}")
@@ -382,8 +416,18 @@ class CorpusConfig(Section):
     """How the main text is taken from a web page: with trafilatura, or about four times faster with our own rules."""
     language_model: Annotated[LanguageModel | None, How] = None
     """A fastText model to identify languages with: a path, a URL or a hub name. By default, the embedded CLD2."""
+    language_samples: Annotated[dict[Annotated[LanguageCode, AfterValidator(_check_tag)], Files], How] = {}
+    """By language, about 200 kB of its text. A detector is trained for each, to tell it from its neighbours."""
     languages: list[Annotated[LanguageCode, AfterValidator(_check_language)]] = []
-    """The languages to keep, as ISO 639 codes such as `nl`. An empty list keeps all."""
+    """The languages to keep: ISO 639-1 or 639-3 codes, with a script if need be, such as `nl` or `srp_Latn`. An empty
+    list keeps all.
+    """
+    profiles: Literal["auto", "derived", "built_in"] = "auto"
+    """Where the filters get a language's stop words and thresholds. `derived` takes them from the sources. `auto` does
+    so for all but English, for which the published thresholds were set.
+    """
+    profiles_from: Annotated[Location | None, How] = None
+    """The `profiles.json` of a corpus, or an edited copy. The languages in it are not derived again."""
     filters: list[FilterEntry] = cast(list[Filter], ["auto"])
     """Presets or single filters, in order, for sources that have no `filters` of their own. An entry is a name, or
     `{name: {setting: value}}`.
@@ -402,6 +446,11 @@ class CorpusConfig(Section):
     """
     workers: Annotated[int | None, How, Field(ge=1)] = None
     """The number of Ray actors. By default, one for each CPU of the cluster."""
+
+    @property
+    def language_codes(self) -> list[str]:
+        """`languages` without their scripts."""
+        return list(dict.fromkeys(split_tag(tag)[0] for tag in self.languages))
 
     def filters_for(self, source: int | None, *, web: bool) -> list[ListedFilter]:
         """What runs on the web pages, or the other text, of the source with this index. None is any other text."""

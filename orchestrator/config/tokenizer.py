@@ -39,7 +39,9 @@ class TokenizerConfig(Component):
     sentinels: Annotated[int, Field(ge=0)] = 0
     """The number of T5's `<extra_id_N>` special tokens. They are numbered down from the last id."""
     character_coverage: Annotated[float, Field(ge=0.98, le=1)] = 0.9995
-    """The share of the text whose characters get a piece. Rarer ones are spelt in bytes, or else are `[UNK]`."""
+    """The share of the text whose characters get a piece. Rarer ones are spelt in bytes. In kinds without bytes
+    they are `[UNK]`, so there ASCII and the letters of the text's own alphabets get a piece too.
+    """
     sample_bytes: Annotated[int, Field(ge=1000)] = 200_000_000
     """How much text to train on. It is drawn evenly from the whole corpus."""
 
@@ -76,5 +78,7 @@ class TokenizerConfig(Component):
 class TokensConfig(Section):
     validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.01
     """The share of documents held out from training. Above 0, at least one is."""
-    word_segmenter: Literal["none", "jieba"] = "none"
-    """`jieba` finds the words of Chinese text, for whole-word masking. With `none`, each Chinese piece is a word."""
+    word_segmenter: Literal["icu", "jieba", "none"] = "icu"
+    """Finds the words of scripts without spaces, for whole-word masking. `jieba` takes over from ICU for Chinese. With
+    `none`, each piece of such text is a word.
+    """

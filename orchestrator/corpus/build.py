@@ -6,17 +6,19 @@ number of workers or on the order in which tasks finish.
 
 from __future__ import annotations
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 from orchestrator.config.corpus import UNKNOWN, CorpusConfig
 from orchestrator.corpus.dedup import methods_of
-from orchestrator.corpus.document import ShardSlice, slices_of
+from orchestrator.corpus.document import slices_of
 from orchestrator.corpus.filtering import Context, FilterChain, write_samples
-from orchestrator.corpus.filters.classifier import ClassifierTraining, QualityClassifier, model_name
 from orchestrator.corpus.inputs import finished_corpus
+from orchestrator.corpus.learning import learn_from_sources
 from orchestrator.corpus.passes import DedupRounds, Extract, FilterShard, shuffle_lines
+from orchestrator.corpus.profiles import PROFILES_FILE, summary_of
 from orchestrator.corpus.steps import source_names
 from orchestrator.errors import InputError
 from orchestrator.steps.job import Done, Job
@@ -72,6 +74,10 @@ def check(job: Job, corpus: CorpusConfig, stats: dict[str, Any]) -> None:
     if not stats["documents_out"]:
         reason, most = (dropped or Counter(stats["dropped"])).most_common(1)[0]
         message = f"none of the {stats['documents_in']:,} documents is left: {reason} dropped most ({most:,}). {advice}"
+        if _is_foreign(reason):
+            message += (
+                ". If the detector takes the language for a neighbour, give some of its text in `language_samples`"
+            )
         raise InputError(message, "corpus.languages" if _is_foreign(reason) else keys.get(_stage(reason)))
     _check_languages(job, corpus, stats)
     judged = Counter({reason: count for reason, count in dropped.items() if not _is_foreign(reason)})
@@ -90,6 +96,10 @@ def _check_languages(job: Job, corpus: CorpusConfig, stats: dict[str, Any]) -> N
     if _count_foreign(stats) and set(stats["languages"]) == {UNKNOWN} and UNKNOWN not in corpus.languages:
         message = f"no document that is left is known to be in {wanted}, and {_count_foreign(stats):,} are in others"
         raise InputError(message, "corpus.languages")
+    for code in corpus.language_codes:
+        if code not in stats["languages"]:
+            remedy = "If the detector takes it for a neighbour, give some of its text in corpus.language_samples"
+            job.progress.note(f"No document in '{code}' is left. {remedy}")
     for source, figures in zip(corpus.sources, stats["sources"], strict=True):
         if not source.expects_other_languages and (share := _count_foreign(figures) / figures["documents_in"]) > 0.5:
             job.progress.note(
@@ -115,7 +125,7 @@ def _stage(reason: str) -> str:
 
 
 def _is_foreign(reason: str) -> bool:
-    return reason.endswith(".other") and "language" in reason
+    return reason.endswith((".other", ".script")) and "language" in reason
 
 
 def _sum(reports: Iterable[Report], key: str) -> dict[str, int]:
@@ -137,8 +147,8 @@ def build(job: Job) -> dict[str, Any]:
     own = [piece for index, result in enumerate(results) for piece in slices_of(result, index)]
     pieces = dict(enumerate(own, len(earlier)))
     extracts = [Extract.of(corpus, index, result) for index, result in enumerate(results)]
+    context = learn_from_sources(job, context, extracts)
     chains = [FilterChain.of(corpus, index, context) for index in range(len(results))]
-    _train_classifiers(job, corpus, context, own)
 
     fields = list(dict.fromkeys(name for extract in extracts for name in extract.fields))
     rounds = DedupRounds(job, corpus, methods_of(corpus, context), earlier, len(earlier) + len(own), fields)
@@ -150,6 +160,8 @@ def build(job: Job) -> dict[str, Any]:
         final = shuffle_lines(job, final, sources, fields, corpus.workers)
 
     stats = statistics(job, corpus, rounds.history, list(final.values()), sources)
+    if PROFILES_FILE in context.learnt:
+        stats["profiles"] = summary_of(json.loads(context.learnt[PROFILES_FILE].read()))
     check(job, corpus, stats)
     write_samples(job, rounds.history, [listed.filter for listed in corpus.all_filters()])
     job.output.write_json("stats.json", stats)
@@ -163,15 +175,3 @@ def build(job: Job) -> dict[str, Any]:
         for shard, task in final.items()
     ]
     return stats | {"shards": shards}
-
-
-def _train_classifiers(job: Job, corpus: CorpusConfig, context: Context, pieces: list[ShardSlice]) -> None:
-    by_source = [
-        [settings for _, settings, _ in corpus.filters_for(index, web=True) if isinstance(settings, QualityClassifier)]
-        for index in range(len(corpus.sources))
-    ]
-    if wanted := {model_name(settings, context): settings for listed in by_source for settings in listed}:
-        # A source that is spared the classifier is no example of bad text. It may be the trusted text itself.
-        training = ClassifierTraining(context, [piece for piece in pieces if by_source[piece.origin]], corpus.extractor)
-        for task in job.map("training the classifier", training, list(wanted.values()), workers=corpus.workers):
-            context.classifiers |= task.files

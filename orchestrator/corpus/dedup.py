@@ -31,7 +31,6 @@ from orchestrator.corpus.words import (
     SKIP,
     are_among,
     case_folding,
-    code_points,
     folded_words,
     loose_folding,
     mix,
@@ -240,7 +239,7 @@ def _sentences(line: str) -> list[str]:
 
 class MinHashDedup(DedupMethod):
     def hashes(self, text: str, url: str | None) -> tuple[bytes, Sequence[int]]:
-        words, _, _, checks = folded_words(code_points(unicodedata.normalize("NFC", text)), loose_folding())
+        words, _, _, checks = folded_words(unicodedata.normalize("NFC", text), loose_folding())
         if not len(words):
             return b"", []
         # A text shorter than one run is compared as a whole.
@@ -294,7 +293,7 @@ class Contamination(DedupMethod):
 
     def hashes(self, text: str, url: str | None) -> tuple[bytes, list[int]]:
         known, known_halves = self.context.once(_load, self.settings)
-        words, _, _, checks = folded_words(code_points(text), case_folding(SKIP))
+        words, _, _, checks = folded_words(text, case_folding(SKIP))
         runs = shingles(words, self.settings.words)
         matches = np.flatnonzero(are_among(runs, known_halves))
         if not len(matches):
@@ -316,7 +315,7 @@ class Contamination(DedupMethod):
 
     def cut(self, document: Document, parts: list[int]) -> str:
         text, margin = document.text, self.settings.margin
-        _, starts, ends, _ = folded_words(code_points(text), case_folding(SKIP))
+        _, starts, ends, _ = folded_words(text, case_folding(SKIP))
         resumes = [0, *(int(ends[part + self.settings.words - 1]) + margin for part in parts)]
         stops = [*(int(starts[part]) - margin for part in parts), len(text)]
         pieces = [text[start:stop].strip() for start, stop in zip(resumes, stops, strict=True) if start < stop]
@@ -338,7 +337,7 @@ def _whole(keys: np.ndarray, checks: np.ndarray) -> np.ndarray:
 
 
 def _runs(text: str, settings: Decontaminate) -> np.ndarray:
-    words, _, _, checks = folded_words(code_points(text), case_folding(SKIP))
+    words, _, _, checks = folded_words(text, case_folding(SKIP))
     return _whole(shingles(words, settings.words), shingles(checks, settings.words))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from orchestrator.config.corpus import UNKNOWN
+from orchestrator.corpus.scripts import script_of
 from orchestrator.corpus.words import SplitWords, split_words
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import StoredFile
@@ -36,6 +37,8 @@ class Profile:
     count as words without a letter, and only a line's last character says whether it is prose."""
     letters: str = ""
     """The letters that are not foreign, as the inside of a character class. Empty means that none is foreign."""
+    thresholds: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    """Derived from a reference, by filter and rule. They stand in for the settings that are at their defaults."""
 
     @cached_property
     def stop_word_hashes(self) -> np.ndarray:
@@ -60,6 +63,7 @@ PROFILES = {
     **dict.fromkeys(("th", "lo"), Profile(spaced=False, punctuated=False)),
     **dict.fromkeys(("km", "my", "bo", "dz"), Profile(spaced=False)),
 }
+"""For English, and for where there is too little text to derive a profile from."""
 
 
 class Label(NamedTuple):
@@ -91,6 +95,9 @@ class Document:
     web: bool = False
     """Whether it was taken from a web page. Known only while it is filtered."""
     identify: Callable[[str], Label] = field(default=lambda text: UNIDENTIFIED, repr=False, compare=False)
+    profiles: Mapping[str, Profile] = field(default_factory=dict, repr=False, compare=False)
+    """The derived ones, by language and script."""
+    _script: str = field(default="", repr=False, compare=False)
     _split: tuple[str, SplitWords] | None = field(default=None, repr=False, compare=False)
 
     def identified(self) -> Label:
@@ -103,8 +110,14 @@ class Document:
         return self.identified().language
 
     @property
+    def tag(self) -> str:
+        """Its language and its script, such as `sr_Latn`."""
+        self._script = self._script or script_of(self.text)
+        return f"{self.language}_{self._script}"
+
+    @property
     def profile(self) -> Profile:
-        return PROFILES.get(self.language, NEUTRAL)
+        return (self.profiles and self.profiles.get(self.tag)) or PROFILES.get(self.language, NEUTRAL)
 
     @property
     def words(self) -> SplitWords:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from fnmatch import fnmatch
 from functools import cache
@@ -90,12 +90,12 @@ class DocumentOutcome:
 
 
 def explain(
-    config: Config, path: str, classifiers: Mapping[str, StoredFile], limit: int | None = None
+    config: Config, path: str, learnt: Mapping[str, StoredFile], limit: int | None = None
 ) -> list[DocumentOutcome]:
     """Copies are looked for within the file only."""
     corpus = config.corpus
     assert corpus
-    context = replace(Context.of(config, find_inputs(corpus)), classifiers=dict(classifiers))
+    context = Context.of(config, find_inputs(corpus)).knowing(learnt)
     chain_of = cache(lambda url: FilterChain.of(corpus, _source_of(corpus, url), context))
     reader, index = _reader(corpus, path)
     records = (record for file in reader.find_inputs(SourceContext(config, index)) for record in _read(config, file))

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product
 from typing import Any, TypeVar
 
 from xxhash import xxh3_64_intdigest
 
-from orchestrator.config.corpus import CorpusConfig, Filter, ListedFilter
+from orchestrator.config.corpus import CorpusConfig, Filter, ListedFilter, split_tag
 from orchestrator.config.schema import Config
-from orchestrator.corpus.document import Document, Label
+from orchestrator.corpus.detector import with_detectors
+from orchestrator.corpus.document import Document, Label, Profile
 from orchestrator.corpus.filters import Check
 from orchestrator.corpus.inputs import Input, inputs_by_place
 from orchestrator.corpus.languages import Identifier, guess_with_cld2, load_fasttext
+from orchestrator.corpus.profiles import PROFILES_FILE, load_profiles
 from orchestrator.steps.job import WORK, Done, Job
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile
@@ -34,14 +36,28 @@ class Context:
     seed: int = 0
     language_model: str | None = None
     inputs: dict[str, list[Input]] = field(default_factory=dict)
-    classifiers: dict[str, StoredFile] = field(default_factory=dict)
-    """The trained quality classifiers, by their names in the corpus."""
+    scripts: dict[str, list[str]] = field(default_factory=dict)
+    """For the languages that are wanted only in some scripts."""
+    sampled: tuple[str, ...] = ()
+    """The languages for which a detector is trained."""
+    learnt: dict[str, StoredFile] = field(default_factory=dict)
+    """What was learnt from a sample of the sources, by its name in the corpus: detectors, profiles and classifiers."""
 
     @classmethod
     def of(cls, config: Config, inputs: list[InputFile]) -> Context:
         corpus = config.corpus
         assert corpus
-        return cls(tuple(corpus.languages), config.data_seed, corpus.language_model, inputs_by_place(corpus, inputs))
+        scripts = defaultdict(list)
+        for code, script in map(split_tag, corpus.languages):
+            scripts[code].append(script)
+        return cls(
+            tuple(scripts),
+            config.data_seed,
+            corpus.language_model,
+            inputs_by_place(corpus, inputs),
+            {code: listed for code, listed in scripts.items() if all(listed)},
+            tuple(split_tag(tag)[0] for tag in corpus.language_samples),
+        )
 
     def wants(self, language: str) -> bool:
         return not self.languages or language in self.languages
@@ -62,16 +78,33 @@ class Context:
 
     @cached_property
     def guess(self) -> Identifier:
-        if not self.language_model:
-            return guess_with_cld2
-        return load_fasttext(self.files([self.language_model]), self.languages)
+        base: Identifier = guess_with_cld2
+        if self.language_model:
+            base = load_fasttext(self.files([self.language_model]), self.languages, self.sampled)
+        return with_detectors(base, self.learnt)
+
+    @cached_property
+    def profiles(self) -> dict[str, Profile]:
+        return load_profiles(json.loads(self.learnt[PROFILES_FILE].read())) if PROFILES_FILE in self.learnt else {}
+
+    def adapted(self, filter: Filter, document: Document) -> Filter:
+        """The filter with the thresholds of the document's language."""
+        if not (self.profiles and filter.profiled_as):
+            return filter
+        key = (id(filter), id(profile := document.profile))
+        if key not in self._loaded:
+            self._loaded[key] = (filter.with_thresholds(profile.thresholds.get(filter.profiled_as, {})), filter)
+        return self._loaded[key][0]
+
+    def knowing(self, files: Mapping[str, StoredFile]) -> Context:
+        return replace(self, learnt={**self.learnt, **files})
 
     @cached_property
     def _loaded(self) -> dict[tuple[Any, int], Any]:
         return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("guess", "_loaded")}
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
 
 OnEdit = Callable[[str, str, str], None]
@@ -92,18 +125,21 @@ class FilterChain:
 
     def failure(self, document: Document, on_edit: OnEdit = lambda *_: None) -> Check | None:
         """The rule that drops the document, named `filter.rule`, or None."""
-        document.identify = self.context.identify
+        document.identify, document.profiles = self.context.identify, self.context.profiles
         try:
             return next(self._failures(document, on_edit), None)
         finally:
             document.forget_words()
 
+    def filters(self, document: Document) -> list[ListedFilter]:
+        return self.for_web_pages if document.web else self.for_other_text
+
     def _failures(self, document: Document, on_edit: OnEdit) -> Iterator[Check]:
         if not document.text.strip():
             yield Check("empty", False)
-        for name, filter, _ in self.for_web_pages if document.web else self.for_other_text:
+        for name, filter, _ in self.filters(document):
             before = document.text
-            for check in filter.apply(document, self.context) or ():
+            for check in self.context.adapted(filter, document).apply(document, self.context) or ():
                 if not check.passed:
                     yield check._replace(rule=f"{name}.{check.rule}")
             if document.text != before:

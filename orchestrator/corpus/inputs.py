@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from orchestrator.config.corpus import CorpusConfig
@@ -77,7 +78,7 @@ def _places(corpus: CorpusConfig) -> dict[str, str]:
 
 
 def _files_at(place: str, key: str) -> list[InputFile]:
-    may_be_corpus = ".trusted." in key and not scheme_of(place).startswith("http")
+    may_be_corpus = re.search(r"\.(trusted|language_samples)\.", key) and not scheme_of(place).startswith("http")
     if key.startswith("corpus.dedup_against") or (may_be_corpus and Result.open(place.rstrip("/"))):
         stored = finished_corpus(place, key).files_under("documents/")
         return [InputFile(file.url, file.size, file.checksum) for file in stored]
@@ -124,6 +125,19 @@ def read_entries(lists: list[Input]) -> Iterator[str]:
         raise lists[0].error("it has no entries, so it would block nothing")
     yield first
     yield from entries
+
+
+def read_texts(given: Input, options: Options, extractor: str, most: int) -> Iterator[str]:
+    """Of the first records. A file that gives no text at all is an error."""
+    failure, is_empty = None, True
+    for place, outcome in islice(read_documents(given, options, extractor), most):
+        if not isinstance(outcome, Drop):
+            is_empty = False
+            yield outcome.text
+        elif outcome.cause:
+            failure = failure or f"{place}: {outcome.cause}"
+    if failure and is_empty:
+        raise given.error(failure)
 
 
 def read_documents(given: Input, options: Options, extractor: str) -> Iterator[tuple[str, ExtractedText | Drop]]:

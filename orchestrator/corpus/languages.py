@@ -13,7 +13,7 @@ from typing import Any
 import pycld2
 import regex
 
-from orchestrator.config.corpus import MULTILINGUAL, UNKNOWN, iso_code, standard_code
+from orchestrator.config.corpus import MULTILINGUAL, UNKNOWN, iso_code, shortest_code, standard_code
 from orchestrator.corpus.document import UNIDENTIFIED, Label
 from orchestrator.corpus.inputs import Input, opened
 from orchestrator.errors import InputError, did_you_mean
@@ -87,7 +87,7 @@ Identifier = Callable[[str, Sequence[str]], list[Label]]
 
 def guess_with_cld2(text: str, expected: Sequence[str] = ()) -> list[Label]:
     """A score is the share of the text that is in the language. Expected languages win where it is a close call."""
-    text, hint = _excerpt(text), {"hintLanguageHTTPHeaders": ",".join(expected)} if expected else {}
+    text, hint = excerpt(text), {"hintLanguageHTTPHeaders": ",".join(expected)} if expected else {}
     try:
         _, _, guesses = pycld2.detect(text, isPlainText=True, **hint)
     except (pycld2.error, ValueError):
@@ -101,7 +101,7 @@ def guess_with_cld2(text: str, expected: Sequence[str] = ()) -> list[Label]:
     ]
 
 
-def load_fasttext(found: list[Input], wanted: Sequence[str]) -> Identifier:
+def load_fasttext(found: list[Input], wanted: Sequence[str], sampled: Sequence[str] = ()) -> Identifier:
     import fasttext
 
     given = found[0]
@@ -113,17 +113,19 @@ def load_fasttext(found: list[Input], wanted: Sequence[str]) -> Identifier:
             model = fasttext.load_model(path)
         except ValueError as error:
             raise given.error(str(error)) from None
-    known = sorted({*codes.values(), UNKNOWN, MULTILINGUAL})
+    known = sorted({*codes.values(), *sampled, UNKNOWN, MULTILINGUAL})
     for index, language in enumerate(wanted):
         if language not in known:
             standard = iso_code(language)
             advice = did_you_mean(standard or language, known)
             if standard and standard not in known:
-                advice = "use a model that has it, such as cis-lmu/glotlid, or keep all text with `languages: []`"
+                advice = (
+                    "use a model that has it, such as cis-lmu/glotlid, or give some of its text in `language_samples`"
+                )
             raise InputError(f"{given.file.url} has no label for '{language}'; {advice}", f"corpus.languages.{index}")
 
     def guess(text: str, expected: Sequence[str]) -> list[Label]:
-        labels, scores = model.predict(_excerpt(text).replace("\n", " "), k=_GUESSES) if text.strip() else ((), ())
+        labels, scores = model.predict(excerpt(text).replace("\n", " "), k=_GUESSES) if text.strip() else ((), ())
         guesses = [Label(codes[label], round(min(score, 1.0), 4)) for label, score in zip(labels, scores, strict=True)]
         return guesses or [UNIDENTIFIED]
 
@@ -136,10 +138,10 @@ def code_of_label(label: str) -> str:
     if name in _WIKIPEDIA_CODES:
         return _WIKIPEDIA_CODES[name]
     code = name.split("_")[0]
-    return (len(code) == 3 and iso_code(code)) or standard_code(code)
+    return UNKNOWN if code in ("und", "zxx") else shortest_code(code)  # GlotLID's labels for what is no language.
 
 
-def _excerpt(text: str) -> str:
+def excerpt(text: str) -> str:
     """Stretches from all over a long text, which tell as much as the whole in a fraction of the time."""
     if len(text) <= _STRETCHES * _STRETCH_CHARACTERS:
         return text

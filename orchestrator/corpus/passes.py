@@ -50,7 +50,9 @@ class Extract(NamedTuple):
         return cls(source_names(corpus)[index], fields, source.holds_web_pages(urls))
 
     def batches(self, piece: ShardSlice) -> Iterator[list[Document]]:
-        table = piece.read()
+        return self.documents(piece.read())
+
+    def documents(self, table: pa.Table) -> Iterator[list[Document]]:
         for start in range(0, len(table), _BATCH):
             yield [
                 Document(

@@ -24,7 +24,7 @@ def source_steps(config: Config) -> list[Step]:
             name=f"extract-{index}",
             stage="corpus",
             kind="extract",
-            version=2,
+            version=3,
             settings=source.fingerprint_settings(context),
             build="orchestrator.corpus.sources.extract:build",
             needs=source.needs(context),
@@ -41,7 +41,7 @@ def source_steps(config: Config) -> list[Step]:
 def corpus_step(config: Config) -> Step:
     corpus = config.corpus
     assert corpus
-    settings = corpus.identity("corpus", without=("sources", "extractor"))
+    settings = corpus.identity("corpus", without=["sources", "extractor", *["profiles"] * (corpus.profiles == "auto")])
     settings |= {f"corpus.sources.{index}.name": name for index, name in enumerate(source_names(corpus))}
     for index, source in enumerate(corpus.sources):
         if source.filters is not None:
@@ -50,7 +50,7 @@ def corpus_step(config: Config) -> Step:
         name="corpus",
         stage="corpus",
         kind="corpus",
-        version=2,
+        version=3,
         settings=settings | {"data_seed": config.data_seed},
         build="orchestrator.corpus.build:build",
         needs=() if corpus.from_ else tuple(source_steps(config)),
@@ -79,5 +79,9 @@ def check(config: Config) -> None:
         require_extra("fasttext", "fasttext", "corpus.language_model")
     for listed in corpus.all_filters():
         listed.filter.check(listed.key, get_context)
+    if corpus.profiles_from and is_local(corpus.profiles_from):
+        from orchestrator.corpus.profiles import read_profiles
+
+        read_profiles(get_context().files([corpus.profiles_from])[0])
     if corpus.language_model and is_local(corpus.language_model):
         get_context().identify("")

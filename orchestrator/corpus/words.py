@@ -1,7 +1,8 @@
 """Characters, words, sentences and hashes of runs of words, in any script.
 
 FineWeb's thresholds were set on spaCy's English tokens, so this follows its main habits: punctuation is peeled off
-the ends of a word, hyphenated words and contractions are split, and numbers and addresses stay whole.
+the ends of a word, hyphenated words and contractions are split, and numbers and addresses stay whole. Where a script
+has no spaces, ICU's dictionaries find the words. Tibetan has none there, so its words are its syllables.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import re
 import sys
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +56,41 @@ def character_classes() -> np.ndarray:
     _assign(table, rf"[[{UNSPACED_LETTERS}]&&[\p{{L}}\p{{M}}]]", UNSPACED)
     _assign(table, r"\p{N}", DIGIT)
     _assign(table, r"[\p{P}\p{Cc}$+<=>^`|~´]", PUNCTUATION)
-    _assign(table, r"[\s\x1c-\x1f]", SPACE)
+    # Khmer may part words with a zero-width space, Ethiopic with two dots, and Tibetan parts syllables with one.
+    _assign(table, r"[\s\x1c-\x1f\u200b\u1361\u0f0b\u0f0c]", SPACE)
     return table
+
+
+_NO_BREAKS = np.zeros(0, bool)
+
+
+def unspaced_breaks(points: np.ndarray) -> np.ndarray:
+    """Whether a word of a script without spaces starts or ends before each code point. Empty if there is none."""
+    if not _has_unspaced(points, character_classes()):
+        return _NO_BREAKS
+    from icu4py.breakers import WordBreaker
+
+    unspaced = character_classes()[points] >= IDEOGRAPH
+    # ICU sees only those runs, each followed by one space.
+    shown = np.flatnonzero(unspaced | np.append(False, unspaced[:-1]))
+    runs = np.where(unspaced, points, np.uint32(32))[shown].tobytes().decode("utf-32-le")
+    lengths = np.fromiter(map(len, WordBreaker(runs, "")), np.int64)
+    breaks = np.diff(unspaced, prepend=False)
+    breaks[shown[np.cumsum(lengths) - lengths]] = True
+    return breaks
+
+
+def with_spaces(text: str) -> str:
+    breaks = np.flatnonzero(unspaced_breaks(code_points(text))).tolist()
+    return " ".join(text[start:stop] for start, stop in pairwise([0, *breaks, len(text)]))
+
+
+@njit(cache=True)
+def _has_unspaced(points: np.ndarray, classes: np.ndarray) -> bool:
+    highest = 0
+    for point in points:
+        highest = max(highest, classes[point])
+    return highest >= IDEOGRAPH
 
 
 def count_classes(text: str) -> np.ndarray:
@@ -75,9 +110,7 @@ def _lower_case() -> np.ndarray:
     for match in regex.finditer(r"\p{Cased}", _all_characters()):
         table[match.start()] = ord(match[0].lower()[0])
     table[ord("ς")] = ord("σ")
-    classes = character_classes()
-    table[(classes == IDEOGRAPH) | (classes == UNSPACED)] |= ALONE
-    table[classes == SPACE] = BREAK
+    table[character_classes() == SPACE] = BREAK
     return table
 
 
@@ -87,7 +120,7 @@ def loose_folding() -> np.ndarray:
     table = _lower_case()
     table[(character_classes() == PUNCTUATION) & ~members_of(_SIGNS)] = BREAK
     table[members_of(_SIGNS)] |= ALONE
-    _assign(table, _OPTIONAL_MARKS, SKIP)
+    _assign(table, rf"[{_OPTIONAL_MARKS}--\u200b]", SKIP)
     return table
 
 
@@ -110,9 +143,6 @@ _ROLES = np.array([_MARKS.get(chr(point), 0) for point in range(_OTHER + 1)], np
 # These keep their full stop, as initials do.
 _ABBREVIATED = b"Mr Mrs Ms Dr St Jr Prof Gen Gov Rep Sen Rev Mt Co Corp Inc Ltd Bros vs Jan Feb Aug Sept Oct Nov Dec"
 _ABBREVIATIONS = np.array([int.from_bytes(word) for word in _ABBREVIATED.split()])
-# Without a dictionary, unspaced text is cut into pieces of its usual word length.
-_IDEOGRAPHS_PER_WORD = 2
-_UNSPACED_LETTERS_PER_WORD = 5
 
 
 class SplitWords(NamedTuple):
@@ -125,11 +155,18 @@ class SplitWords(NamedTuple):
 
 
 def split_words(text: str) -> SplitWords:
-    return SplitWords(*_split(code_points(text), character_classes()))
+    points = code_points(text)
+    return SplitWords(*_split(points, character_classes(), unspaced_breaks(points)))
+
+
+def spell_words(text: str, words: SplitWords) -> list[str]:
+    points = code_points(text)
+    solid = points[character_classes()[points] != SPACE].tobytes().decode("utf-32-le", "surrogatepass")
+    return [solid[start:stop] for start, stop in pairwise([0, *np.cumsum(words.lengths).tolist()])]
 
 
 @njit(cache=True)
-def _split(text: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _split(text: np.ndarray, classes: np.ndarray, breaks: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     size = len(text)
     hashes, lengths, kinds = np.empty(size, np.uint64), np.empty(size, np.int32), np.empty(size, np.uint8)
     count = start = 0
@@ -137,7 +174,12 @@ def _split(text: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarra
         if classes[text[start]] == SPACE:
             start += 1
             continue
-        end = _end_of_word(text, classes, start)
+        if classes[text[start]] >= IDEOGRAPH:
+            end = start + 1
+            while end < size and not breaks[end]:
+                end += 1
+        else:
+            end = _end_of_word(text, classes, start)
         digest, kind = HASH_START, PUNCTUATION
         for index in range(start, end):
             digest = (digest ^ np.uint64(text[index])) * HASH_FACTOR
@@ -155,11 +197,6 @@ def _split(text: np.ndarray, classes: np.ndarray) -> tuple[np.ndarray, np.ndarra
 @njit(inline="always")
 def _end_of_word(text: np.ndarray, classes: np.ndarray, start: int) -> int:
     size, kind, end = len(text), classes[text[start]], start + 1
-    if kind >= IDEOGRAPH:
-        limit = min(size, start + (_UNSPACED_LETTERS_PER_WORD if kind == UNSPACED else _IDEOGRAPHS_PER_WORD))
-        while end < limit and classes[text[end]] == kind:
-            end += 1
-        return end
     if kind > DIGIT and not _opens_word(text, classes, start):
         return _end_of_mark(text, start)
     is_address = False
@@ -256,15 +293,22 @@ def sentence_starts(line: str) -> list[int]:
 _SECOND_FACTOR = np.uint64(0xD6E8FEB86659FD93)
 
 
+def folded_words(text: str, folding: np.ndarray) -> tuple[np.ndarray, ...]:
+    """For each word: its hash, its start, its end, and a second, independent hash."""
+    points = code_points(text)
+    return _fold(points, folding, unspaced_breaks(points))
+
+
 @njit(cache=True)
-def folded_words(text: np.ndarray, folding: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """For each word in an array of code points: its hash, its start, its end, and a second, independent hash."""
+def _fold(text: np.ndarray, folding: np.ndarray, breaks: np.ndarray) -> tuple[np.ndarray, ...]:
     size = len(text)
     hashes, checks = np.empty(size, np.uint64), np.empty(size, np.uint64)
     starts, ends = np.empty(size, np.uint32), np.empty(size, np.uint32)
     count, previous, digest, check = 0, np.int64(BREAK), HASH_START, HASH_START
     for index in range(size):
         folded = np.int64(folding[text[index]])
+        if len(breaks) and breaks[index]:
+            previous = np.int64(BREAK)
         if folded == SKIP:
             continue
         if folded != BREAK:

@@ -7,7 +7,7 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -19,20 +19,16 @@ _ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _OTHER_PUNCTUATION = regex.compile(r"(?V1)[\p{P}--\p{ASCII}]")
 _INVISIBLE = regex.compile(r"\p{Cf}")
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+")
+_HAN = regex.compile(r"(?V1)[\p{Han}&&[\p{L}\p{Nl}]]\p{M}*")
 _WORDS_TO_TELL_BY = 8
 _ENGLISH_SET_FROM = 0.9
 
 
-@cache
-def _unspaced_letter() -> regex.Pattern[str]:
-    from orchestrator.corpus.words import IDEOGRAPHS, UNSPACED_LETTERS  # It imports numba.
-
-    return regex.compile(rf"(?V1)[[{IDEOGRAPHS}{UNSPACED_LETTERS}]&&[\p{{L}}\p{{Nl}}]]\p{{M}}*")
-
-
 def spaced(text: str) -> str:
-    """In a script without spaces, each letter with its marks counts as a word, as in MLQA's and CMRC's scripts."""
-    return _unspaced_letter().sub(r" \g<0> ", text)
+    """With spaces between the words of scripts that have none. A Han character is a word, as in MLQA's script."""
+    from orchestrator.corpus.words import with_spaces  # It imports numba.
+
+    return with_spaces(_HAN.sub(r" \g<0> ", text))
 
 
 def answer_words(text: str, english: bool) -> list[str]:

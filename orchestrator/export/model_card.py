@@ -25,6 +25,8 @@ def for_publishing(facts: Mapping[str, Any]) -> dict[str, Any]:
     for index, source in enumerate((public["corpus"] or {}).get("sources", ())):
         source["name"] = source["name"] or f"source-{index}"
         source["origin"] = source["origin"] if source["kind"] == "commoncrawl" else None
+    for profile in ((public["corpus"] or {}).get("profiles") or {}).values():
+        profile["stop_words"] = WITHHELD  # In a small corpus they may be names.
     config = _without_text(public["config"], "")
     if shape := public["config"].get("model", {}).get("config"):
         config["model"]["config"] = shape
@@ -77,7 +79,7 @@ _TITLES = {
     "vocab_size": "Vocabulary size",
     "zero_stage": "ZeRO stage",
 }
-_SHOWN_APART = ("sources", "dropped", "languages")
+_SHOWN_APART = ("sources", "dropped", "languages", "profiles")
 
 
 class Table(NamedTuple):
@@ -135,8 +137,17 @@ def _tables(facts: Mapping[str, Any]) -> Iterator[Table]:
         ("Language", "Documents", "Pieces per word", "Unknown pieces"),
         [(name, show(count), *_fit(measured.get(name))) for name, count in (corpus.get("languages") or {}).items()],
     )
+    yield profile_table(corpus.get("profiles") or {})
     yield Table("Reasons", ("Setting", "Why"), list(facts["reasons"].items()))
     yield Table("Versions", (), [(name, show(version)) for name, version in (facts["versions"] or {}).items()])
+
+
+def profile_table(profiles: Mapping[str, Any]) -> Table:
+    keys = ("reference", "documents", "thresholds", "stop_words")
+    header = ("Language", "Derived from", "Documents", "Thresholds other than the published", "Stop words")
+    return Table(
+        "Language profiles", header, [(tag, *(show(one[key]) for key in keys)) for tag, one in profiles.items()]
+    )
 
 
 def _source(source: Mapping[str, Any]) -> str:

@@ -108,7 +108,7 @@ def _corpus(
         "sources": sources,
         **{key: [next(iter(entry)) for entry in settings[f"corpus.{key}"]] for key in ("filters", "dedup")},
         "lines_shuffled": settings["corpus.shuffle_lines"],
-        **{key: corpus.get(key) for key in ("languages", "documents_in", "documents_out", "dropped")},
+        **{key: corpus.get(key) for key in ("languages", "documents_in", "documents_out", "dropped", "profiles")},
         "bytes": corpus.get("bytes_out"),
         **{key: sum(tokens[key].values()) if key in tokens else None for key in ("words", "tokens")},
     }

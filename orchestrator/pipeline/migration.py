@@ -28,11 +28,13 @@ _FILTERS_SINCE_VERSION_1: list[tuple[list[object], list[object]]] = [
     ([{"c4": {"word_blocklist": {"lists": []}}}], ["c4"]),
 ]
 """What the default and the recipes gave for `corpus.filters` then, and what the same config file gives now."""
+_EARLIER_DEFAULTS = {("tokens", "word_segmenter"): "none"}
+"""By section and key."""
 
 
 class Migration:
-    def __init__(self, lock: Lock) -> None:
-        self._lock = lock
+    def __init__(self, lock: Lock, today: Config) -> None:
+        self._lock, self._today = lock, today
 
     def keeps(self, pin: Record, step: Step, needs: list[str], inputs: list[InputFile]) -> bool:
         """Whether `pin` is what an earlier release made of the very thing that `step` asks for."""
@@ -54,6 +56,10 @@ class Migration:
             config = Config.model_validate(self._lock.config)
         except ValidationError:
             return []
+        for (name, key), then in _EARLIER_DEFAULTS.items():
+            old, new = getattr(config, name), getattr(self._today, name)
+            if old and new and getattr(old, key) == then and key not in new.model_fields_set:
+                config = config.model_copy(update={name: old.model_copy(update={key: getattr(new, key)})})
         filters = TypeAdapter(list[FilterEntry]).validate_python
         return [config] + [
             config.model_copy(update={"corpus": config.corpus.model_copy(update={"filters": filters(now)})})

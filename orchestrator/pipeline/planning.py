@@ -134,7 +134,7 @@ def _plan(config: Config, until: str | None, earlier: Lock, keep: bool, extend: 
     wanted = steps_of(config, until)
     outdated = {step.name for step in wanted if earlier.steps.get(step.name, {}).get("version", inf) < step.version}
     pins = {name: pin for name, pin in earlier.steps.items() if keep and (earlier.unfinished or name in outdated)}
-    spared, migration = _spared(config, earlier.steps) if pins else set(), Migration(earlier)
+    spared, migration = _spared(config, earlier.steps) if pins else set(), Migration(earlier, config)
     steps: dict[str, Planned] = {}
     problems = []
     for step in wanted:

@@ -109,14 +109,14 @@ def _array(offsets: list[tuple[int, int]]) -> np.ndarray:
 
 
 SPACELESS = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
-"""Thai, Lao, Tibetan, Burmese, Khmer, kana and Han. They write no spaces, so each piece counts as a word."""
+"""Thai, Lao, Tibetan, Burmese, Khmer, kana and Han. They write no spaces between words."""
 
 _JOINS, _ALONE, _SPACELESS, _SPACE, _NEWLINE = range(5)
 _CHINESE = re.compile(f"[{CJK}]{{2,}}")
 
 
 def count_words(text: str) -> int:
-    """Without punctuation, and whatever the tokenizer. Two Chinese characters count as one word."""
+    """Without punctuation, and whatever the tokenizer."""
     from orchestrator.corpus.words import PUNCTUATION, split_words
 
     return int(np.count_nonzero(split_words(text).kinds != PUNCTUATION))
@@ -135,8 +135,11 @@ def _kinds() -> np.ndarray:
 
 def word_starts(text: str, cut: EncodedText, continues_word: np.ndarray, segmenter: str = "none") -> np.ndarray:
     """`continues_word` marks the ids that say so themselves, as WordPiece's `##` does."""
-    kinds = np.append(_kinds()[np.frombuffer(text.encode("utf-32-le"), np.uint32)], _NEWLINE)
+    points = np.frombuffer(text.encode("utf-32-le"), np.uint32)
+    kinds = np.append(_kinds()[points], _NEWLINE)
     opens = (kinds != _JOINS) | np.roll(kinds != _JOINS, 1)
+    if segmenter != "none" and (kinds == _SPACELESS).any():
+        _join_unspaced_words(points, opens)
     if segmenter == "jieba":
         _join_chinese_words(text, opens)
     starts = opens[cut.starts]
@@ -149,6 +152,14 @@ def word_starts(text: str, cut: EncodedText, continues_word: np.ndarray, segment
     starts[1:] &= ~blank[:-1] | (kinds[cut.starts[1:]] == _NEWLINE)
     starts[:1] = True
     return starts
+
+
+def _join_unspaced_words(points: np.ndarray, opens: np.ndarray) -> None:
+    from orchestrator.corpus.words import IDEOGRAPH, character_classes, unspaced_breaks
+
+    if len(breaks := unspaced_breaks(points)):
+        letters = np.flatnonzero(character_classes()[points] >= IDEOGRAPH)
+        opens[letters] = breaks[letters]
 
 
 def _join_chinese_words(text: str, opens: np.ndarray) -> None:
@@ -302,7 +313,7 @@ class Marker:
         """Adds to `spelt`, by id, the bytes of text that the pieces stand for."""
         cut = self.encoder(text)
         tokens = np.append(cut.ids, self.vocabulary.sep)
-        if self._boundaries and self.segmenter == "none":
+        if self._boundaries and (self.segmenter == "none" or not _SPACELESS_PIECE.search(text)):
             words = self._boundaries.word_starts(tokens)
         else:
             words = np.append(word_starts(text, cut, self.encoder.continues_word, self.segmenter), True)

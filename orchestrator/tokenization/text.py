@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -120,6 +120,7 @@ CJK = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U
 IDEOGRAPH = re.compile(f"[{CJK}]")
 
 _MOST_CHARACTERS_SHARE = 0.75
+_OWN_SCRIPT_SHARE = 0.002
 
 
 class Alphabet(NamedTuple):
@@ -145,6 +146,7 @@ def choose_alphabet(
     wanted = by_count[:needed]
     if not settings.keeps_spaces:  # With no bytes to fall back on, a rare "Q" or "%" would be lost.
         wanted += [character for character in by_count[needed:] if character.isascii() or character in JOINERS]
+        wanted = list(dict.fromkeys(wanted + _own_letters(by_count, counts, settings.lowercase)))
     fitting = np.searchsorted(np.cumsum([cost(each) for each in wanted]), int(room * _MOST_CHARACTERS_SHARE), "right")
     kept = wanted[:fitting]
     replacement = np.full(0x110000, ord("\n"), np.uint32)
@@ -152,6 +154,19 @@ def choose_alphabet(
     replacement[unchanged] = unchanged
     spare = [character for character in by_count if replacement[ord(character)] == ord("\n")]
     return Alphabet(kept, spare, replacement[points].tobytes().decode("utf-32-le"))
+
+
+def _own_letters(by_count: list[str], counts: np.ndarray, lowercase: bool) -> list[str]:
+    """The letters of the alphabets that the text is written in, however rare, and then their other case."""
+    from orchestrator.corpus.scripts import script_of_character
+
+    letters = [one for one in by_count if unicodedata.category(one)[0] in "LM" and not IDEOGRAPH.match(one)]
+    sizes: Counter[str] = Counter()
+    for letter in letters:
+        sizes[script_of_character(letter)] += counts[ord(letter)]
+    least = _OWN_SCRIPT_SHARE * counts.sum()
+    own = [letter for letter in letters if sizes[script_of_character(letter)] >= least]
+    return own + [other for letter in own if not lowercase and len(other := letter.swapcase()) == 1]
 
 
 def lines_of(text: str) -> list[str]:

@@ -33,9 +33,9 @@ def fingerprint(**corpus):
         ({"dedup": [], "dedup_against": ["old"]}, "dedup_against", "no effect"),
         ({"languages": ["en", "Dutch"]}, "languages.1", "did you mean 'nl'"),
         ({"languages": ["pt-BR"]}, "languages.0", "did you mean 'pt'"),
-        ({"languages": ["nld"]}, "languages.0", "did you mean 'nl'"),
+        ({"languages": ["nl-BE"]}, "languages.0", "did you mean 'nl'"),
         *(({"languages": [code]}, "languages.0", "is a valid language code, but") for code in ("gsw", "ckb", "nds")),
-        ({"languages": ["pap"]}, "languages.0", "Set corpus.language_model"),
+        ({"languages": ["pap"]}, "languages.0", "set corpus.language_model"),
     ],
 )
 def test_a_mistake_names_its_key_and_the_nearest_name(settings, place, advice):
@@ -58,7 +58,7 @@ def test_a_file_gets_its_line_blamed_and_no_is_norwegian(tmp_path):
 def test_a_preset_takes_settings_for_its_members_and_keeps_its_own():
     config = config_of(filters=[{"fineweb": {"gopher_repetition": None, "c4_quality": {"min_sentences": 1}}}])
     filters = {name: settings for name, settings, _ in config.corpus.filters_for(0, web=False)}
-    assert list(filters) == ["language", "gopher_quality", "c4_quality", "fineweb_quality"]
+    assert list(filters) == ["language", "gopher_quality", "c4_quality", "fineweb_quality", "keywords"]
     assert (filters["c4_quality"].min_sentences, filters["c4_quality"].sentence_lines_only) == (1, False)
     again = Config.model_validate_json(config.model_dump_json())
     assert corpus_step(again).settings == corpus_step(config).settings

@@ -11,7 +11,7 @@ from orchestrator.config.corpus import MinHash as MinHashSettings
 from orchestrator.corpus.dedup import METHODS, DedupMethod, Keys, MinHashDedup
 from orchestrator.corpus.document import Document, to_table
 from orchestrator.corpus.filtering import Context
-from orchestrator.corpus.words import code_points, folded_words, loose_folding, shingles
+from orchestrator.corpus.words import folded_words, loose_folding, shingles
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH
 
@@ -22,7 +22,7 @@ ALPHABETS = {
     "devanagari": "कखगचजटडतदनपबमरलसािीुूेो",
     "hangul": "".join(map(chr, range(0xAC00, 0xAD00))),
     "han": "".join(map(chr, range(0x4E00, 0x5600))),
-    "thai": "กขคงจฉชซญดตถทธนบปผฝพฟภมยรลวศสหอ",
+    "thai": "ภาษา เสียง โรงเรียน หนังสือ ประเทศ อาหาร ทะเล ภูเขา ตลาด ดนตรี กีฬา เมือง สมุด กระดาษ เก้าอี้ ฤดู".split(),  # noqa: SIM905
 }
 
 
@@ -71,7 +71,7 @@ def test_normalising_does_not_make_different_texts_alike(corpus):
 
 def test_short_texts_whose_runs_agree_in_32_bits_share_no_band():
     words = [f"w{number}" for number in range(400_000)]
-    low = shingles(folded_words(code_points(" ".join(words)), loose_folding())[0], 1).astype(np.uint32)
+    low = shingles(folded_words(" ".join(words), loose_folding())[0], 1).astype(np.uint32)
     order = np.argsort(low)
     twins = np.flatnonzero(np.diff(low[order]) == 0)
     assert len(twins)

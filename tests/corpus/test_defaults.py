@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from orchestrator.cli.output import describe_corpus
 from orchestrator.config.loading import load
-from orchestrator.corpus.sources import extract as extraction
 from orchestrator.corpus.steps import corpus_step
 from orchestrator.errors import InputError
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, config_of, lid176, real_texts, rule_that_drops, write_jsonl
@@ -75,12 +74,14 @@ def test_the_source_whose_filter_leaves_nothing_is_blamed(tmp_path, mixed):
     assert raised.value.key == "corpus.sources.0.filters.0.gopher_quality"
 
 
+def without_web(table):
+    return table.select([name for name in table.column_names if name != "web"])
+
+
 @pytest.mark.parametrize(("file", "format", "texts"), [("a.warc", "warc", [ENGLISH]), ("b.jsonl", "auto", NOTES)])
 def test_shards_that_do_not_say_what_is_a_web_page(tmp_path, mixed, monkeypatch, file, format, texts):
-    write = extraction._write
-    monkeypatch.setattr(
-        extraction, "_write", lambda *given: write(*given[:2], given[2].drop_columns("web"), *given[3:])
-    )
+    write = pq.write_table
+    monkeypatch.setattr(pq, "write_table", lambda table, *rest, **options: write(without_web(table), *rest, **options))
     assert cleaned(tmp_path, {"path": str(mixed / file), "format": format})[0]["text"].to_pylist() == texts
 
 

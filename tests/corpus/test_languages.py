@@ -82,8 +82,8 @@ def test_a_model_that_was_cut_short_is_refused(tmp_path, size):
 
 
 def test_a_language_that_the_model_lacks_is_refused():
-    with pytest.raises(InputError, match="no label for 'nld'; did you mean 'nl'") as raised:
-        cleaner(language_model=str(lid176()), languages=["en", "nld"])(DUTCH)
+    with pytest.raises(InputError, match="no label for 'nl-BE'; did you mean 'nl'") as raised:
+        cleaner(language_model=str(lid176()), languages=["en", "nl-BE"])(DUTCH)
     assert raised.value.key == "corpus.languages.1"
     with pytest.raises(InputError, match="no label for 'pap'; use a model that has it"):
         cleaner(language_model=str(lid176()), languages=["pap"])(DUTCH)

@@ -57,11 +57,11 @@ def bits_per_byte(result):
 
 
 GOLDEN = {
-    "extract-0": (2, documents, "40ec4870821a0cfa"),
-    "extract-1": (2, documents, "754e61f6258fc08c"),
-    "corpus": (2, documents, "cb8de496f3adbf3b"),
-    "tokenizer": (2, vocabulary, "8a9d73b129906505"),
-    "tokens": (2, shards, "a04be7def83883b8"),
+    "extract-0": (3, documents, "40ec4870821a0cfa"),
+    "extract-1": (3, documents, "754e61f6258fc08c"),
+    "corpus": (3, documents, "cb8de496f3adbf3b"),
+    "tokenizer": (3, vocabulary, "8a9d73b129906505"),
+    "tokens": (3, shards, "a04be7def83883b8"),
     "train": (2, losses, pytest.approx([6.953001, 6.906328, 6.819245, 6.826918], rel=1e-4)),
     "evaluate.model.text.0": (2, bits_per_byte, pytest.approx(4.036642, rel=1e-4)),
 }

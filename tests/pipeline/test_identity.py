@@ -63,12 +63,12 @@ def test_golden_fingerprints(project):
     found = fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]")
     del found["report"]  # It is made in a moment.
     assert found == {
-        "extract-0": "c6525b9448d383ad4c07",
-        "corpus": "514c4994f48550df5190",
-        "tokenizer": "26129ab1c89f7e359244",
-        "tokens": "c87761462b897679ae3c",
-        "train": "0d462b196df213acb951",
-        "export": "a680e1807c04ba08cf4e",
+        "extract-0": "70612646cf5b0a6f13a4",
+        "corpus": "f4ba671cef972638fadf",
+        "tokenizer": "cd3586961736e9887c09",
+        "tokens": "2188a5f528796c3ae62e",
+        "train": "b992f4a3dfebd4ef96cc",
+        "export": "d2e38a5a4f098c71898b",
     }
 
 

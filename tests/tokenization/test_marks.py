@@ -46,6 +46,12 @@ def test_chinese_words_are_the_segmenters_or_else_single_characters(kind):
     assert groups(marker(kind, "zh-wikipedia", 2000, split_cjk=True), text, "word_starts") == list(text)
 
 
+@pytest.mark.parametrize("kind", ["unigram", "byte_bpe"])
+@pytest.mark.parametrize("words", ["ภาษา ไทย เป็น ภาษา ที่ มี ระดับ เสียง", "私 は 毎朝 コーヒー を", "របស់ ប្រទេស កម្ពុជា"])
+def test_words_without_spaces_are_masked_whole(kind, words):
+    assert groups(marker(kind, segmenter="icu"), words.replace(" ", ""), "word_starts") == words.split()
+
+
 @pytest.mark.parametrize(
     ("language", "sentences"),
     [

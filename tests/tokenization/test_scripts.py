@@ -11,6 +11,7 @@ import pytest
 import regex
 import transformers
 from rich.console import Console
+from tokenizers import Tokenizer
 
 from orchestrator import registry
 from orchestrator.cli import progress as terminal
@@ -20,7 +21,7 @@ from orchestrator.tokenization.encoder import Marker
 from orchestrator.tokenization.kinds import TokenizerKind
 from orchestrator.tokenization.text import Vocabulary, normalize
 from tests.support.jobs import InProcess
-from tests.tokenization.helpers import Held, groups, settings_of
+from tests.tokenization.helpers import Held, documents, groups, settings_of
 
 KINDS, SIZE = registry.names("tokenizer"), 480
 THAI = "น้ำในแม่น้ำไหลผ่านหมู่บ้านของเราทุกวัน"
@@ -79,3 +80,11 @@ def test_the_terminal_hears_of_a_trainer_that_is_still_at_work(workshop, monkeyp
     progress = terminal.LineProgress(Console(file=Screen(), soft_wrap=True))
     Run(config, "tokenizer", False).execute(progress, cluster=lambda: nullcontext(InProcess()))
     assert heard.is_set()
+
+
+@pytest.mark.parametrize("kind", ["wordpiece", "unigram_wordpiece", "word_bpe"])
+def test_a_rare_letter_of_the_language_is_never_unknown(kind):
+    text = "\n".join([*documents("nl-europarl", 200_000), "reünie, vóór, coöperatie, crème, á, жук"])
+    tokenizer = Tokenizer.from_buffer(settings_of(kind, vocab_size=1500).learn_files(text)["tokenizer.json"])
+    assert "[UNK]" not in tokenizer.encode("überhaupt Ürümqi één máár föhn scène").tokens
+    assert "[UNK]" in tokenizer.encode("жук").tokens

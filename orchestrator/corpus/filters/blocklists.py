@@ -79,9 +79,9 @@ class WordBlocklist(Filter):
     def apply(self, document: Document, context: Context) -> Iterator[Check]:
         import numpy as np
 
-        from orchestrator.corpus.words import BREAK, are_among, case_folding, code_points, folded_words, shingles
+        from orchestrator.corpus.words import BREAK, are_among, case_folding, folded_words, shingles
 
-        words, starts, ends, _ = folded_words(code_points(document.text), case_folding(BREAK))
+        words, starts, ends, _ = folded_words(document.text, case_folding(BREAK))
         for length, phrases in context.once(_load_phrases, self.lists).items():
             for start in np.flatnonzero(are_among(shingles(words, length), phrases)):
                 yield Check("listed", False, document.text[starts[start] : ends[start + length - 1]])
@@ -91,11 +91,11 @@ def _load_phrases(lists: list[str], context: Context) -> dict[int, np.ndarray]:
     """The hashes of the phrases, by their number of words."""
     import numpy as np
 
-    from orchestrator.corpus.words import BREAK, case_folding, code_points, folded_words, shingles
+    from orchestrator.corpus.words import BREAK, case_folding, folded_words, shingles
 
     phrases = defaultdict(list)
     for entry in read_entries(context.files(lists)):
-        words = folded_words(code_points(entry), case_folding(BREAK))[0]
+        words = folded_words(entry, case_folding(BREAK))[0]
         if len(words):
             phrases[len(words)].append(shingles(words, len(words)))
     return {length: np.unique(np.concatenate(phrases[length])) for length in sorted(phrases)}

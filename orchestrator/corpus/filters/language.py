@@ -37,6 +37,13 @@ class LanguageFilter(Filter):
         if label.language != UNKNOWN:
             yield at_least("min_score", label.score, self.min_score_of.get(label.language, self.min_score))
 
+    def check_script(self, document: Document, context: Context) -> Iterator[Check]:
+        from orchestrator.corpus.scripts import is_written_in
+
+        if wanted := context.scripts.get(document.language):
+            found = any(is_written_in(document.text, script) for script in wanted)
+            yield Check("script", found, document.tag, ", ".join(wanted))
+
 
 class DocumentLanguage(LanguageFilter):
     """Keeps the documents in `corpus.languages`. It runs first, unless a language filter is listed."""
@@ -56,6 +63,8 @@ class DocumentLanguage(LanguageFilter):
                 document.label, stays = _second_opinion(document.text, context)
             if not stays:
                 yield from self.check_label(document.label, context)
+        if context.scripts:
+            yield from self.check_script(document, context)
         if self.label_lines:
             document.line_labels = label_lines(document, context)
 
@@ -116,6 +125,7 @@ class LanguageByLine(LanguageFilter):
         document.label = Label(language, round(weight / sizes.total(), 4))
         yield Check("unidentified", language != UNKNOWN, sizes[UNKNOWN] / sizes.total())
         yield from self.check_label(document.label, context)
+        yield from self.check_script(document, context)
 
 
 def _is_evenly_mixed(sizes: Counter[str]) -> bool:
@@ -150,6 +160,7 @@ class LinesInLanguage(LanguageFilter):
         language = sizes.most_common(1)[0][0]
         weight = sum(len(line) * labels[line].score for line in kept if labels[line].language == language)
         document.text, document.label = "\n".join(kept), Label(language, round(weight / sizes.total(), 4))
+        yield from self.check_script(document, context)
 
     def _is_wanted(self, label: Label, context: Context) -> bool:
         return label.language != UNKNOWN and all(check.passed for check in self.check_label(label, context))

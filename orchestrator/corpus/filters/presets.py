@@ -15,6 +15,7 @@ from orchestrator.corpus.filters.quality import (
     GopherQuality,
     GopherRepetition,
     Junk,
+    Keywords,
     LongLines,
 )
 
@@ -60,6 +61,8 @@ class FinewebPreset(GopherPreset):
     """Removes boilerplate lines."""
     fineweb_quality: FinewebQuality | None = FinewebQuality.model_construct()
     """Drops lists and pages with repeated lines."""
+    keywords: Keywords | None = Keywords.model_construct()
+    """Ours, for languages whose profile is derived: drops lists of keywords."""
 
 
 class OscarPreset(Preset):

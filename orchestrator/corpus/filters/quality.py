@@ -56,6 +56,8 @@ _LINE_BREAK = re.compile(r"\n\n*")
 class GopherRepetition(Filter):
     """Drops text with many repeated lines, paragraphs or phrases (Rae et al. 2021, table A1), counted as in FineWeb."""
 
+    profiled_as = "gopher_repetition"
+
     max_repeated_paragraphs: Share | None = 0.3
     """The share of paragraphs that repeat an earlier one."""
     max_repeated_paragraph_characters: Share | None = 0.2
@@ -105,6 +107,8 @@ def repeats(pieces: list[str]) -> tuple[int, int]:
 
 class GopherQuality(Filter):
     """Drops text that is too short, too long, or unlike prose (Rae et al. 2021, appendix A.1.1)."""
+
+    profiled_as = "gopher_quality"
 
     min_words: Count | None = 50
     """The fewest words, not counting punctuation."""
@@ -165,6 +169,8 @@ class C4Quality(Filter):
 
     The thresholds are those of C4's released code.
     """
+
+    profiled_as = "c4_quality"
 
     sentence_lines_only: bool = True
     """Removes lines that do not end as a sentence does."""
@@ -237,6 +243,8 @@ def _ends_sentence(line: str) -> bool:
 class FinewebQuality(Filter):
     """Drops lists and pages with repeated lines (Penedo et al. 2024, section 3.6)."""
 
+    profiled_as = "fineweb_quality"
+
     min_sentence_lines: Share | None = 0.12
     """The share of lines that end in terminal punctuation."""
     max_short_lines: Share | None = 0.67
@@ -272,6 +280,38 @@ def _is_prose(line: str) -> bool:
     from orchestrator.corpus.words import ends_sentence, sentence_starts
 
     return ends_sentence(line) or len(sentence_starts(line)) > 3
+
+
+class Keywords(Filter):
+    """Drops lists of keywords, by thresholds that are derived for the language. Without those it drops nothing."""
+
+    profiled_as = "keywords"
+
+    min_stop_word_share: Share | Literal["derived"] | None = "derived"
+    """The share of words that are among the language's stop words."""
+    max_separators: Ratio | Literal["derived"] | None = "derived"
+    """Spaces and punctuation marks for each word."""
+
+    def apply(self, document: Document, context: Context) -> Iterator[Check]:
+        if isinstance(lowest := self.min_stop_word_share, int | float) and document.profile.stop_words:
+            yield at_least("min_stop_word_share", stop_word_share(document, document.profile), lowest)
+        if isinstance(highest := self.max_separators, int | float):
+            yield at_most("max_separators", separators(document), highest)
+
+
+def stop_word_share(document: Document, profile: Profile) -> float:
+    from orchestrator.corpus.words import LETTER, are_among
+
+    hashes, _, kinds = document.words
+    words = hashes[kinds == LETTER]
+    return int(are_among(words, profile.stop_word_hashes).sum()) / (len(words) or 1)
+
+
+def separators(document: Document) -> float:
+    from orchestrator.corpus.words import PUNCTUATION
+
+    marks = int((document.words.kinds == PUNCTUATION).sum())
+    return (marks + len(document.text.split())) / (len(document.words.kinds) - marks or 1)
 
 
 class CharacterRatios(Filter):

@@ -20,7 +20,15 @@ from typing import IO, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from orchestrator.config.corpus import MULTILINGUAL, UNKNOWN, SourceContext, as_list, embedded_languages, iso_code
+from orchestrator.config.corpus import (
+    MULTILINGUAL,
+    UNKNOWN,
+    SourceContext,
+    as_list,
+    embedded_languages,
+    iso_code,
+    split_tag,
+)
 from orchestrator.config.section import Location
 from orchestrator.corpus.sources import ARCHIVES, FileSource
 from orchestrator.corpus.sources.records import (
@@ -110,9 +118,9 @@ class CommonCrawlSource(FileSource):
 
 
 def _languages(context: SourceContext) -> list[str]:
-    """The languages to select by label. Empty if one is unknown to CLD2, which made the labels."""
-    wanted = set(context.corpus.languages)
-    labelled = wanted and wanted <= set(embedded_languages().values()) - {UNKNOWN, MULTILINGUAL}
+    """The languages to select by label. Empty if CLD2, which made the labels, lacks or confuses one."""
+    wanted, sampled = set(context.corpus.language_codes), {split_tag(tag)[0] for tag in context.corpus.language_samples}
+    labelled = wanted and wanted <= set(embedded_languages().values()) - {UNKNOWN, MULTILINGUAL, *sampled}
     return sorted(wanted) if labelled else []
 
 

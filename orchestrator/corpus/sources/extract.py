@@ -142,7 +142,7 @@ SHARD_DOCUMENTS = 200_000
 _COLUMNS = {"id": pa.string(), "text": pa.string(), "url": pa.string(), "web": pa.bool_()}
 
 Shard = dict[str, Any]
-"""`name`, `documents` and `bytes` of text."""
+"""`name`, `documents`, `bytes` of text, and how many are `web` pages."""
 
 
 class ShardWriter:
@@ -193,7 +193,7 @@ def _write(output: Folder, name: str, table: pa.Table, text_bytes: int) -> Shard
     sink = pa.BufferOutputStream()
     pq.write_table(table, sink, compression="zstd", use_dictionary=False, write_statistics=False)
     output.write(name, sink.getvalue().to_pybytes())
-    return {"name": name, "documents": len(table), "bytes": text_bytes}
+    return {"name": name, "documents": len(table), "bytes": text_bytes, "web": table["web"].to_pylist().count(True)}
 
 
 def utf8(text: str) -> bytes:

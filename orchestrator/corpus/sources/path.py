@@ -20,7 +20,9 @@ from orchestrator.store.inputs import FileSelection, InputFile, choose_files, fi
 _PACKED = re.compile(r"\.(t?gz|zst|bz2|xz|zip|tar|parquet|arrow)$", re.IGNORECASE)
 _SHORTEST_PACKED_BYTES = 9
 _WEB_FILE = re.compile(r"\.(warc|wet|arc|x?html?)(\.\w+)?$", re.IGNORECASE)
-_MAY_BE_SOURCES = re.compile(r"corpus\.sources\.\d+\.path|.*\.trusted(\.\d+)?|knowledge\.anchors(\.\d+)?")
+_MAY_BE_SOURCES = re.compile(
+    r"corpus\.sources\.\d+\.path|.*\.trusted(\.\d+)?|corpus\.language_samples\..*|knowledge\.anchors(\.\d+)?"
+)
 """The settings whose files may be meant to be trained on too."""
 OWN_COLUMNS = (
     *("id", "text", "url", "web", "source", "language", "language_score"),

@@ -188,6 +188,16 @@ def test_the_classifier_finds_trusted_text_in_the_sources_and_resamples_by_paret
     assert sum(int(document["url"]) >= 600 for document in kept) > 50
 
 
+def test_the_classifier_keeps_the_chosen_share_of_what_reaches_it(tmp_path, corpus):
+    abstracts, wire = real_texts("en-biomedical", 500), real_texts("en-news-reuters", 900)
+    classifier = {"trusted": write_jsonl(tmp_path / "trusted.jsonl", abstracts[:400]), "keep_share": 0.25}
+    built = corpus(wire + abstracts[400:], filters=["gopher_quality", {"quality_classifier": classifier}])
+    kept, dropped = len(built.documents), built.stats["dropped"]["quality_classifier.keep_share"]
+    assert kept + dropped < 800 and kept / (kept + dropped) == pytest.approx(0.25, abs=0.01)
+    reaching = corpus(abstracts[400:], filters=["gopher_quality"]).texts
+    assert len(set(reaching) & set(built.texts)) >= 0.95 * len(reaching) > 40
+
+
 @pytest.mark.parametrize(
     ("texts", "message"), [([ENGLISH], "needs 20 documents"), ([], "found 0"), ([{"body": "a"}], "no field 'text'")]
 )
