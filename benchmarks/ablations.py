@@ -13,7 +13,7 @@ import tempfile
 
 from benchmarks.common import print_table
 from benchmarks.cost_to_quality import Bench
-from orchestrator.evaluation.steps import estimate
+from orchestrator.evaluation.scores import estimate
 
 LANGUAGES = ["en", "nl"]
 COMMON = {

@@ -87,12 +87,13 @@ def _row(source: dict[str, Any]) -> tuple[str, ...]:
 
 def describe_scores(details: dict[str, Any], store: str) -> Iterator[str]:
     model, baseline, difference = details["model"], details["baseline"], details["difference"]
-    rows = [["", "", "model", "baseline", "difference"]] if baseline else []
+    rows = [["", "", "model", "baseline", "difference (95% interval)"]] if baseline else []
     for task, entry in model["tasks"].items():
         for number, (name, value) in enumerate(entry["metrics"].items()):
             row = ["" if number else task, name + " *" * (name in entry["counted"]), _with_interval(value)]
             if baseline and name in (changes := difference["tasks"][task]["metrics"]):
                 row += [_with_interval(baseline["tasks"][task]["metrics"][name]), _figure(changes[name], "+")]
+                row[-1] += _ends(difference["tasks"][task].get("intervals", {}).get(name))
             rows.append(row)
     if model["average"] is not None:
         rows.append(["average", "of *", _figure(model["average"])])
@@ -115,6 +116,10 @@ def describe_scores(details: dict[str, Any], store: str) -> Iterator[str]:
 
 def _figure(value: float, sign: str = "") -> str:
     return format(value, f"{sign}.4f" if abs(value) < 10 else f"{sign}.2f" if abs(value) < 1e6 else f"{sign}.3g")
+
+
+def _ends(interval: list[float] | None) -> str:
+    return f" ({_figure(interval[0], '+')} to {_figure(interval[1], '+')})" if interval else ""
 
 
 def _with_interval(value: dict[str, Any]) -> str:

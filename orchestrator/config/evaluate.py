@@ -13,8 +13,9 @@ from orchestrator.config.training import Count
 from orchestrator.errors import did_you_mean
 
 if TYPE_CHECKING:
+    from orchestrator.evaluation.bootstrap import Resampler
     from orchestrator.evaluation.dataset import Dataset
-    from orchestrator.evaluation.examples import Example, TaskFormat, TaskRow
+    from orchestrator.evaluation.examples import Decision, Example, TaskFormat, TaskRow
     from orchestrator.evaluation.metrics import Metrics
     from orchestrator.evaluation.readers import File
     from orchestrator.evaluation.tasks.base import Prediction, Setup, TaskModel
@@ -138,6 +139,16 @@ class Task(Component):
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         raise NotImplementedError
+
+    def decisions(self, example: Example, prediction: Prediction, setup: Setup) -> list[Decision]:
+        """What the report's scores by class, its confusion matrix and its list of errors are made from."""
+        return []
+
+    def resamplers(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup
+    ) -> list[Resampler]:
+        """A metric that none of these computes gets no interval on its difference from the baseline."""
+        return []
 
     def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         """Those whose mean is the task's score, where neither `metrics` nor the format names any."""

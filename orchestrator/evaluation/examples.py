@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -90,6 +91,22 @@ class Example:
     id: str | None = None
 
 
+class Decision(NamedTuple):
+    """One thing that a model had to get right in an example, such as its label or one of its entities."""
+
+    gold: str | None
+    """None for something that it made up."""
+    predicted: str | None
+    """None for something that it missed."""
+    confidence: float = 0.0
+    about: str = ""
+    """The words that it concerns, where those are not the whole example."""
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.gold != self.predicted
+
+
 def text_of(value: Any, record: TaskRow, column: str) -> str:
     if isinstance(value, list):
         return " ".join(text_of(part, record, column).strip() for part in value)
@@ -121,13 +138,29 @@ def name_of(value: Any, record: TaskRow) -> str:
     return name
 
 
-def choice_example(record: TaskRow, layout: TaskFormat, texts: list[str]) -> Example:
+def number_of(value: Any, record: TaskRow) -> float:
+    spelling = name_of(value, record)
+    try:
+        # A decimal comma, unless it may as well part thousands.
+        number = float(re.sub(r"^(-?\d+),(?!\d{3}$)(\d+)$", r"\1.\2", spelling))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise record.location.error(f"the label {spelling!r:.40} is no number such as 2.5")
+    return number
+
+
+def options_of(record: TaskRow, layout: TaskFormat) -> list[str]:
     values = [record[column] for column in layout.options or ("options",)]
     listed = values[0] if len(values) == 1 and isinstance(values[0], list) else values
     options = [text_of(value, record, "options") for value in listed]
     if len(options) < 2:
         raise record.location.error("there should be two options or more: set `options`")
-    name = name_of(label_of(record, layout), record)
+    return options
+
+
+def choice_example(record: TaskRow, layout: TaskFormat, texts: list[str]) -> Example:
+    options, name = options_of(record, layout), name_of(label_of(record, layout), record)
     ways = {
         "the option itself": [option.strip() for option in options],
         "a letter": list("ABCDEFGHIJ"[: len(options)]),

@@ -118,6 +118,13 @@ def of_label_sets(gold: list[list[str]], predicted: list[list[str]]) -> Metrics:
     }
 
 
+def macro_f1_of_sets(gold: list[list[str]], predicted: list[list[str]]) -> float:
+    """The mean over the labels that occur, as is usual for multi-label classification."""
+    wanted, found = (Counter(name for names in side for name in set(names)) for side in (gold, predicted))
+    right = Counter(name for one, other in zip(gold, predicted, strict=True) for name in {*one} & {*other})
+    return fmean([2 * right[name] / count for name, count in (wanted + found).items()] or [0.0])
+
+
 def of_numbers(gold: list[float], predicted: list[float]) -> Metrics:
     from scipy import stats
 
@@ -179,6 +186,12 @@ def match_answer(answers: Sequence[str], predicted: str, english: bool | None = 
 def of_answers(
     gold: list[list[str]], predicted: list[str], contexts: Sequence[str] = (), leave_one_out: bool = False
 ) -> Metrics:
+    return {name: fmean(own) for name, own in of_each_answer(gold, predicted, contexts, leave_one_out).items()}
+
+
+def of_each_answer(
+    gold: list[list[str]], predicted: list[str], contexts: Sequence[str] = (), leave_one_out: bool = False
+) -> dict[str, Sequence[float]]:
     """`contexts` tell the language. CoQA leaves each answer out in turn, so that people can be scored alike."""
     scores = []
     for answers, text, english in zip(gold, predicted, are_english(gold, contexts), strict=True):
@@ -187,7 +200,7 @@ def of_answers(
             match_answer(subset, text, english) for subset in (subsets if leave_one_out and answers[1:] else [answers])
         ]
         scores.append([fmean(column) for column in zip(*matches, strict=True)])
-    return dict(zip(("exact_match", "f1"), map(fmean, zip(*scores, strict=True)), strict=True))
+    return dict(zip(("exact_match", "f1"), zip(*scores, strict=True), strict=True))
 
 
 class _RougeWords:

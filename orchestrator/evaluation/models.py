@@ -25,6 +25,7 @@ from orchestrator.models.loading import register_models
 from orchestrator.steps.step import Result
 from orchestrator.store.filesystem import connect, is_local
 from orchestrator.store.folder import downloaded
+from orchestrator.training import devices
 
 register_models()
 
@@ -47,8 +48,21 @@ def local_folder(result: Result, prefix: str = "") -> Iterator[str]:
             file.verify()
         yield str(Path(connect(result.url)[1], prefix))
         return
-    with downloaded({file.url.rpartition("/")[2]: file for file in result.files_under(prefix)}) as scratch:
+    files = {name.removeprefix(prefix): file for name, file in result.files.items() if name.startswith(prefix)}
+    with downloaded(files) as scratch:
         yield scratch
+
+
+def open_device(gpu_is_assigned: bool = False) -> torch.device:
+    """This process's device, set up as it is for training."""
+    device = devices.likely_device()
+    if gpu_is_assigned and device.type == "cpu":
+        raise InputError(
+            f"a worker was given a GPU, which torch {torch.__version__} cannot use. Install a build of torch that "
+            "suits the GPU's driver, or hide the GPUs with CUDA_VISIBLE_DEVICES= to work on CPUs"
+        )
+    devices.prepare(device)
+    return device
 
 
 def style_of(config: Any) -> str:

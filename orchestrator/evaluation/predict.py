@@ -7,10 +7,9 @@ from typing import Any
 from orchestrator.config.evaluate import FINE_TUNED, Task
 from orchestrator.errors import InputError
 from orchestrator.evaluation.language_model import Generator, Query, load_language_model
-from orchestrator.evaluation.models import local_folder
+from orchestrator.evaluation.models import local_folder, open_device
 from orchestrator.evaluation.tasks.base import Prediction, Setup, SupervisedModel, SupervisedTask
 from orchestrator.steps.step import Result
-from orchestrator.training.devices import likely_device
 
 MASK = "[MASK]"
 
@@ -31,7 +30,7 @@ def predict_task(
     with local_folder(model, prefix) as folder:
         model_class = task.model_class_for(folder)
         assert issubclass(model_class, SupervisedModel)
-        (prediction,) = model_class.restore(folder, task, setup, likely_device()).predict([example])
+        (prediction,) = model_class.restore(folder, task, setup, open_device()).predict([example])
     prediction = {"kind": task.kind} | prediction | task.annotate(example, prediction, setup)
     return prediction, prediction["written"] if "written" in prediction else task.describe(prediction)
 
@@ -39,7 +38,7 @@ def predict_task(
 def predict_tokens(model: Result, text: str, new_tokens: int) -> dict[str, Any]:
     """Fills each mask, or continues the text."""
     with local_folder(model) as folder:
-        language = load_language_model(folder, None, 1, likely_device())
+        language = load_language_model(folder, None, 1, open_device())
         if language.style != "masked":
             (written,) = Generator(language, new_tokens).generate(language.builder.pieces([text.rstrip(" ")]))
             return {"kind": "continuation", "text": text.rstrip(" "), "prediction": written}

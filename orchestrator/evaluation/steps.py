@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
@@ -17,6 +16,7 @@ from orchestrator.checkpoints.reader import Checkpoint, write_model_folder
 from orchestrator.config.evaluate import FINE_TUNED, EvaluateConfig, Task
 from orchestrator.config.schema import Config
 from orchestrator.errors import DamagedError, InputError, OrchestratorError
+from orchestrator.evaluation.scores import Entry, of_tests, write_scores
 from orchestrator.pretrained import pretrained_step
 from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.process import heavy_imports
@@ -25,8 +25,6 @@ from orchestrator.store.filesystem import is_local, retry_for
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile, find_files
 
-SCORES, DETAILS = "scores.json", "details.json"
-DETAILS_FORMAT = 1
 TRIAL_KIND, CURVE_KIND = "trial", "curve"
 CURVE, CURVE_FORMAT = "curve.json", 1
 
@@ -88,7 +86,7 @@ def evaluate_step(config: Config, model: Step, baseline: Step | None) -> Step:
         name="evaluate",
         stage="evaluate",
         kind="evaluate",
-        version=1,
+        version=2,
         settings={"evaluate.tasks": [trial.argument.title for trial in trials]},
         build="orchestrator.evaluation.steps:build_scores",
         needs=trials,
@@ -114,7 +112,7 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
             name=trial.step_name,
             stage="evaluate",
             kind=TRIAL_KIND,
-            version=2,
+            version=3,
             settings=trial.task_in(config).identity(_ANY_TASK) | {"seed": trial.seed},
             build="orchestrator.evaluation.steps:build_trial",
             needs=needs,
@@ -189,6 +187,7 @@ class TrialSpec:
     models: dict[str, tuple[Result, str]]
     """The `model`, and any `teacher` and `augmenter`: a result, and the folder in it."""
     output: Folder
+    on_gpus: bool
 
     @classmethod
     def of(cls, job: Job) -> TrialSpec:
@@ -196,7 +195,9 @@ class TrialSpec:
         needs = [job.needs[need.name] for need in job.step.needs]
         places = [(need, f"{FINE_TUNED}/" if need.manifest.get("kind") == TRIAL_KIND else "") for need in needs]
         models = dict(zip(("model", "teacher", "augmenter"), places, strict=False))
-        return cls(trial, trial.task_in(job.config), files_by_key(job.inputs), models, job.output)
+        return cls(
+            trial, trial.task_in(job.config), files_by_key(job.inputs), models, job.output, job.compute.capacity().gpus
+        )
 
     def __call__(self) -> tuple[dict[str, Any], dict[str, StoredFile]]:
         return self._run(self.models, self.output), self.output.written
@@ -215,7 +216,7 @@ class TrialSpec:
             from orchestrator.evaluation.trial import run_trial  # On the worker only: it takes seconds.
 
         report = StatusFile(self.output).write
-        return run_trial(self.task, self.trial.key, self.trial.seed, self.files, models, output, report)
+        return run_trial(self.task, self.trial.key, self.trial.seed, self.files, models, output, report, self.on_gpus)
 
 
 class StatusFile:
@@ -265,9 +266,6 @@ def build_trial(job: Job) -> dict[str, Any]:
     return summary
 
 
-Entry = dict[str, Any]
-
-
 def read_curve(output: Folder) -> list[Entry]:
     """The checkpoints that one task and seed has scored so far."""
     stored = output.read_json(CURVE) or {"format": CURVE_FORMAT, "points": []}
@@ -297,7 +295,7 @@ def score_next_checkpoint(job: Job) -> bool:
             point["error"] = str(error)
             job.progress.note(f"evaluate: {title} has no score: {error}")
         else:
-            entry = _of_tests([Result("", {"summary": summary})], list(summary["tests"]))
+            entry = of_tests([Result("", {"summary": summary})], list(summary["tests"]))
             point |= _means(entry)
             shown = {name: point["metrics"][name] for name in entry["counted"]} or point["metrics"]
             job.progress.note(f"evaluate: {title}: {', '.join(f'{name} {value:.4g}' for name, value in shown.items())}")
@@ -355,102 +353,9 @@ def _means(entry: Entry) -> Entry:
 
 def build_scores(job: Job) -> dict[str, Any]:
     results: dict[str, dict[str, list[Result]]] = {"model": {}, "baseline": {}}
-    for step in job.step.needs:
-        trial: Trial = step.argument
-        if step.kind == CURVE_KIND:
-            continue
-        result = job.needs[step.name]
-        results[trial.subject].setdefault(trial.task, []).append(result)
-        for name, file in result.files.items():
-            if name.startswith("predictions/") and trial.subject == "model":
-                seed = "" if trial.seed is None else f".seed-{trial.seed}"
-                test = name.removeprefix("predictions/").removesuffix(".jsonl")
-                job.output.write(f"predictions/{trial.task}/{test}{seed}.jsonl", file.read())
-    model, baseline = (_of_subject(tasks) if tasks else None for tasks in results.values())
-    assert model
-    details = {
-        "format": DETAILS_FORMAT,
-        "model": model,
-        "baseline": baseline,
-        "difference": baseline and _difference(model, baseline),
-    }
-    means = {
-        task: {name: one["mean"] for name, one in entry["metrics"].items()} for task, entry in model["tasks"].items()
-    }
-    job.output.write_json(SCORES, means)
-    job.output.write_json(DETAILS, details)
-    return details
-
-
-def estimate(values: Sequence[float], confidence: float) -> dict[str, Any]:
-    """The mean, with Student's t interval where there are several values."""
-    from scipy.special import stdtrit
-
-    mean, count = fmean(values), len(values)
-    if count < 2:
-        return {"mean": mean, "low": None, "high": None, "seeds": count}
-    margin = float(stdtrit(count - 1, (1 + confidence) / 2)) * stdev(values) / math.sqrt(count)
-    return {"mean": mean, "low": mean - margin, "high": mean + margin, "seeds": count}
-
-
-def over_seeds(values: list[float]) -> Entry:
-    """The 95% interval covers the variance between seeds, not that of the test set."""
-    found = estimate(values, 0.95)
-    return {"mean": found["mean"], "interval": [found["low"], found["high"]] if values[1:] else None, "values": values}
-
-
-def _of_subject(tasks: dict[str, list[Result]]) -> Entry:
-    entries: dict[str, Entry] = {}
-    for task, results in tasks.items():
-        tests = list(results[0].summary["tests"])
-        best = max(results, key=lambda result: result.summary["dev_score"] or 0)
-        entries[task] = _of_tests(results, tests) | {
-            "kind": best.summary["kind"],
-            "trials": [_in_store(result) for result in results],
-            "best_trial": _in_store(best),
-            "fine_tuned": f"{_in_store(best)}/{FINE_TUNED}" if best.files_under(f"{FINE_TUNED}/") else None,
-            "checked": best.summary.get("checked"),
-            "constant_trials": sum(all("constant" in one for one in own.summary["tests"].values()) for own in results),
-        }
-        entries |= {f"{task}/{name}": _of_tests(results, [name]) for name in tests if name}
-    # As in GLUE: each task counts once, with the mean of its metrics and of its test sets.
-    scores = [entries[task]["score"] for task in tasks if entries[task]["score"] is not None]
-    return {"average": fmean(scores) if scores else None, "tasks": entries}
-
-
-def _of_tests(results: list[Result], names: list[str]) -> Entry:
-    by_seed = [[result.summary["tests"][name] for name in names] for result in results]
-    shared = [metric for metric in by_seed[0][0]["metrics"] if all(metric in test["metrics"] for test in by_seed[0])]
-    metrics = {
-        metric: over_seeds([fmean(test["metrics"][metric] for test in tests) for tests in by_seed]) for metric in shared
-    }
-    counted = results[0].summary["counted"]
-    return {
-        "score": fmean(metrics[name]["mean"] for name in counted) if counted else None,
-        "counted": counted,
-        "metrics": metrics,
-        **{key: sum(test[key] for test in by_seed[0]) for key in ("examples", "cut")},
-    }
-
-
-def _difference(model: Entry, baseline: Entry) -> Entry:
-    def minus(ours: float | None, theirs: float | None) -> float | None:
-        return None if ours is None or theirs is None else ours - theirs
-
-    tasks = {}
-    for task, ours in model["tasks"].items():
-        theirs = baseline["tasks"][task]
-        shared = [name for name in ours["metrics"] if name in theirs["metrics"]]
-        tasks[task] = {
-            "score": minus(ours["score"], theirs["score"]),
-            "metrics": {name: ours["metrics"][name]["mean"] - theirs["metrics"][name]["mean"] for name in shared},
-        }
-    return {"average": minus(model["average"], baseline["average"]), "tasks": tasks}
-
-
-def _in_store(result: Result) -> str:
-    """Relative, so that a store can be moved."""
-    return "/".join(result.url.split("/")[-2:])
+    for step in (step for step in job.step.needs if step.kind == TRIAL_KIND):
+        results[step.argument.subject].setdefault(step.argument.task, []).append(job.needs[step.name])
+    return write_scores(results["model"], results["baseline"], job.output)
 
 
 @dataclass

@@ -22,12 +22,14 @@ from scipy.special import expit, softmax
 from orchestrator.config.evaluate import FINE_TUNED, Task
 from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError, OrchestratorError
+from orchestrator.evaluation.bootstrap import resampled
+from orchestrator.evaluation.breakdown import BREAKDOWN, BREAKDOWN_FORMAT, break_down
 from orchestrator.evaluation.dataset import Dataset, read_dataset
 from orchestrator.evaluation.distillation import distil
 from orchestrator.evaluation.examples import Example
 from orchestrator.evaluation.fine_tuning import Report, fine_tune
 from orchestrator.evaluation.metrics import Metrics
-from orchestrator.evaluation.models import local_folder
+from orchestrator.evaluation.models import local_folder, open_device
 from orchestrator.evaluation.tasks.base import Call, Prediction, SupervisedModel, TaskModel
 from orchestrator.evaluation.tasks.text_to_text import TextToTextModel
 from orchestrator.steps.step import Result
@@ -140,9 +142,10 @@ def run_trial(
     models: Mapping[str, tuple[Result, str]],
     output: Folder,
     report: Report,
+    gpu_is_assigned: bool,
 ) -> dict[str, Any]:
     """Returns the trial's summary. `key` is the task's in the config."""
-    seed, started, device = trial_seed or 0, time.monotonic(), devices.likely_device()
+    seed, started, device = trial_seed or 0, time.monotonic(), open_device(gpu_is_assigned)
     data = read_dataset(task, key, files)
     devices.tune_allocator(device, zero_stage=0)
     torch.manual_seed(int(mix(seed)[0]))
@@ -165,11 +168,13 @@ def run_trial(
                 task_model.validate(data.dev)
             summary["setup"] = asdict(task_model.setup)
         first = _TRAINING_SHARE if task.trains else 0
+        breakdowns = {}
         for number, name in enumerate(data.tests):
             task_model.on_progress = lambda share, done=number: report(  # type: ignore[misc]
                 first + (1 - first) * (done + share) / len(data.tests), "scoring"
             )
-            summary["tests"][name] = _test(task_model, data, name, output)
+            summary["tests"][name], breakdowns[name] = _test(task_model, data, name, output)
+        output.write(BREAKDOWN, json.dumps({"format": BREAKDOWN_FORMAT, "tests": breakdowns}).encode())
         if isinstance(task_model, SupervisedModel) and task.trains and task_model.task.export:
             summary["checked"] = _export(task_model, data, output)
     lines = summary["training"]["epochs"] if summary["training"] and data.dev else []
@@ -196,8 +201,9 @@ def _score_of(task_model: TaskModel, data: Dataset, metrics: Metrics) -> float:
     return fmean(metrics[name] for name in _counted(task_model, data, metrics))
 
 
-def _test(task_model: TaskModel, data: Dataset, name: str, output: Folder) -> dict[str, Any]:
-    examples = data.tests[name]
+def _test(task_model: TaskModel, data: Dataset, name: str, output: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The test set's part of the summary, and its breakdown."""
+    task, setup, examples = task_model.task, task_model.setup, data.tests[name]
     predictions = task_model.predict(examples)
     with output.writing(f"predictions/{name or 'test'}.jsonl") as stream:
         for example, prediction in zip(examples, predictions, strict=True):
@@ -205,9 +211,13 @@ def _test(task_model: TaskModel, data: Dataset, name: str, output: Folder) -> di
             line = {key: value for key, value in known.items() if value is not None} | prediction
             stream.write(json.dumps(line, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
     cut = sum("cut" in prediction for prediction in predictions)
-    return {"metrics": task_model.measure(examples, predictions), "examples": len(examples), "cut": cut} | (
-        {"constant": True} if _is_constant(examples, predictions) else {}
-    )
+    scores = task_model.measure(examples, predictions)
+    summary = {"metrics": scores, "examples": len(examples), "cut": cut}
+    decisions = [task.decisions(*pair, setup) for pair in zip(examples, predictions, strict=True)]
+    return summary | ({"constant": True} if _is_constant(examples, predictions) else {}), {
+        **break_down(examples, decisions, task.has_named_labels),
+        "resamples": resampled(task.resamplers(examples, predictions, setup), len(examples), scores),
+    }
 
 
 def _is_constant(examples: Sequence[Example], predictions: Sequence[Prediction]) -> bool:
@@ -217,7 +227,7 @@ def _is_constant(examples: Sequence[Example], predictions: Sequence[Prediction])
         return len({one for answer in answers for one in (answer if isinstance(answer, list) else [answer])})
 
     given = [line["prediction"] for line in predictions if "prediction" in line]
-    return count(given) == 1 < count(example.label for example in examples) and len(examples) > 1
+    return bool(given) and count(given) <= 1 < count(example.label for example in examples) and len(examples) > 1
 
 
 def _export(task_model: SupervisedModel, data: Dataset, output: Folder) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -165,12 +165,28 @@ def _scores(facts: Mapping[str, Any]) -> Table:
     for task, entry in scores["model"]["tasks"].items():
         for metric, ours in entry["metrics"].items():
             theirs = baseline and baseline["tasks"][task]["metrics"].get(metric)
-            beside = (_score(theirs), f"{ours['mean'] - theirs['mean']:+.3f}") if theirs else ("–", "–")
+            ends = theirs and _ends(scores["difference"]["tasks"][task].get("intervals", {}).get(metric))
+            beside = (_score(theirs), f"{ours['mean'] - theirs['mean']:+.3f}{ends}") if theirs else ("–", "–")
             rows.append((task, metric, _score(ours), *(beside if baseline else ())))
     if not baseline:
         return Table("Scores", ("Task", "Metric", "This model"), rows)
     header = ("Task", "Metric", "This model", "Baseline", "Difference")
-    return Table("Scores", header, rows, f"The baseline is {facts['baseline']}.")
+    return Table("Scores", header, rows, f"The baseline is {facts['baseline']}. {_BOOTSTRAP}")
+
+
+_BOOTSTRAP = "A difference has its 95% interval from a paired bootstrap over the test examples."
+
+
+def _ends(interval: list[float] | None) -> str:
+    return f" ({interval[0]:+.3f} to {interval[1]:+.3f})" if interval else ""
+
+
+def class_table(classes: Sequence[Mapping[str, Any]], title: str = "") -> Table:
+    rows: list[tuple[str, ...]] = [
+        (one["class"], *(f"{one[rate]:.3f}" for rate in ("precision", "recall", "f1")), show(one["support"]))
+        for one in classes
+    ]
+    return Table(title, ("Class", "Precision", "Recall", "F1", "In the test set"), rows)
 
 
 def _score(score: Mapping[str, Any]) -> str:

@@ -15,6 +15,7 @@ from orchestrator.checkpoints.reader import state_of
 from orchestrator.config.loading import recipes
 from orchestrator.config.schema import Config
 from orchestrator.data.shards import SAMPLES
+from orchestrator.evaluation.breakdown import read_breakdown
 from orchestrator.evaluation.steps import checkpoint_scores
 from orchestrator.export.run_facts import facts_of, thinned_metrics
 from orchestrator.report.pages import report_files
@@ -32,7 +33,7 @@ def report_step(config: Config, stages: Iterable[Step]) -> Step:
         name="report",
         stage="report",
         kind="report",
-        version=2,
+        version=3,
         settings={"reasons": config.reasons, "published": config.published and config.published.citation},
         build="orchestrator.report.build:build",
         needs=tuple(step for step in stages if step.name in ("export", "evaluate")),
@@ -69,13 +70,14 @@ def report_of(run: StoredRun) -> dict[str, Any]:
     if facts["export"]:
         finished = run.result("report")
         facts["export"] = {"examples": []} | facts["export"] | (finished.summary if finished else {})
-    corpus = run.result("corpus")
+    corpus, scores = run.result("corpus"), run.result("evaluate")
     lines = thinned_metrics(run.training, _POINTS) if "train" in run.lock.steps else []
     return {
         "kind": "run",
         "finished": all(stage["finished"] for stage in facts["stages"].values()),
         **facts,
         "rejects": {reason: _rejects(corpus, reason) for reason in corpus.summary["dropped"]} if corpus else {},
+        "breakdown": read_breakdown(scores) if scores else {},
         "curves": [{key: line.get(key) for key in _CURVES} for line in lines],
         **(_checkpoints(run) if "train" in run.lock.steps else {}),
         "published": _published(),

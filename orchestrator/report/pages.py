@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jinja2
+import numpy as np
 
-from orchestrator.export.model_card import config_text, model_card, show, tables_of, title_of
+from orchestrator.export.model_card import class_table, config_text, model_card, show, tables_of, title_of
 from orchestrator.store.filesystem import redacted
 from orchestrator.store.folder import to_json
 
@@ -101,6 +102,23 @@ def fitted(curve: Mapping[str, Any]) -> Chart:
     return line_chart([("fit", line), *(("runs", [point]) for point in curve["points"])], logarithmic=True)
 
 
+_MOST_CONFUSED = 20
+
+
+def confusion_matrix(breakdown: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Of the commonest classes, with a row for each right answer. None where no class was ever taken for another."""
+    if not any(None not in pair and pair[0] != pair[1] for *pair, _ in breakdown["confusion"]):
+        return None
+    classes = [one["class"] for one in breakdown["classes"]]
+    names = [*classes[:_MOST_CONFUSED], "(others)", "(none)"]
+    place = {name: min(at, len(names) - 2) for at, name in enumerate(classes)} | {None: len(names) - 1}
+    counts = np.zeros((len(names), len(names)), int)
+    for gold, predicted, count in breakdown["confusion"]:
+        counts[place[gold], place[predicted]] += count
+    used = np.flatnonzero(counts.sum(0) + counts.sum(1))
+    return {"names": [names[at] for at in used], "rows": counts[used][:, used].tolist()}
+
+
 def _short(value: float) -> str:
     for unit, size in (("Z", 1e21), ("E", 1e18), ("P", 1e15), ("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if abs(value) >= size:
@@ -138,7 +156,7 @@ def report_files(report: Mapping[str, Any]) -> dict[str, bytes]:
     )
     environment.filters["show"] = show
     charts = (columns, effect_axis, fitted, training_losses, against_compute)
-    helpers = (*charts, effect_name, interval, tables_of, title_of, config_text)
+    helpers = (*charts, class_table, confusion_matrix, effect_name, interval, tables_of, title_of, config_text)
     environment.globals.update({helper.__name__: helper for helper in helpers}, LEFT=LEFT, RIGHT=RIGHT)
     page = environment.get_template(f"{report['kind']}.html").render(report=report)
     card = {MODEL_CARD: model_card(report).encode()} if report.get("export") else {}

@@ -71,6 +71,7 @@ class StoredFile:
     def download(self, target: Path) -> None:
         """For a file too large to hold in memory."""
         with self._located() as (filesystem, path), disk_of(str(target)):
+            target.parent.mkdir(parents=True, exist_ok=True)
             filesystem.get_file(path, str(target))
         with target.open("rb") as stream:
             self.compare(checksum_of_stream(stream))

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from orchestrator.evaluation.steps import SCORES, estimate
+from orchestrator.evaluation.scores import SCORES, estimate
 from orchestrator.steps.step import Result, check_format, store_of
 from orchestrator.store.filesystem import redacted
 from orchestrator.store.folder import Folder, to_json

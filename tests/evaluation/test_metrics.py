@@ -12,7 +12,7 @@ from sklearn.metrics import f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from orchestrator.evaluation import metrics
-from orchestrator.evaluation.steps import over_seeds
+from orchestrator.evaluation.scores import over_seeds
 from orchestrator.evaluation.tasks.question_answering import best_threshold
 from tests.evaluation.plain import reference_squad
 

@@ -63,7 +63,7 @@ GOLDEN = {
     "tokenizer": (3, vocabulary, "8a9d73b129906505"),
     "tokens": (3, shards, "a04be7def83883b8"),
     "train": (2, losses, pytest.approx([6.953001, 6.906328, 6.819245, 6.826918], rel=1e-4)),
-    "evaluate.model.text.0": (2, bits_per_byte, pytest.approx(4.036642, rel=1e-4)),
+    "evaluate.model.text.0": (3, bits_per_byte, pytest.approx(4.036642, rel=1e-4)),
 }
 
 

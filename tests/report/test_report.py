@@ -17,6 +17,7 @@ from orchestrator.export.model_card import config_text, for_publishing
 from orchestrator.export.run_facts import facts_of, warnings_of
 from orchestrator.pipeline.planning import make_plan
 from orchestrator.report.pages import MODEL_CARD as CARD
+from orchestrator.report.pages import report_files
 from orchestrator.steps.step import Lock, StoredRun
 
 
@@ -81,7 +82,9 @@ def test_the_reports_card_has_the_scores_and_its_config_repeats_the_run(reported
     scores = json.loads(read(reported, "evaluate", "scores.json"))["mood"]
     assert (card.data.pipeline_tag, card.data.language) == ("fill-mask", ["en"])
     assert {result.metric_type: result.metric_value for result in card.data.eval_results} == scores
-    assert re.search(r"\| mood \| accuracy \| [\d.]+ \| [\d.]+ \| [-+][\d.]+ \|", card.text)
+    assert re.search(
+        r"\| mood \| accuracy \| [\d.]+ \| [\d.]+ \| [-+][\d.]+ \([-+][\d.]+ to [-+][\d.]+\) \|", card.text
+    )
     prose, _, config = re.fullmatch(r"(?s)(.*)\n(`{3,})yaml\n(.*)\2\n", card.text).groups()
     assert not re.search(r"(?<!\\)(<script|\[a\]\()", prose)
 
@@ -111,3 +114,15 @@ def test_an_unfinished_run_has_a_report_as_far_as_it_has_come(reported, tmp_path
     assert "<polyline" in page
     with pytest.raises(InputError, match="is no run"):
         report_command(str(tmp_path))
+
+
+def test_the_page_shows_each_class_and_the_errors(reported, hostile):
+    report = json.loads(read(reported, "report", "report.json"))
+    mood = report["breakdown"]["mood"]
+    assert [(one["class"], one["support"]) for one in mood["classes"]] == [("bad", 8), ("good", 8)]
+    mood["confusion"] = [["bad", "bad", 8], ["good", "bad", 3], ["good", "good", 5]]
+    mood["errors"] = [dict.fromkeys(("gold", "predicted", "about", "text"), hostile) | {"confidence": 0.75, "line": 2}]
+    page = lxml.html.fromstring(report_files(report)["report.html"])
+    (section,) = page.xpath("//section[h2='Errors in mood']")
+    assert [cell.text for cell in section.xpath("(.//table)[2]//td")] == ["8", "0", "3", "5"]
+    assert section.text_content().count(hostile) == 4 and not page.xpath("//script | //img")

@@ -14,8 +14,9 @@ from orchestrator.config.evaluate import Split, Task
 from orchestrator.config.section import How
 from orchestrator.config.training import Count, Share
 from orchestrator.errors import InputError
+from orchestrator.evaluation import bootstrap
 from orchestrator.evaluation.encoding import SETUP, InputBuilder, Row, batch_of, by_length
-from orchestrator.evaluation.examples import Example, match_with_model, rename
+from orchestrator.evaluation.examples import Decision, Example, match_with_model, names_in, rename
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.steps.step import check_format
 
@@ -106,6 +107,40 @@ class LabelTask(Task):
     def positive_label(self, labels: Sequence[str]) -> str | None:
         obvious = [label for label in labels if label.lower() in ("1", "true")] if len(labels) == 2 else []
         return self.positive or (obvious[0] if obvious and not self.negative else None)
+
+    def decisions(self, example: Example, prediction: Prediction, setup: Setup) -> list[Decision]:
+        if not setup.many_labels:
+            return [Decision(example.label, prediction["prediction"], prediction.get("probability", 0))]
+        gold, found, shares = names_in(example), prediction["prediction"], prediction["probabilities"]
+        return [
+            Decision(name if name in gold else None, name, shares[name])
+            if name in found
+            else Decision(name, None, 1 - shares[name])
+            for name in dict.fromkeys([*gold, *found])
+        ]
+
+    def resamplers(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup
+    ) -> list[bootstrap.Resampler]:
+        decisions = [self.decisions(*pair, setup) for pair in zip(examples, predictions, strict=True)]
+
+        def is_pooled(name: str) -> bool:
+            return setup.many_labels or (name == setup.positive if setup.positive else name != self.negative)
+
+        pools = setup.many_labels or setup.positive or self.negative
+        return [of_accuracy(decisions), bootstrap.of_classes(decisions, is_pooled if pools else None)]
+
+
+def choice_decisions(example: Example, prediction: Prediction) -> list[Decision]:
+    """An option goes with its index, since two may read the same."""
+    gold, found = (
+        None if at is None else f"{at}: {example.options[at]}" for at in (example.label, prediction["prediction"])
+    )
+    return [Decision(gold, found, prediction.get("probability", 0))]
+
+
+def of_accuracy(decisions: Sequence[Sequence[Decision]]) -> bootstrap.Resampler:
+    return bootstrap.means({"accuracy": [not any(one.is_wrong for one in own) for own in decisions]})
 
 
 class SupervisedTask(TaskWithTrain):

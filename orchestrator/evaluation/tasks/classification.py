@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,9 +15,10 @@ from pydantic import Field
 from orchestrator.config.evaluate import Names
 from orchestrator.config.section import How, Pretrained, Section
 from orchestrator.errors import InputError
-from orchestrator.evaluation import metrics
+from orchestrator.evaluation import bootstrap, metrics
 from orchestrator.evaluation.encoding import Row
 from orchestrator.evaluation.examples import (
+    Decision,
     Example,
     TaskFormat,
     TaskRow,
@@ -25,6 +26,7 @@ from orchestrator.evaluation.examples import (
     label_of,
     name_of,
     names_in,
+    number_of,
     texts_of,
 )
 from orchestrator.evaluation.metrics import Metrics
@@ -36,7 +38,9 @@ from orchestrator.evaluation.tasks.base import (
     Setup,
     SupervisedModel,
     SupervisedTask,
+    choice_decisions,
     gold_and_predicted,
+    of_accuracy,
     probabilities,
 )
 from orchestrator.evaluation.tasks.text_to_text import TextToTextTask
@@ -44,6 +48,7 @@ from orchestrator.evaluation.tasks.text_to_text import TextToTextTask
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from orchestrator.evaluation.dataset import Dataset
     from orchestrator.evaluation.models import Head
     from orchestrator.models.architectures import Architecture
 
@@ -113,7 +118,11 @@ class ClassificationModel(SequenceModel):
     def decide(self, scores: np.ndarray) -> Prediction:
         logits, labels = scores.sum(0), self.setup.labels
         if self.setup.many_labels:
-            return {"prediction": [label for label, logit in zip(labels, logits, strict=True) if logit > 0]}
+            shares = ((1 + np.tanh(logits.astype(float) / 2)) / 2).round(6).tolist()
+            return {
+                "prediction": [label for label, logit in zip(labels, logits, strict=True) if logit > 0],
+                "probabilities": dict(zip(labels, shares, strict=True)),
+            }
         return {"prediction": labels[logits.argmax()], "probability": max(probabilities(logits))}
 
 
@@ -154,7 +163,8 @@ class MultipleChoiceModel(SequenceModel):
         return functional.cross_entropy(logits, batch["targets"][:, 0].long(), reduction="sum")
 
     def decide(self, scores: np.ndarray) -> Prediction:
-        return {"prediction": int(scores.argmax()), "probabilities": probabilities(scores[:, 0])}
+        shares = probabilities(scores[:, 0])
+        return {"prediction": int(scores.argmax()), "probability": max(shares), "probabilities": shares}
 
 
 class RelationModel(ClassificationModel):
@@ -250,12 +260,55 @@ class _ClassLabels(LabelTask, SupervisedTask):
 
 
 class Classification(_ClassLabels, PairTask):
-    """One label for a text or a pair."""
+    """One label for a text or a pair, or any number of them where the label is a list."""
 
     model_class = ClassificationModel
+    may_have_many_labels = True
+
+    label_separator: Annotated[str | None, Field(min_length=1)] = None
+    """What parts several labels in one cell, such as `,`. An empty cell then has none."""
+    label_columns: Names = []
+    """For several labels: a column for each, which holds 1 or 0."""
+
+    def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
+        unset = [name for name in ("label_separator", "label_columns") if not getattr(self, name)]
+        return super().identity(prefix, without=[*without, *unset])
+
+    def conflicts(self) -> Iterator[tuple[str, str]]:
+        yield from super().conflicts()
+        if self.label_columns and (self.label or self.label_separator):
+            yield "label_columns", "cannot be set together with `label` or `label_separator`"
+
+    def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
+        return super().own_columns(layout) | ({"labels": tuple(self.label_columns)} if self.label_columns else {})
 
     def example(self, record: TaskRow, layout: TaskFormat) -> Example:
-        return Example(texts_of(record, layout), name_of(label_of(record, layout), record))
+        texts = texts_of(record, layout)
+        if self.label_columns:
+            return Example(texts, [name for name in self.label_columns if _is_ticked(record, name)])
+        label = label_of(record, layout)
+        if self.label_separator and not isinstance(label, list):
+            # pandas writes a list into a cell as ['a', 'b'].
+            parts = re.sub(r"^\s*\[(.*)\]\s*$", r"\1", str(label)).split(self.label_separator)
+            label = [name for part in parts if (name := part.strip().strip("'\""))]
+        return Example(texts, _names_of(label, record))
+
+    def check_dataset(self, data: Dataset, key: str) -> None:
+        super().check_dataset(data, key)
+        if isinstance(next(iter(data.tests.values()))[0].label, list):
+            for name in (name for name in ("positive", "negative", "distillation") if getattr(self, name)):
+                raise InputError("is for examples that have one label each, and these have lists", f"{key}.{name}")
+            if self.trains and not data.labels:
+                raise InputError("no example has any label, so there is nothing to learn", f"{key}.train")
+
+    def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
+        scores = super().measure(examples, predictions, setup)
+        if setup.many_labels:
+            scores["macro_f1"] = metrics.macro_f1_of_sets(*gold_and_predicted(examples, predictions))
+        return scores
+
+    def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
+        return ("f1",) if setup.many_labels else ("accuracy",)
 
     def check_train(self, examples: Sequence[Example]) -> None:
         """With `columns`, a title or a header that has other names would pass for an example of a class of its own."""
@@ -272,30 +325,50 @@ class Classification(_ClassLabels, PairTask):
             raise first.location.error(f"only this first row has the label {first.label!r:.40}. {remedy}")
 
 
-class Regression(PairTask):
-    """A number for a text or a pair."""
+def _names_of(label: Any, record: TaskRow) -> str | list[str]:
+    return [name_of(one, record) for one in label] if isinstance(label, list) else name_of(label, record)
 
-    model_class = RegressionModel
+
+def _is_ticked(record: TaskRow, column: str) -> bool:
+    value = str(record[column]).strip().lower()
+    if not re.fullmatch(r"[01]([.,]0*)?|true|false", value):
+        raise record.location.error(f"'{column}' should be 1 or 0, not {value!r:.40}")
+    return value[0] in "1t"
+
+
+class NumberLabels(SupervisedTask):
+    """A task whose labels are numbers, which its predictions should correlate with."""
+
     rates = ("pearson", "spearman")
-    is_similarity = True
 
     def example(self, record: TaskRow, layout: TaskFormat) -> Example:
-        texts, spelling = texts_of(record, layout), name_of(label_of(record, layout), record)
-        try:
-            # A decimal comma, unless it may as well part thousands.
-            score = float(re.sub(r"^(-?\d+),(?!\d{3}$)(\d+)$", r"\1.\2", spelling))
-        except ValueError:
-            score = math.nan
-        if not math.isfinite(score):
-            raise record.location.error(f"the label {spelling!r:.40} is no number such as 2.5")
-        return Example(texts, score)
+        return Example(texts_of(record, layout), number_of(label_of(record, layout), record))
 
     def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
         return ({"labels": (layout.score,)} if layout.score else {}) | super().own_columns(layout)
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
-        gold, predicted = gold_and_predicted(examples, predictions)
-        return metrics.of_numbers(gold, [-1.0 if number is None else number for number in predicted])
+        return metrics.of_numbers(*_numbers(examples, predictions))
+
+    def resamplers(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup
+    ) -> list[bootstrap.Resampler]:
+        return [bootstrap.correlations(*_numbers(examples, predictions))]
+
+    def describe(self, prediction: Prediction) -> str:
+        return f"{prediction['prediction']:.3f}"
+
+
+def _numbers(examples: Sequence[Example], predictions: Sequence[Prediction]) -> tuple[list[float], list[float]]:
+    gold, predicted = gold_and_predicted(examples, predictions)
+    return gold, [-1.0 if number is None else number for number in predicted]
+
+
+class Regression(NumberLabels, PairTask):
+    """A number for a text or a pair."""
+
+    model_class = RegressionModel
+    is_similarity = True
 
     def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return self.rates
@@ -308,9 +381,6 @@ class Regression(PairTask):
             return float(text) if math.isfinite(float(text)) else None
         except ValueError:
             return None
-
-    def describe(self, prediction: Prediction) -> str:
-        return f"{prediction['prediction']:.3f}"
 
 
 class MultipleChoice(TextToTextTask):
@@ -330,6 +400,14 @@ class MultipleChoice(TextToTextTask):
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         return {"accuracy": metrics.accuracy(*gold_and_predicted(examples, predictions))}
 
+    def decisions(self, example: Example, prediction: Prediction, setup: Setup) -> list[Decision]:
+        return choice_decisions(example, prediction)
+
+    def resamplers(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup
+    ) -> list[bootstrap.Resampler]:
+        return [of_accuracy(list(map(choice_decisions, examples, predictions)))]
+
     def to_text(self, example: Example) -> str:
         return example.options[example.label]
 
@@ -341,7 +419,7 @@ class MultipleChoice(TextToTextTask):
         return {} if prediction["prediction"] is None else {"option": example.options[prediction["prediction"]]}
 
     def describe(self, prediction: Prediction) -> str:
-        return f"{prediction['option']} ({prediction['probabilities'][prediction['prediction']]:.1%})"
+        return f"{prediction['option']} ({prediction['probability']:.1%})"
 
 
 class Relation(_ClassLabels):
@@ -373,8 +451,7 @@ class Relation(_ClassLabels):
                     f"'{column}' is {mention!r:.40}, which is no span of {len(text)} characters"
                 )
             spans.append((mention[0], mention[1]))
-        names = [name_of(one, record) for one in label] if isinstance(label, list) else name_of(label, record)
-        return Example([text], names, spans=spans)
+        return Example([text], _names_of(label, record), spans=spans)
 
     def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
         return super().own_columns(layout) | {"mentions": tuple(self.mentions) or layout.mentions}

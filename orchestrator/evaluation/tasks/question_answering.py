@@ -13,9 +13,9 @@ from pydantic import Field
 
 from orchestrator.config.training import Count
 from orchestrator.errors import InputError
-from orchestrator.evaluation import metrics
+from orchestrator.evaluation import bootstrap, metrics
 from orchestrator.evaluation.encoding import Row, windows
-from orchestrator.evaluation.examples import Example, TaskFormat, TaskRow, answers_of, texts_of
+from orchestrator.evaluation.examples import Decision, Example, TaskFormat, TaskRow, answers_of, texts_of
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.tasks.base import (
     Call,
@@ -109,7 +109,8 @@ class QuestionAnsweringModel(SupervisedModel):
 
     def _apply_threshold(self, spans: list[Prediction]) -> list[Prediction]:
         limit = np.inf if self.setup.threshold is None else self.setup.threshold
-        return [span | {"prediction": "", "start": None} if span["no_answer_odds"] > limit else span for span in spans]
+        none = dict.fromkeys(("start", "end", "probability")) | {"prediction": ""}
+        return [span | none if span["no_answer_odds"] > limit else span for span in spans]
 
     def _best_spans(self, examples: Sequence[Example]) -> list[Prediction]:
         passages, spans = self.windows(examples), []
@@ -118,18 +119,23 @@ class QuestionAnsweringModel(SupervisedModel):
             pairs = list(zip(own, scores, strict=True))
             null_score = min(float(logits[self._null_position(window.row)].sum()) for window, logits in pairs)
             found = [self._best_in(window, logits) for window, logits in pairs if window.offsets]
-            score, start, end = max(found, key=lambda span: span[0], default=(null_score, 0, 0))
+            score, start, end, share = max(found, key=lambda span: span[0], default=(null_score, 0, 0, 0.0))
             text = example.texts[1][start:end]
             start += len(text) - len(text.lstrip())
-            spans.append({"prediction": text.strip(), "start": start, "no_answer_odds": null_score - score})
+            place = {"start": start, "end": start + len(text.strip()), "probability": round(share, 6)}
+            spans.append({"prediction": text.strip(), **place, "no_answer_odds": null_score - score})
         return spans
 
-    def _best_in(self, window: PassageWindow, logits: np.ndarray) -> tuple[float, int, int]:
+    def _best_in(self, window: PassageWindow, logits: np.ndarray) -> tuple[float, int, int, float]:
+        """The span's score, its characters, and its probability among the window's spans and "no answer"."""
         starts, ends = logits[window.row.starts[1] :][: len(window.offsets)].T
         extent = np.arange(len(ends)) - np.arange(len(starts))[:, None]
         sums = np.where((extent >= 0) & (extent < self.task.max_answer_length), starts[:, None] + ends, -np.inf)
         first, last = divmod(int(sums.argmax()), len(ends))
-        return float(sums[first, last]), window.offsets[first][0], window.offsets[last][1]
+        null_start, null_end = logits[self._null_position(window.row)]
+        total = np.logaddexp.reduce([null_start, *starts]) + np.logaddexp.reduce([null_end, *ends])
+        score = float(sums[first, last])
+        return score, window.offsets[first][0], window.offsets[last][1], math.exp(min(score - total, 0))
 
 
 def best_threshold(odds: list[float], gains: list[float]) -> float:
@@ -167,6 +173,18 @@ class QuestionAnswering(TextToTextTask):
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         return metrics.of_answers(*gold_and_predicted(examples, predictions), contexts_of(examples))
+
+    def decisions(self, example: Example, prediction: Prediction, setup: Setup) -> list[Decision]:
+        """An answer that has any word right is no error to look at."""
+        gold, found = (example.label or [None])[0], prediction["prediction"] or None
+        is_near = metrics.match_answer(example.label, found or "")[1] > 0
+        return [Decision(gold, gold if is_near else found, prediction.get("probability") or 0)]
+
+    def resamplers(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup
+    ) -> list[bootstrap.Resampler]:
+        each = metrics.of_each_answer(*gold_and_predicted(examples, predictions), contexts_of(examples))
+        return [bootstrap.means(each)]
 
     def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return ("f1",)

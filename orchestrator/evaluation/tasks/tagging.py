@@ -7,13 +7,18 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from orchestrator.evaluation import metrics
+import numpy as np
+
+from orchestrator.evaluation import bootstrap, metrics
 from orchestrator.evaluation.encoding import Row, split_words, splitting_words
 from orchestrator.evaluation.examples import (
+    Decision,
     Example,
     TaskFormat,
     TaskRow,
@@ -101,21 +106,20 @@ class TaggingModel(SupervisedModel):
         return splitting_words(tokenizer)
 
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
-        sentences, labels = self.windows(examples), self.setup.labels
+        sentences, labels, predictions = self.windows(examples), self.setup.labels, []
         # A word that the tokenizer makes nothing of, such as a zero-width space, still needs its tag.
-        blank = "O" if "O" in labels else labels[0]
+        blank = ("O" if "O" in labels else labels[0], 1.0)
         scored = self.score_groups([[window.row for window in windows] for windows in sentences])
-        return [
-            {
-                "words": example.texts,
-                "prediction": [
-                    labels[scores[places[0]].argmax()] if places else blank
-                    for window, scores in zip(windows, own, strict=True)
-                    for places in window.positions.values()
-                ],
-            }
-            for example, windows, own in zip(examples, sentences, scored, strict=True)
-        ]
+        for example, windows, own in zip(examples, sentences, scored, strict=True):
+            found = []
+            for window, scores in zip(windows, own, strict=True):
+                logits = scores[: len(window.row.ids)].astype(float)
+                shares = (1 / np.exp(logits - logits.max(1, keepdims=True)).sum(1)).round(6).tolist()
+                best = logits.argmax(1).tolist()
+                found += [(labels[best[at[0]]], shares[at[0]]) if at else blank for at in window.positions.values()]
+            tags, shares = [tag for tag, _ in found], [share for _, share in found]
+            predictions.append({"words": example.texts, "prediction": tags, "probabilities": shares})
+        return predictions
 
 
 class Tagging(SupervisedTask):
@@ -162,6 +166,30 @@ class Tagging(SupervisedTask):
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         return metrics.of_tags(*gold_and_predicted(examples, predictions), metrics.are_entity_tags(setup.labels))
 
+    def decisions(self, example: Example, prediction: Prediction, setup: Setup) -> list[Decision]:
+        """An entity with the wrong ends is one that was missed, and one that was made up."""
+        gold, found = (
+            {(first, end): name for name, first, end in _units(tags, setup)}
+            for tags in (example.label, prediction["prediction"])
+        )
+        return [
+            Decision(
+                gold.get(at), found.get(at), fmean(prediction["probabilities"][words]), " ".join(example.texts[words])
+            )
+            for at in gold | found
+            for words in [slice(*at)]
+        ]
+
+    def resamplers(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup
+    ) -> list[bootstrap.Resampler]:
+        pairs = list(zip(examples, predictions, strict=True))
+        right = [sum(map(operator.eq, example.label, line["prediction"])) for example, line in pairs]
+        return [
+            bootstrap.means({"accuracy": right}, [len(example.texts) for example in examples]),
+            bootstrap.of_classes([self.decisions(*pair, setup) for pair in pairs], lambda name: True),
+        ]
+
     def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         return ("f1",) if metrics.are_entity_tags(setup.labels) else ("accuracy",)
 
@@ -177,3 +205,10 @@ class Tagging(SupervisedTask):
 
     def describe(self, prediction: Prediction) -> str:
         return " ".join(map("/".join, zip(prediction["words"], prediction["prediction"], strict=True)))
+
+
+def _units(tags: Sequence[str], setup: Setup) -> list[tuple[str, int, int]]:
+    """The entities, or for other tags each word: its class, first word and end."""
+    if metrics.are_entity_tags(setup.labels):
+        return metrics.entities(tags)
+    return [(tag, at, at + 1) for at, tag in enumerate(tags)]

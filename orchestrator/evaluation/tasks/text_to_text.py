@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+from orchestrator.errors import InputError
 from orchestrator.evaluation.examples import Example, labels_of
 from orchestrator.evaluation.tasks.base import (
     Call,
@@ -56,7 +57,9 @@ class TextToTextModel(SupervisedModel):
     def open(cls, folder: str, task: Any, data: Dataset, seed: int, device: torch.device) -> Self:
         from orchestrator.evaluation import models
 
-        scored = (example for examples in data.tests.values() for example in examples)
+        scored = [example for examples in data.tests.values() for example in examples]
+        if task.has_named_labels and isinstance(scored[0].label, list):
+            raise InputError("an encoder-decoder writes one label for an example. For lists, set `frozen: true`")
         labels = (data.labels or labels_of(scored)) if task.has_named_labels else []
         setup = Setup(task.max_length or 512, labels, task.positive_label(labels))
         setup.prefix, setup.columns = task.prefix, list(data.format.text)

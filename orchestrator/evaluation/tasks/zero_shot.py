@@ -8,13 +8,15 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, Field
 
 from orchestrator.config.evaluate import Names, Task, spelt
 from orchestrator.config.training import Count
 from orchestrator.errors import InputError, require_extra
-from orchestrator.evaluation import metrics
+from orchestrator.evaluation import bootstrap, metrics
 from orchestrator.evaluation.examples import (
+    Decision,
     Example,
     TaskFormat,
     TaskRow,
@@ -32,8 +34,11 @@ from orchestrator.evaluation.tasks.base import (
     Setup,
     TaskModel,
     TaskWithTrain,
+    choice_decisions,
     contexts_of,
     gold_and_predicted,
+    of_accuracy,
+    probabilities,
 )
 
 if TYPE_CHECKING:
@@ -150,6 +155,11 @@ class LastWord(_LikelihoodTask):
         scores = _of_likelihood([f" {example.label}" for example in examples], predictions, len(examples))
         return {"accuracy": sum(line["right"] for line in predictions) / len(predictions)} | scores
 
+    def resamplers(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup
+    ) -> list[bootstrap.Resampler]:
+        return [bootstrap.means({"accuracy": [line["right"] for line in predictions]})]
+
 
 def _of_likelihood(texts: Sequence[str], predictions: Sequence[Prediction], words: int) -> Metrics:
     surprise, tokens = (sum(line[key] for line in predictions) for key in ("surprise", "tokens"))
@@ -201,7 +211,8 @@ class PromptModel(ZeroShotModel):
         for prompt, own in zip(prompts, options, strict=True):
             found = [next(waiting) / (len(option) if self.task.normalize == "tokens" else 1) for option in own]
             best = found.index(max(found))
-            line = {"prediction": list(self.task.choices)[best] if self.task.choices else best, "scores": found}
+            answer = list(self.task.choices)[best] if self.task.choices else best
+            line = {"prediction": answer, "probability": max(probabilities(np.array(found))), "scores": found}
             is_cut = len(prompt) + max(map(len, own)) > self.language.builder.room()
             predictions.append(line | ({"cut": True} if is_cut else {}))
         return predictions
@@ -301,13 +312,32 @@ class Prompt(LabelTask, TaskWithTrain):
             return metrics.of_labels(gold, predicted, self.positive_label(self.stated_labels), self.negative)
         if examples[0].options:
             return {"accuracy": metrics.accuracy(gold, predicted)}
-        is_coqa, contexts = setup.columns == ["story"], contexts_of(examples)
+        is_coqa, contexts = _is_coqa(setup), contexts_of(examples)
         return metrics.of_answers(gold, predicted, contexts, is_coqa) | metrics.of_texts(gold, predicted, contexts)
+
+    def decisions(self, example: Example, prediction: Prediction, setup: Setup) -> list[Decision]:
+        if self.choices:
+            return super().decisions(example, prediction, setup)
+        return choice_decisions(example, prediction) if example.options else []
+
+    def resamplers(
+        self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup
+    ) -> list[bootstrap.Resampler]:
+        if self.choices:
+            return super().resamplers(examples, predictions, Setup(positive=self.positive_label(self.stated_labels)))
+        if examples[0].options:
+            return [of_accuracy(list(map(choice_decisions, examples, predictions)))]
+        gold, predicted = gold_and_predicted(examples, predictions)
+        return [bootstrap.means(metrics.of_each_answer(gold, predicted, contexts_of(examples), _is_coqa(setup)))]
 
     def default_metrics(self, layout: TaskFormat, setup: Setup) -> tuple[str, ...]:
         if self.choices or layout.options:
             return ("accuracy",)
         return ("bleu",) if any(split.references for split in self.tests.values()) else ("f1",)
+
+
+def _is_coqa(setup: Setup) -> bool:
+    return setup.columns == ["story"]
 
 
 def _asked(example: Example) -> str:
