@@ -24,6 +24,10 @@ class InputError(OrchestratorError):
         self.key = key
 
 
+class RateTooHighError(InputError):
+    """A fine-tuning has diverged. Where several learning rates are tried, that only rules this one out."""
+
+
 class StoppedError(OrchestratorError):
     """The run was asked to stop, or lost its machines. The same command resumes it."""
 

@@ -12,8 +12,8 @@ import tempfile
 import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +48,21 @@ _COMPANIONS = (
     "bpe.codes",
     "knowledge.tensors",
 )
+POOLING_FILES = (
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+    "1_Pooling/config.json",
+)
+"""What sentence-transformers adds to a model's folder."""
 _SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 _UNSAFE = (".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack")
 
 
-def choose(names: Collection[str], weights: bool, source: str) -> list[str]:
-    """The files to take from a model that has `names`, sorted."""
+def choose(names: Collection[str], weights: bool, source: str, pooling: bool = False) -> list[str]:
+    """The files to take from a model that has `names`, sorted, and then any that say how it pools."""
+    if pooling:
+        return [*choose(names, weights, source), *(name for name in POOLING_FILES if name in names)]
     chosen = [name for name in (CONFIG, *VOCABULARIES, *_COMPANIONS) if name in names]
     if not weights:
         if not has_tokenizer(names):
@@ -126,19 +135,19 @@ def split(source: str) -> tuple[str, str]:
     return name, revision or "main"
 
 
-def resolve(source: str, store: str, weights: bool) -> HubSnapshot:
+def resolve(source: str, store: str, weights: bool, pooling: bool = False) -> HubSnapshot:
     name, revision = split(source)
     answer = _on_hub(name, revision, time.monotonic() // _SECONDS_TO_REMEMBER)
     if isinstance(answer, HubSnapshot):
         choose(answer.names, weights, source)
         return answer
-    for snapshot in _at_hand(name, revision, store):
+    for snapshot in _at_hand(name, revision, store, pooling):
         has_weights = WEIGHTS in snapshot.names or INDEX in snapshot.names
         if has_tokenizer(snapshot.names) and (has_weights or not weights):
             return snapshot
     cause = answer or (
-        "the Hugging Face hub cannot be reached, and neither the store nor the hub's cache holds this model. "
-        "Run or submit once from a machine that reaches the hub"
+        "the Hugging Face hub cannot be reached, and neither the store nor the hub's cache holds this model"
+        f"{' with what says how it pools' * pooling}. Run or submit once from a machine that reaches the hub"
     )
     raise InputError(f"{source} is no folder, and {cause}")
 
@@ -158,19 +167,21 @@ def _on_hub(name: str, revision: str, period: float) -> HubSnapshot | str | None
     return HubSnapshot(name, str(info.sha), names)
 
 
-def _at_hand(name: str, revision: str, store: str) -> Iterator[HubSnapshot]:
+def _at_hand(name: str, revision: str, store: str, pooling: bool) -> Iterator[HubSnapshot]:
+    """With `pooling`, no copy that may have left those files behind: the model would pass for one that has none."""
     from huggingface_hub import try_to_load_from_cache
 
     folder = Folder(store) / KIND
     results = [result for entry in folder.subfolders() if (result := Result.open(folder.url_of(entry)))]
     copies = [result for result in results if result.summary.get("name") == name]
+    copies = [result for result in copies if result.manifest["settings"].get("pooling") or not pooling]
     copies.sort(key=lambda result: result.manifest["finished"], reverse=True)
     stored = [(HubSnapshot(name, copy.summary["commit"], tuple(copy.files), copy), copy.summary) for copy in copies]
     yield from (snapshot for snapshot, summary in stored if revision in (summary["revision"], summary["commit"]))
-    for file in (CONFIG, *VOCABULARIES):
+    for file in POOLING_FILES[:1] if pooling else (CONFIG, *VOCABULARIES):
         if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):
             root = Path(cached).parent
-            yield HubSnapshot(name, root.name, tuple(path.name for path in root.iterdir()))
+            yield HubSnapshot(name, root.name, tuple(str(path.relative_to(root)) for path in root.rglob("*")))
             break
     if revision == "main":  # A copy that was first asked for by its commit has served this name since.
         yield from (snapshot for snapshot, summary in stored if _COMMIT.fullmatch(summary["revision"]))
@@ -190,7 +201,7 @@ def _refusal(error: Exception) -> str | None:
     return None
 
 
-def find(source: str, weights: bool) -> list[InputFile]:
+def find(source: str, weights: bool, pooling: bool = False) -> list[InputFile]:
     """The files to take. A checkpoint's weights stand as one entry, which is its manifest."""
     folder = Folder(source.rstrip("/"))
     if Lock.read(folder.url).steps:
@@ -200,13 +211,13 @@ def find(source: str, weights: bool) -> list[InputFile]:
         return _of_checkpoint(folder, weights)
     if isinstance(manifest, dict) and "fingerprint" in manifest and (result := Result.open(folder.url)):
         # Its own checksums, which are the same on a disk and in a bucket.
-        chosen = [result.files[name] for name in choose(result.files, weights, source)]
+        chosen = [result.files[name] for name in choose(result.files, weights, source, pooling)]
         return [InputFile(file.url, file.size, file.checksum) for file in chosen]
     if not any(folder.exists(name) for name in (CONFIG, *VOCABULARIES)):
         if "/checkpoints/step-" in folder.url:
             raise InputError(f"{source} is no kept checkpoint; `checkpoints list RUN` shows those")
         raise InputError(f"{source} is no model, export, run or checkpoint: it has no {CONFIG}")
-    names = choose(folder.names(), weights, source)
+    names = choose(folder.names(), weights, source, pooling)
     return [file for name in names for file in find_files(folder.url_of(name))]
 
 
@@ -230,13 +241,6 @@ def _of_checkpoint(folder: Folder, weights: bool) -> list[InputFile]:
 
 def pretrained_step(name: str, source: str, config_key: str, stage: str, weights: bool = True, *, store: str) -> Step:
     """`source` is the `Pretrained` value of the setting `config_key`. The result loads with `from_pretrained`."""
-
-    def find_inputs() -> list[InputFile]:
-        with _blaming(source, config_key):
-            if is_hub_name(source):
-                return [resolve(source, store, weights).as_input]
-            return find(source, weights)
-
     return Step(
         name=name,
         stage=stage,
@@ -244,10 +248,29 @@ def pretrained_step(name: str, source: str, config_key: str, stage: str, weights
         version=1,
         settings={"weights": weights} | ({"name": split(source)[0]} if is_hub_name(source) else {}),
         build="orchestrator.pretrained:build",
-        find_inputs=find_inputs,
+        find_inputs=partial(_find_inputs, source, config_key, store, weights),
         argument=(str(source), config_key),
         config_key=config_key.rpartition(".")[0],
     )
+
+
+def with_pooling(step: Step, store: str) -> Step:
+    """A second copy of a model, with sentence-transformers' files. Adding those to the first would change its name."""
+    if step.kind != KIND:
+        return step
+    source, key = step.argument
+    finder = partial(_find_inputs, source, key, store, weights=True, pooling=True)
+    settings = {**step.settings, "pooling": True}
+    return replace(
+        step, name=f"{step.name}.pooling", stage="evaluate", settings=settings, needs=(step,), find_inputs=finder
+    )
+
+
+def _find_inputs(source: str, config_key: str, store: str, weights: bool, pooling: bool = False) -> list[InputFile]:
+    with _blaming(source, config_key):
+        if is_hub_name(source):
+            return [resolve(source, store, weights, pooling).as_input]
+        return find(source, weights, pooling)
 
 
 def config_of(source: str, store: str, config_key: str | None = None) -> dict[str, Any]:
@@ -281,12 +304,13 @@ class _CopyTask:
     inputs: list[InputFile]
     weights: bool
     store: str
+    pooling: bool
 
 
 def build(job: Job) -> dict[str, Any]:
     """The summary has the `source`, the model's `config` (or None), and from the hub `name`, `revision`, `commit`."""
     source, key = job.step.argument
-    task = _CopyTask(source, job.inputs, job.step.settings["weights"], job.config.store)
+    task = _CopyTask(source, job.inputs, job.step.settings["weights"], job.config.store, "pooling" in job.step.settings)
     try:
         summary = {"source": without_secrets(source), "config": job.call("fetching a model", _fetch, task).value}
     except InputError as error:
@@ -304,9 +328,10 @@ def _fetch(task: _CopyTask, output: Folder) -> dict[str, Any] | None:
         checkpoint = Folder(task.inputs[-1].url.removesuffix(f"/{MANIFEST}"))
         write_model_folder(training_of(checkpoint), Checkpoint(checkpoint), output)
     else:
-        recorded = recorded_files(task.inputs[0].url.rpartition("/")[0])
+        root = task.inputs[0].url.rpartition("/")[0]
+        recorded = recorded_files(root)
         for file in task.inputs:
-            _copy(file, recorded, output)
+            _copy(file, file.url.removeprefix(f"{root}/"), recorded, output)
     settings = {
         name: parse(output.read(name), f"{task.source}: {name}")
         for name in (CONFIG, INDEX, "tokenizer_config.json")
@@ -323,8 +348,8 @@ def _fetch(task: _CopyTask, output: Folder) -> dict[str, Any] | None:
 
 
 def _download(task: _CopyTask, output: Folder) -> None:
-    snapshot = resolve(f"{split(task.source)[0]}@{task.inputs[0].digest}", task.store, task.weights)
-    for name in choose(snapshot.names, task.weights, task.source):
+    snapshot = resolve(f"{split(task.source)[0]}@{task.inputs[0].digest}", task.store, task.weights, task.pooling)
+    for name in choose(snapshot.names, task.weights, task.source, task.pooling):
         with (
             tempfile.TemporaryDirectory(prefix="orchestrator-pretrained-") as scratch,
             snapshot.fetch(name, Path(scratch)).open("rb") as stream,
@@ -333,8 +358,7 @@ def _download(task: _CopyTask, output: Folder) -> None:
             shutil.copyfileobj(stream, copy)
 
 
-def _copy(file: InputFile, recorded: dict[str, StoredFile], output: Folder) -> None:
-    name = file.url.rpartition("/")[2]
+def _copy(file: InputFile, name: str, recorded: dict[str, StoredFile], output: Folder) -> None:
     with open_input(file.url, wait=True) as stream, output.writing(name) as copy:
         shutil.copyfileobj(stream, copy)
     if name in recorded:

@@ -117,6 +117,8 @@ BUILT_IN["task"] = {
     "relation": "evaluation.tasks.classification:Relation",
     "tagging": "evaluation.tasks.tagging:Tagging",
     "question_answering": "evaluation.tasks.question_answering:QuestionAnswering",
+    "retrieval": "evaluation.tasks.retrieval:Retrieval",
+    "similarity": "evaluation.tasks.embedding:Similarity",
     "perplexity": "evaluation.tasks.zero_shot:Perplexity",
     "last_word": "evaluation.tasks.zero_shot:LastWord",
     "prompt": "evaluation.tasks.zero_shot:Prompt",

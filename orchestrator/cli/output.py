@@ -86,6 +86,8 @@ def _row(source: dict[str, Any]) -> tuple[str, ...]:
 
 
 def describe_scores(details: dict[str, Any], store: str) -> Iterator[str]:
+    from orchestrator.export.model_card import against_bm25, describe_rates
+
     model, baseline, difference = details["model"], details["baseline"], details["difference"]
     rows = [["", "", "model", "baseline", "difference (95% interval)"]] if baseline else []
     for task, entry in model["tasks"].items():
@@ -100,8 +102,11 @@ def describe_scores(details: dict[str, Any], store: str) -> Iterator[str]:
         if baseline and difference["average"] is not None:
             rows[-1] += [_figure(baseline["average"]), _figure(difference["average"], "+")]
     yield from ("\nScores", *table(rows, "  "))
+    yield from (f"  {remark}" for remark in against_bm25(details))
     tasks = {task: entry for task, entry in model["tasks"].items() if "kind" in entry}
     for task, entry in tasks.items():
+        if rates := entry.get("learning_rates"):
+            yield f"  {task}: {describe_rates(rates)}"
         if entry["cut"]:
             yield f"  {task}: {entry['cut']:,} of {entry['examples']:,} test examples were cut to fit `max_length`"
         if constant := entry.get("constant_trials"):

@@ -1,4 +1,4 @@
-"""`orchestrator checkpoints`, `report` and `predict`: using what a run has left. They need only its address."""
+"""`orchestrator checkpoints` and `report`: using what a run has left. They need only its address."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.output import Json, RunArgument, printable, show
-from orchestrator.errors import DamagedError, InputError, did_you_mean
+from orchestrator.errors import DamagedError, InputError
 from orchestrator.steps.step import MANIFEST, StoredRun
 from orchestrator.store.filesystem import absolute, first_contact
 from orchestrator.store.folder import Folder
@@ -66,21 +66,35 @@ def pull(
     run: RunArgument,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put the model.")],
     step: Annotated[int | None, typer.Option(help="A kept step. By default, the latest.")] = None,
+    task: Annotated[str | None, typer.Option(metavar="NAME", help="Fetch this task's fine-tuned model.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Fetch a checkpoint's weights as a folder that transformers loads."""
+    """Fetch a checkpoint's weights, or a fine-tuned model with its card, as a folder that transformers loads."""
+    from orchestrator.evaluation.stored import Models
+
+    if task and step is not None:
+        raise InputError("--task and --step exclude each other")
+    target = folder.absolute()
+    try:
+        if task:
+            Models(run).pull(task, target)
+        else:
+            step = _pull_step(run, step, str(target))
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written: {error.strerror}") from None
+    what, which = ("task", task) if task else ("step", step)
+    show({what: which, "folder": str(target)}, f"{what} {which} is in {target}", as_json)
+
+
+def _pull_step(run: str, step: int | None, target: str) -> int:
     from orchestrator.checkpoints.reader import Checkpoint, write_model_folder
 
     training, kept = _open(run)
     step = max(kept) if step is None else step
     if step not in kept:
         raise InputError(f"{run} has no checkpoint of step {step}; it has kept {', '.join(map(str, kept))}")
-    target = str(folder.absolute())
-    try:
-        write_model_folder(training, Checkpoint(kept[step]), Folder(target))
-    except OSError as error:
-        raise InputError(f"{folder} cannot be written: {error.strerror}") from None
-    show({"step": step, "folder": target}, f"step {step} is in {target}", as_json)
+    write_model_folder(training, Checkpoint(kept[step]), Folder(target))
+    return step
 
 
 Address = Annotated[str, typer.Argument(metavar="RUN", help="<store>/runs/<name>, or <store>/studies/<name>.")]
@@ -106,55 +120,3 @@ def report(run: Address, output: Output = None, as_json: Json = False) -> None:
             f"{target.url} cannot be written: {error.strerror}. Name another folder with --output"
         ) from None
     show({"report": target.url, "finished": content["finished"]}, target.url_of(PAGE), as_json)
-
-
-Texts = Annotated[
-    list[str],
-    typer.Argument(metavar="TEXT...", help="A text. Or a pair, a question and its passage, or a text and its options."),
-]
-Task = Annotated[str | None, typer.Option(metavar="NAME", help="Use the model of this task, where there are several.")]
-Untuned = Annotated[bool, typer.Option("--pretrained", help="Use the model as it was before any fine-tuning.")]
-Tokens = Annotated[int, typer.Option(min=1, help="The most tokens to continue a text with.")]
-
-
-def predict(
-    run: RunArgument,
-    texts: Texts,
-    task: Task = None,
-    pretrained: Untuned = False,
-    tokens: Tokens = 40,
-    as_json: Json = False,
-) -> None:
-    """Try a run's fine-tuned model, or have its pretrained one fill each [MASK] or continue the text."""
-    from orchestrator.evaluation.steps import find_models
-
-    if not all(map(str.strip, texts)) or any(text != text.encode(errors="replace").decode() for text in texts):
-        raise InputError("TEXT is empty, or is not in the terminal's encoding")
-    if task and pretrained:
-        raise InputError("--task and --pretrained exclude each other")
-    models = find_models(run)
-    if task and task not in models.trials:
-        hint = did_you_mean(task, models.trials) if models.trials else "it has none"
-        raise InputError(f"{run} has no finished task '{task}' with a model to try; {hint}")
-    if not task and not pretrained and models.trials and not any(mask in texts[0] for mask in ("[MASK]", "<mask>")):
-        if len(models.trials) > 1:
-            raise InputError(f"choose a model with --task ({', '.join(models.trials)}), or pass --pretrained")
-        (task,) = models.trials
-    if not task and models.pretrained is None:
-        raise InputError(f"{run} has no finished model yet")
-
-    from orchestrator.evaluation import predict
-
-    if task:
-        result, text = predict.predict_task(models.tasks[task], models.trials[task], models.pretrained, texts)
-        result, lines = {"task": task} | result, [text]
-    else:
-        assert models.pretrained
-        result = predict.predict_tokens(models.pretrained, " ".join(texts), tokens)
-        if result["kind"] == "masks":
-            lines = [
-                ", ".join(f"{one['text']} ({one['probability']:.1%})" for one in top) for top in result["prediction"]
-            ]
-        else:
-            lines = f"{result['text']}{result['prediction']}".split("\n")
-    show(result, "\n".join(map(printable, lines)), as_json)

@@ -126,8 +126,10 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self) -> None:
+    def __init__(self, gpus: int = 0) -> None:
+        """Each actor has so many."""
         self._actors: list[Any] = []
+        self._gpus = gpus
 
     def __len__(self) -> int:
         return len(self._actors)
@@ -139,7 +141,7 @@ class Pool:
     def map(self, function: Callable[[Any], Any], tasks: Sequence[Any], workers: int) -> Iterator[tuple[int, Any]]:
         wanted = min(workers, len(tasks))
         while len(self._actors) < wanted:
-            self._actors.append(_Worker.remote())  # type: ignore[attr-defined]
+            self._actors.append(_Worker.options(num_gpus=self._gpus).remote())  # type: ignore[attr-defined]
         phase, reference = uuid.uuid4().hex, ray.put(function)
         waiting, unfinished = deque(range(len(tasks))), len(tasks)
         # An actor gets work only once it has answered: on a busy cluster some never find a CPU.
@@ -210,6 +212,19 @@ class RayCompute:
         self, function: Callable[[Any], Any], tasks: Sequence[Any], workers: int | None = None
     ) -> Iterator[tuple[int, Any]]:
         return self._pool.map(function, tasks, workers or max(1, self.cpus()))
+
+    def map_on_devices(
+        self, function: Callable[[Any], Any], tasks: Sequence[Any], workers: int | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        if not self.capacity().gpus:
+            yield from self.map(function, tasks, workers)
+            return
+        self._empty_the_pool()
+        pool, capacity = Pool(gpus=1), self.capacity()
+        try:
+            yield from pool.map(function, tasks, workers or max(capacity.ranks, capacity.promised, 1))
+        finally:
+            pool.shrink(0)
 
     def call(self, function: Callable[[], Any], concurrency: int, poll: Callable[[], None]) -> Any:
         self._empty_the_pool()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, TypeAdapter, WrapValidator, model_validator
@@ -49,7 +49,7 @@ class Split(Section):
         return {"path": value} if isinstance(value, str) else value
 
 
-def _one_or_several(value: Any, handler: Any) -> Split | dict[str, Split]:
+def one_or_several(value: Any, handler: Any) -> Split | dict[str, Split]:
     if isinstance(value, dict) and value and not value.keys() & Split.model_fields.keys():
         return {check_name(str(name)): split for name, split in _validate(dict[Any, Split], value).items()}
     return Split.model_validate(value)
@@ -105,8 +105,10 @@ class Task(Component):
     per_token_metrics: ClassVar[tuple[str, ...]] = ()
     """Those that do not compare between tokenizers."""
     has_label_column: ClassVar[bool] = True
+    reads_pooling: ClassVar[bool] = False
+    """Whether the model's folder must have any files that sentence-transformers has added to it."""
 
-    test: Annotated[Split | dict[str, Split], WrapValidator(_one_or_several)]
+    test: Annotated[Split | dict[str, Split], WrapValidator(one_or_several)]
     """The examples to score on, or several sets by name: `{de: xquad.de.json, zh: xquad.zh.json}`."""
     limit: Count | None = None
     """Scores only the first so many examples of each test set."""
@@ -129,13 +131,31 @@ class Task(Component):
     seeds: Annotated[Seeds | None, How] = None
     """By default, `evaluate.seeds`."""
     max_length: Annotated[int | None, Field(ge=16)] = None
-    """Tokens in an input. By default 128; 384 for answers, 512 for tags, and the model's most where nothing trains."""
+    """Tokens in an input. By default 128; 256 for vectors, 384 for answers, 512 for tags; untrained, the most."""
     micro_batch_size: Annotated[Count, How] = 32
     """The most examples in a micro-batch, in training and in scoring. Lower it when memory runs out."""
 
     def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         """One row as an example. Raises `record.location.error(...)` for a row that is wrong."""
         raise NotImplementedError
+
+    def read_split(
+        self, name: str, files: list[File], read_rows: Callable[[], tuple[list[Example], TaskFormat]]
+    ) -> tuple[Sequence[Example], TaskFormat]:
+        """For a kind whose examples are not one to a row. `name` is the split's key."""
+        return read_rows()
+
+    def input_columns(self, layout: TaskFormat) -> tuple[str, ...]:
+        """What `predict --input` reads of a document."""
+        return layout.text
+
+    def unlabelled(self, record: TaskRow, layout: TaskFormat) -> Example:
+        """The example for a row that has only those columns."""
+        return self.example(record, layout)
+
+    def output(self, example: Example, prediction: Prediction, setup: Setup) -> Prediction:
+        """What `predict --input` writes beside a document."""
+        return prediction
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction], setup: Setup) -> Metrics:
         raise NotImplementedError
@@ -201,6 +221,11 @@ class Task(Component):
     @property
     def trains(self) -> bool:
         return False
+
+    @property
+    def pairs_from_corpus(self) -> dict[str, int]:
+        """The splits that are made from the run's corpus, each with its most pairs."""
+        return {}
 
     @property
     def is_random(self) -> bool:

@@ -139,6 +139,10 @@ def _evaluation_conflicts(config: Config, evaluate: EvaluateConfig) -> Iterator[
     for name, task in evaluate.tasks.items():
         prefix = f"evaluate.tasks.{name}"
         yield from (Conflict(f"{prefix}.{key}", message, (prefix,)) for key, message in task.conflicts())
+        if task.pairs_from_corpus and not config.corpus:
+            key = "corpus_pairs" if "train" in task.pairs_from_corpus else "test"
+            message = "needs a `corpus` section" if key != "test" else "is required, unless there is a `corpus` section"
+            yield Conflict(f"{prefix}.{key}", f"{message} to make pairs from", (prefix, "corpus"))
         for key, message in task.conflicts_with(config.model.chosen_architecture):
             yield Conflict(f"{prefix}.{key}", message, (prefix, "model"))
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from orchestrator.config.evaluate import Split, Task
 from orchestrator.corpus.sources.formats.columnar import is_arrow
@@ -41,7 +42,7 @@ FORMATS = {
     "qqp": TaskFormat(
         None, ("question1", "question2"), ("is_duplicate", "label"), metrics=_OF_PARAPHRASES, symmetric=True
     ),
-    "stsb": TaskFormat(None, _PAIR, ("score",), columns=_STSB, kinds=("regression",)),
+    "stsb": TaskFormat(None, _PAIR, ("score",), columns=_STSB, kinds=("regression", "similarity")),
     "mnli": TaskFormat(None, _PAIR, ("gold_label",)),
     "xnli": TaskFormat(None, _PAIR, ("gold_label",)),
     "rte": TaskFormat(None, _PAIR),
@@ -69,8 +70,14 @@ FORMATS = {
 }
 """Where no format is named, the first whose columns a file has."""
 
+_PAIRS_TO_FIND = [
+    (query, document)
+    for query in ("query", "question", "anchor")
+    for document in ("document", "positive", "pos", "passage", "answer")
+]
 _UNNAMED = (
     TaskFormat(None, ("premise", "hypothesis")),
+    *(TaskFormat(None, pair, kinds=("retrieval",)) for pair in _PAIRS_TO_FIND),
     TaskFormat(None, ("tokens",), ("tags", "ner_tags", "labels", "label")),
     TaskFormat(None, ("text",), ("label", "labels", "reference", "score")),
 )
@@ -176,8 +183,10 @@ def read_dataset(task: Task, key: str, inputs: Mapping[str, list[InputFile]]) ->
     known = _check_labels(task, key, inputs, read) if task.has_named_labels else []
     unanswerable = isinstance(task, SupervisedTask) and task.may_abstain(key, read)
     train, dev = read.get("train", []), read.get("dev", [])
-    if isinstance(task, SupervisedTask) and task.trains and not dev and (task.epochs > 1 or unanswerable):
+    if isinstance(task, SupervisedTask) and task.trains and not dev and (task.chooses_on_dev or unanswerable):
         train, dev = _hold_out(train, task)
+        if train and not dev and isinstance(task.learning_rate, list):
+            raise InputError("has too few examples to hold any out for choosing the `learning_rate`", f"{key}.train")
     if isinstance(task, TaskWithTrain) and task.train_limit:
         train = [train[index] for index in sorted(permutation(len(train), 1)[: task.train_limit])]
     tests = {name: read[f"test.{name}".rstrip(".")][: task.limit] for name in task.tests}
@@ -215,6 +224,13 @@ def _read_split(
     task: Task, name: str, split: Split, inputs: Mapping[str, list[InputFile]]
 ) -> tuple[list[Example], TaskFormat]:
     files = _files(task, split.path, inputs[name])
+    examples, layout = task.read_split(name, files, partial(_read_rows, task, name, split, inputs, files))
+    return list(examples), layout
+
+
+def _read_rows(
+    task: Task, name: str, split: Split, inputs: Mapping[str, list[InputFile]], files: list[File]
+) -> tuple[list[Example], TaskFormat]:
     references = _files(task, split.references, inputs[f"{name}.references"]) if split.references else []
     if references and len(references) != len(files):
         raise InputError(f"`path` has {len(files)} files, and `references` has {len(references)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +17,8 @@ from orchestrator.errors import InputError
 from orchestrator.evaluation.dataset import Dataset
 from orchestrator.evaluation.encoding import by_length
 from orchestrator.evaluation.examples import Example, match_with_model
-from orchestrator.evaluation.fine_tuning import Report, TaskLoader, fine_tune, run_loop
+from orchestrator.evaluation.fine_tuning import Session, TaskLoader, fine_tune, run_loop
 from orchestrator.evaluation.language_model import LanguageModel, Query, load_language_model
-from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.models import outputs_of
 from orchestrator.evaluation.tasks.base import Features, SupervisedModel, probabilities
 from orchestrator.evaluation.tasks.classification import PairTask, SequenceModel
@@ -106,25 +105,19 @@ class _LayerLoss(nn.Module):
         with torch.no_grad():
             teacher, _ = look_inside(self._teacher[0].model.base_model, **self._teacher[0].inputs_of(batch))
         heads = self.network.model.config.num_attention_heads
-        return layer_losses(student, teacher, self.projection, heads, batch["attention_mask"].bool())
+        losses = layer_losses(student, teacher, self.projection, heads, batch["attention_mask"].bool())
+        return {term: loss * batch["weight"] for term, loss in losses.items()}
 
 
 class _LayerLoader(TaskLoader):
     def label_counts(self, batch: Batch) -> dict[str, float]:
-        lengths = batch["attention_mask"].sum(1)
+        lengths = batch["attention_mask"].sum(1) * int(batch["weight"])
         return dict.fromkeys(("embeddings", "states"), float(lengths.sum())) | {"attention": float(lengths @ lengths)}
 
 
-def distil(
-    student: SupervisedModel,
-    folders: Mapping[str, str],
-    data: Dataset,
-    seed: int,
-    score_of: Callable[[Metrics], float],
-    report: Report,
-) -> dict[str, Any]:
+def distil(folders: Mapping[str, str], student: SupervisedModel, data: Dataset, session: Session) -> dict[str, Any]:
     """`folders` has the fine-tuned `teacher`, and the `augmenter` if there is one."""
-    task = student.task
+    task, seed = student.task, session.seed
     assert isinstance(task, PairTask) and task.distillation
     settings = task.distillation
     if not isinstance(student, SequenceModel):
@@ -139,9 +132,9 @@ def distil(
         names = match_with_model(data.train, outputs) if data.labels else {}
     except InputError as error:
         raise InputError(f"as a teacher, {error}") from None
-    examples = data.train
+    teacher.group, examples = student.group, data.train
     if settings.augment:
-        report(0, "augmenting")
+        session.report(0, "augmenting")
         language = load_language_model(
             folders["augmenter"], student.setup.max_length, task.micro_batch_size, student.device
         )
@@ -157,12 +150,10 @@ def distil(
     if settings.layer_epochs:
         constant = {"learning_rate": settings.layer_learning_rate, "warmup_share": 0, "final_rate_share": 1}
         loader, criterion = _LayerLoader(student, items, seed, False), _LayerLoss(student, teacher)
-        tell: Report = lambda share, detail: report(first * share, f"layers, {detail}")  # noqa: E731
+        part = session.part("layers", 0, first)
         try:
-            layers = run_loop(student, criterion, loader, settings.layer_epochs, constant, [], score_of, tell)["epochs"]
+            layers = run_loop(student, criterion, loader, settings.layer_epochs, constant, [], part)["epochs"]
         except InputError as error:
             raise InputError(f"in learning the teacher's layers: {error}") from None
-    record = fine_tune(
-        student, data, seed, score_of, lambda share, text: report(first + (1 - first) * share, text), items
-    )
+    record = fine_tune(student, data, session.part("predictions", first, 1 - first), items)
     return record | {"layer_epochs": layers, "augmented_examples": len(examples)}

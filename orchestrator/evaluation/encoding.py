@@ -11,6 +11,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 SETUP = "orchestrator_task"
 """The key of a fine-tuned model's config.json that holds what it needs of its task."""
+
+_SPACE = re.compile(r"\s")
 
 
 @dataclass
@@ -54,6 +57,25 @@ class InputBuilder:
         pieces = self.pieces([f" {word[0]}" for word in words])
         spans = [word.span() for word, own in zip(words, pieces, strict=True) for _ in own]
         return list(itertools.chain(*pieces)), spans
+
+    def passages(self, text: str, room: int) -> list[tuple[int, int]]:
+        """Overlapping ranges of characters that cover `text`, fit in `room` tokens, and if possible split no word."""
+        offsets = self.pieces_with_offsets(text)[1]
+        room = max(room - 2, 2)  # By itself, a passage's first word may take more pieces.
+
+        def word_start(at: int, least: int) -> int:
+            starts = (
+                one for one in range(at, least, -1) if _SPACE.search(text, offsets[one][0] - 1, offsets[one][0] + 1)
+            )
+            return next(starts, at)
+
+        spans, first, start = [], 0, 0
+        while first + room < len(offsets):
+            stop = word_start(first + room, first + room // 2)
+            spans.append((start, offsets[stop][0]))
+            first = word_start(stop - room // 8, first + room // 4)
+            start = offsets[first][0]
+        return [*spans, (start, len(text))]
 
     def room(self, segments: int = 1) -> int:
         return self.max_length - sum(piece is not None for piece, _ in self._patterns[segments])
@@ -124,6 +146,7 @@ def windows(length: int, room: int, overlap: int) -> Iterator[range]:
         yield range(start, min(start + room, length))
 
 
+@cache
 def _word_pattern() -> str:
     """Both `regex` and the tokenizers library read it. A Chinese character or a kana is a word, as is any sign."""
     from orchestrator.corpus.words import IDEOGRAPHS  # It imports numba.
@@ -132,8 +155,12 @@ def _word_pattern() -> str:
     return rf"{letters}(?:[-'’]{letters})*|[^\s{SPACE}][\p{{M}}{JOINERS}]*"
 
 
+def word_spans(text: str) -> list[tuple[int, int]]:
+    return [found.span() for found in regex.finditer(_word_pattern(), text)]
+
+
 def split_words(text: str) -> list[str]:
-    return regex.findall(_word_pattern(), text)
+    return [text[start:end] for start, end in word_spans(text)]
 
 
 def splitting_words(tokenizer: Any) -> Any:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -85,7 +87,8 @@ class Example:
     """A name, a list of names, a number, an option's index or a list of right answers."""
     options: list[str] = field(default_factory=list)
     spans: list[tuple[int, int]] = field(default_factory=list)
-    """Of the mentions or the answers, in characters of the last text."""
+    """Of the mentions or the answers, in characters of the last text. Or of a tagger's words in `running_text`."""
+    running_text: str = ""
     location: RowLocation = field(default=RowLocation("", 0))
     lines: list[int] = field(default_factory=list)
     id: str | None = None
@@ -152,6 +155,9 @@ def number_of(value: Any, record: TaskRow) -> float:
 
 def options_of(record: TaskRow, layout: TaskFormat) -> list[str]:
     values = [record[column] for column in layout.options or ("options",)]
+    if len(values) == 1 and isinstance(values[0], str):  # A list in a table's cell.
+        with suppress(ValueError, RecursionError):
+            values = [json.loads(values[0])]
     listed = values[0] if len(values) == 1 and isinstance(values[0], list) else values
     options = [text_of(value, record, "options") for value in listed]
     if len(options) < 2:

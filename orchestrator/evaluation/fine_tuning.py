@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import lru_cache
+from dataclasses import asdict, replace
+from functools import lru_cache, partial
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,23 +19,25 @@ from torch import Tensor, nn
 
 from orchestrator.config.training import CheckpointConfig, TrainConfig
 from orchestrator.data.sampling import permutation
-from orchestrator.errors import InputError
+from orchestrator.errors import RateTooHighError
 from orchestrator.evaluation import models
 from orchestrator.evaluation.dataset import Dataset
-from orchestrator.evaluation.encoding import batch_of, padded
+from orchestrator.evaluation.encoding import Row, batch_of, padded
 from orchestrator.evaluation.examples import Example
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.models import style_of
-from orchestrator.evaluation.tasks.base import IGNORED, Features, SupervisedModel, SupervisedTask
+from orchestrator.evaluation.resuming import TrialCheckpoints
+from orchestrator.evaluation.tasks.base import IGNORED, Features, Setup, SupervisedModel, SupervisedTask
 from orchestrator.models.attention import use_own_attention
 from orchestrator.models.losses import summed_cross_entropy
 from orchestrator.objectives.base import Batch
+from orchestrator.store.folder import Folder
 from orchestrator.training import devices
 from orchestrator.training.checkpointing import TrainState
 from orchestrator.training.deepspeed_engine import Layout
-from orchestrator.training.loop import DivergedError, Item, TrainingLoop
+from orchestrator.training.loop import DivergedError, Group, Item, TrainingLoop
 from orchestrator.training.schedule import Schedule, Segment
-from orchestrator.training.single_device import NoCheckpoints, SingleDeviceEngine, SingleProcessGroup
+from orchestrator.training.single_device import NoCheckpoints, ReplicatedEngine, SingleDeviceEngine
 from orchestrator.training.status import Request
 
 
@@ -73,7 +76,7 @@ def peak_rate(task: SupervisedTask, config: Any) -> float:
     """BERT's or GPT-1's rate at their width. Narrower models need more: ELECTRA takes 3e-4 at 256 and 1e-4 at 768."""
     at_base_width = 6.25e-5 if style_of(config) == "causal" else 3e-5
     usual = _HIGHEST if task.frozen else min(at_base_width * (768 / config.hidden_size) ** 1.5, _HIGHEST)
-    return task.learning_rate or usual
+    return next(iter(task.learning_rates), usual)
 
 
 def layer_shares(model: Any, decay: float) -> Callable[[Tensor], float]:
@@ -97,26 +100,27 @@ _MOST_GROWTH = 3
 _RECOVERED_BELOW = 0.1
 
 
-class DivergenceMonitor:
+class DivergenceMonitor(nn.Module):
     """Sums the task's loss beside that of all-zero scores, which is a blind guess on the very same batches."""
 
-    def __init__(self, items: int, batch_size: int) -> None:
-        self._items, self._first_batch, self._seen = items, min(batch_size, items), 0
-        self._sums: dict[int, Tensor] = {}
-        """By epoch. Epoch 0 is the first batch, before any step."""
+    sums: Tensor
+    """By epoch. Epoch 0 is the first batch, before any step."""
 
-    def add(self, loss: Tensor, blind_loss: Tensor, items: int) -> None:
+    def __init__(self, epochs: int, device: torch.device) -> None:
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(epochs + 1, 2, dtype=torch.float64, device=device))
+
+    def add(self, loss: Tensor, blind_loss: Tensor, epochs: Tensor) -> None:
         both = torch.stack([loss.detach(), blind_loss]).double()
         both = torch.where(both.isfinite().all(), both, 0)  # The loop skips such a step, and counts it.
-        for epoch in [self._seen // self._items + 1, *[0] * (self._seen < self._first_batch)]:
-            self._sums[epoch] = self._sums.get(epoch, 0) + both
-        self._seen += items
+        self.sums.index_add_(0, epochs, both.expand(len(epochs), 2))
 
-    def check(self, kept_epoch: int) -> None:
+    def check(self, kept_epoch: int, group: Group) -> None:
         """After a blow-up the loss often falls back to a blind guess's, with all that the model knew gone."""
-        first, *ratios = (float(self._sums[at][0] / (self._sums[at][1] + 1e-30)) for at in range(kept_epoch + 1))
+        sums = group.sum_on_device(self.sums[: kept_epoch + 1].clone())
+        first, *ratios = (sums[:, 0] / (sums[:, 1] + 1e-30)).tolist()
         if (worst := max(ratios)) > _MOST_GROWTH * max(first, 1) and ratios[-1] >= _RECOVERED_BELOW:
-            raise InputError(
+            raise RateTooHighError(
                 f"the fine-tuning diverged: in epoch {ratios.index(worst) + 1} its loss was {worst:.3g} times that of "
                 "a blind guess. Lower the task's `learning_rate`"
             )
@@ -142,14 +146,12 @@ class TaskLoss(nn.Module):
             scores = self.network(batch).float()
         losses = {"task": self._task_loss(scores, batch)}
         if self._monitor:
-            self._monitor.add(
-                losses["task"], self._task_loss(scores.new_zeros(scores.shape), batch), len(batch["rows"])
-            )
+            self._monitor.add(losses["task"], self._task_loss(scores.new_zeros(scores.shape), batch), batch["epochs"])
         if self.output_matrix is not None:
             logits = outputs[0].last_hidden_state[:, :-1][batch["has_next"]] @ self.output_matrix.T
             following = batch["input_ids"][:, 1:][batch["has_next"]]
             losses["language"] = self._weight * summed_cross_entropy(logits, following)
-        return losses
+        return {term: loss * batch["weight"] for term, loss in losses.items()}
 
 
 def _output_matrix(task_model: SupervisedModel) -> nn.Parameter:
@@ -161,18 +163,56 @@ def _output_matrix(task_model: SupervisedModel) -> nn.Parameter:
     return whole.get_output_embeddings().to(task_model.device).weight
 
 
-class TaskLoader:
+class EpochLoader(ABC):
     """The loop's data loader and objective. A step's batch is a function of the seed and the step."""
 
-    def __init__(self, task_model: SupervisedModel, items: Sequence[Features], seed: int, with_language: bool) -> None:
-        self._task, self._items, self.seed, self._pad = task_model.task, items, seed, task_model.config.pad_token_id
-        self._lengths = np.array([max(len(row.ids) for row in item.rows) for item in items])
-        self._rows = np.array([len(item.rows) for item in items])
+    with_language = False
+
+    def __init__(self, task_model: SupervisedModel, items: int, units: Sequence[Sequence[Row]], seed: int) -> None:
+        """An epoch has each of the `items` once. A unit is the rows that must go through the model together."""
+        self._task, self._group, self._pad = task_model.task, task_model.group, task_model.config.pad_token_id
+        self._lengths = np.array([max(len(row.ids) for row in rows) for rows in units])
+        self._row_counts = np.array(list(map(len, units)))
         self._split_cost = _SPLIT_COST_ON_CPU if task_model.device.type == "cpu" else _SPLIT_COST_ON_GPU
+        self._order = lru_cache(1)(partial(permutation, items, seed))
+        self.tokens = {piece for rows in units for row in rows for piece in row.ids}
+        self.steps_per_epoch = -(-items // task_model.task.batch_size)
+
+    @abstractmethod
+    def label_counts(self, batch: Batch) -> dict[str, float]: ...
+
+    @abstractmethod
+    def batches_of(self, chosen: np.ndarray, epoch: int, step: int) -> list[Batch]:
+        """This rank's micro-batches, one at least, for the step that has those items."""
+
+    def micro_batches(self, tokens_before: int, batch_size: int, length: int) -> list[Batch]:
+        epoch, step = divmod(tokens_before // (batch_size * length), self.steps_per_epoch)
+        return self.batches_of(self._order(epoch)[step * batch_size :][:batch_size], epoch, step)
+
+    def own_parts(self, units: np.ndarray, most: int) -> list[np.ndarray]:
+        """This rank's share of `units`, in parts of at most so many."""
+        # The batch is random, since length correlates with label. How it is cut into micro-batches changes no gradient.
+        if self._task.group_by_length:
+            units = units[self._lengths[units].argsort(kind="stable")]
+        if not len(own := units[self._group.rank :: self._group.size]):
+            return []
+        groups = self._by_length(own) if self._task.group_by_length else [own]
+        return [part for group in groups for part in np.array_split(group, -(-len(group) // most))]
+
+    def _by_length(self, ascending: np.ndarray) -> list[np.ndarray]:
+        """Cuts where that saves the most padding, for as long as it saves more than a micro-batch costs."""
+        lengths = self._lengths[ascending]
+        saved = self._row_counts[ascending].cumsum() * (lengths[-1] - lengths)
+        if saved.max() <= self._split_cost:
+            return [ascending]
+        return [group for part in np.split(ascending, [saved.argmax() + 1]) for group in self._by_length(part)]
+
+
+class TaskLoader(EpochLoader):
+    def __init__(self, task_model: SupervisedModel, items: Sequence[Features], seed: int, with_language: bool) -> None:
+        super().__init__(task_model, len(items), [item.rows for item in items], seed)
+        self._items, self.with_language = items, with_language
         self._added = [at for at, token in task_model.tokenizer.added_tokens_decoder.items() if token.special]
-        self.with_language, self._epoch = with_language, lru_cache(1)(self._plan_epoch)
-        self.tokens = {piece for item in items for row in item.rows for piece in row.ids}
-        self.steps_per_epoch = -(-len(items) // task_model.task.batch_size)
         # Means, not a batch's own counts: or else a word would weigh more in a batch of short sentences.
         self._per_item = {"task": fmean(item.weight for item in items)}
         if with_language:
@@ -181,30 +221,16 @@ class TaskLoader:
             self._per_item["language"] = fmean(texts)
 
     def label_counts(self, batch: Batch) -> dict[str, float]:
-        return {term: mean * len(batch["rows"]) for term, mean in self._per_item.items()}
+        return {term: mean * len(batch["rows"]) * float(batch["weight"]) for term, mean in self._per_item.items()}
 
-    def micro_batches(self, tokens_before: int, batch_size: int, length: int) -> list[Batch]:
-        epoch, step = divmod(tokens_before // (batch_size * length), self.steps_per_epoch)
-        chosen, most = self._epoch(epoch)[step], self._task.micro_batch_size
-        # The batch is random, since length correlates with label. How it is cut into micro-batches changes no gradient.
-        groups = (
-            self._by_length(chosen[self._lengths[chosen].argsort(kind="stable")])
-            if self._task.group_by_length
-            else [chosen]
-        )
-        return [self._batch(part) for group in groups for part in np.array_split(group, -(-len(group) // most))]
-
-    def _plan_epoch(self, epoch: int) -> list[np.ndarray]:
-        order, size = permutation(len(self._items), self.seed, epoch), self._task.batch_size
-        return [order[start : start + size] for start in range(0, len(order), size)]
-
-    def _by_length(self, ascending: np.ndarray) -> list[np.ndarray]:
-        """Cuts where that saves the most padding, for as long as it saves more than a micro-batch costs."""
-        lengths = self._lengths[ascending]
-        saved = self._rows[ascending].cumsum() * (lengths[-1] - lengths)
-        if saved.max() <= self._split_cost:
-            return [ascending]
-        return [group for part in np.split(ascending, [saved.argmax() + 1]) for group in self._by_length(part)]
+    def batches_of(self, chosen: np.ndarray, epoch: int, step: int) -> list[Batch]:
+        parts = self.own_parts(chosen, self._task.micro_batch_size)
+        # A rank for which no item is left takes part in the step with one that has no weight.
+        about = {
+            "weight": np.array(bool(parts), np.float32),
+            "epochs": np.array([epoch + 1, *[0] * (epoch == step == 0)]),
+        }
+        return [self._batch(part) | about for part in parts or [chosen[:1]]]
 
     def _batch(self, indices: np.ndarray) -> Batch:
         items = [self._items[index] for index in indices]
@@ -220,40 +246,51 @@ Report = Callable[[float, str], None]
 """Takes the share of the work that is done, and a few words."""
 
 
+class Session(NamedTuple):
+    """What a trial gives its training."""
+
+    seed: int
+    score_of: Callable[[Metrics], float]
+    report: Report = lambda share, detail: None
+    checkpoints: Folder | None = None
+
+    def part(self, name: str, start: float, share: float) -> Session:
+        """For one of several trainings in a row."""
+        return self._replace(
+            report=lambda done, detail: self.report(start + share * done, f"{name}, {detail}"),
+            checkpoints=self.checkpoints and self.checkpoints / name,
+        )
+
+
+def schedule_of(task_model: SupervisedModel) -> dict[str, Any]:
+    task = task_model.task
+    return {"learning_rate": peak_rate(task, task_model.config), "warmup_share": task.warmup_share}
+
+
 def fine_tune(
-    task_model: SupervisedModel,
-    data: Dataset,
-    seed: int,
-    score_of: Callable[[Metrics], float],
-    report: Report,
-    items: Sequence[Features] = (),
+    task_model: SupervisedModel, data: Dataset, session: Session, items: Sequence[Features] = ()
 ) -> dict[str, Any]:
     """Leaves `task_model` with the weights and the threshold of the best epoch, and returns the training's record."""
-    items = items or task_model.features(data.train)
-    monitor = DivergenceMonitor(len(items), task_model.task.batch_size)
+    epochs, items = task_model.task.epochs, items or task_model.features(data.train)
+    monitor = DivergenceMonitor(epochs, task_model.device)
     criterion = TaskLoss(task_model, monitor)
-    loader = TaskLoader(task_model, items, seed, with_language=criterion.output_matrix is not None)
-    rates = {
-        "learning_rate": peak_rate(task_model.task, task_model.config),
-        "warmup_share": task_model.task.warmup_share,
-    }
-    record = run_loop(task_model, criterion, loader, task_model.task.epochs, rates, data.dev, score_of, report)
-    monitor.check(record["best_epoch"])
+    loader = TaskLoader(task_model, items, session.seed, with_language=criterion.output_matrix is not None)
+    record = run_loop(task_model, criterion, loader, epochs, schedule_of(task_model), data.dev, session)
+    monitor.check(record["best_epoch"], task_model.group)
     return record
 
 
 def run_loop(
     task_model: SupervisedModel,
     criterion: nn.Module,
-    loader: TaskLoader,
+    loader: EpochLoader,
     epoch_count: int,
     rates: Mapping[str, Any],
     dev: Sequence[Example],
-    score_of: Callable[[Metrics], float],
-    report: Report,
+    session: Session,
 ) -> dict[str, Any]:
     """`rates` has the keys of `train` that set the schedule."""
-    task, device, model = task_model.task, task_model.device, task_model.network.model
+    task, device, model, group = task_model.task, task_model.device, task_model.network.model, task_model.group
     train = TrainConfig(
         batch_size=task.batch_size,
         weight_decay=task.weight_decay,
@@ -267,31 +304,43 @@ def run_loop(
     if device.type == "cpu" and not task_model.config.is_encoder_decoder:
         use_own_attention(model, device)
     schedule = Schedule(train, epoch_count * loader.steps_per_epoch)
-    epochs, layout = _EpochLog(task_model, dev, score_of, schedule.steps, report), Layout(device, 0, precision)
+    epochs, layout = _EpochLog(task_model, dev, session, schedule.steps), Layout(device, 0, precision)
     # The language-model loss reaches every row of a table that is also the output layer.
     with nullcontext() if loader.with_language else training_only_rows(model, loader.tokens):
+        engine_class = ReplicatedEngine if group.size > 1 else SingleDeviceEngine
+        engine = engine_class(criterion.train(), train, layout, layer_shares(model, task.layer_decay))
+        state, saver = TrainState(train.optimizer, tokenizer=""), NoCheckpoints()
+        if session.checkpoints:
+            saver = TrialCheckpoints(session.checkpoints, {"engine": engine, "log": epochs}, group, schedule.steps)
+            state = saver.restore(state)
+        resumed_from = state.step or None
         loop = TrainingLoop(
             train=train,
-            checkpoint=CheckpointConfig(),
-            seed=loader.seed,
+            checkpoint=CheckpointConfig(every_minutes=task.checkpoint_minutes),
+            seed=session.seed,
             schedule=schedule,
             objective=loader,
             loader=loader,
-            engine=SingleDeviceEngine(criterion.train(), train, layout, layer_shares(model, task.layer_decay)),
-            group=SingleProcessGroup(),
-            saver=NoCheckpoints(),
+            engine=engine,
+            group=group,
+            saver=saver,
             metrics_logger=epochs,
             validate=epochs.validate,
             validate_every=loader.steps_per_epoch,
-            state=TrainState(train.optimizer, tokenizer=""),
+            state=state,
         )
         try:
             loop.run()
         except DivergedError as finding:
-            raise InputError(f"{finding}. Lower the task's `learning_rate`") from None
+            raise RateTooHighError(f"{finding}. Lower the task's `learning_rate`") from None
         best_epoch = epochs.restore_best()
     record = {"learning_rate": train.learning_rate, "steps": schedule.steps, "precision": precision}
-    return record | {"best_epoch": best_epoch, "epochs": epochs.lines}
+    return record | {
+        "workers": group.size,
+        "resumed_from": resumed_from,
+        "best_epoch": best_epoch,
+        "epochs": epochs.lines,
+    }
 
 
 class _EpochLog:
@@ -299,21 +348,9 @@ class _EpochLog:
 
     request = Request.NONE
 
-    def __init__(
-        self,
-        task_model: SupervisedModel,
-        dev: Sequence[Example],
-        score_of: Callable[[Metrics], float],
-        steps: int,
-        report: Report,
-    ) -> None:
-        self._task_model, self._dev, self._score_of, self._steps, self._report = (
-            task_model,
-            dev,
-            score_of,
-            steps,
-            report,
-        )
+    def __init__(self, task_model: SupervisedModel, dev: Sequence[Example], session: Session, steps: int) -> None:
+        self._task_model, self._dev, self._steps = task_model, dev, steps
+        self._score_of, self._report = session.score_of, session.report
         self.lines: list[dict[str, Any]] = []
         self._losses: list[float] = []
         self._best_score, self._best_epoch = -math.inf, task_model.task.epochs
@@ -333,6 +370,14 @@ class _EpochLog:
                 name: one.detach().to("cpu", copy=True) for name, one in learning if one.requires_grad
             }
         return scores
+
+    def state(self) -> tuple[dict[str, Tensor], Any]:
+        best = {"score": self._best_score, "epoch": self._best_epoch, "setup": asdict(self._best_setup)}
+        return self._best_weights, {"lines": self.lines, "losses": self._losses, "best": best}
+
+    def load(self, tensors: dict[str, Tensor], rest: Any) -> None:
+        self._best_weights, self.lines, self._losses, best = tensors, rest["lines"], rest["losses"], rest["best"]
+        self._best_score, self._best_epoch, self._best_setup = best["score"], best["epoch"], Setup(**best["setup"])
 
     def restore_best(self) -> int:
         self._task_model.network.load_state_dict(self._best_weights, strict=False)

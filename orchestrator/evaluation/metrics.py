@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 import string
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
 from statistics import fmean
 from typing import Any
 
@@ -136,6 +137,7 @@ def of_numbers(gold: list[float], predicted: list[float]) -> Metrics:
     }
 
 
+@cache
 def is_entity_tag(tag: str) -> bool:
     return bool(_ENTITY_TAG.fullmatch(tag))
 
@@ -201,6 +203,28 @@ def of_each_answer(
         ]
         scores.append([fmean(column) for column in zip(*matches, strict=True)])
     return dict(zip(("exact_match", "f1"), zip(*scores, strict=True), strict=True))
+
+
+OF_RANKINGS = ("ndcg@10", "recall@1", "recall@10", "mrr")
+DEPTH = 10
+
+
+def of_each_ranking(
+    gold: Sequence[Mapping[str, float]], rankings: Sequence[Sequence[str]]
+) -> dict[str, Sequence[float]]:
+    """`gold` has each judged document's gain, which counts linearly, as in trec_eval. MRR ends at rank 10 too."""
+
+    def discounted(gains: Sequence[float]) -> float:
+        return sum(max(gain, 0) / math.log2(rank + 1) for rank, gain in enumerate(gains[:DEPTH], 1))
+
+    scores = []
+    for judged, ranking in zip(gold, rankings, strict=True):
+        gains = [judged.get(name, 0) for name in ranking[:DEPTH]]
+        hits, relevant = [gain > 0 for gain in gains], sum(gain > 0 for gain in judged.values())
+        ndcg = discounted(gains) / discounted(sorted(judged.values(), reverse=True))
+        reciprocal = 1 / (hits.index(True) + 1) if any(hits) else 0.0
+        scores.append((ndcg, sum(hits[:1]) / relevant, sum(hits) / relevant, reciprocal))
+    return dict(zip(OF_RANKINGS, zip(*scores, strict=True), strict=True))
 
 
 class _RougeWords:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.utils import rnn
 from transformers.models.auto import modeling_auto
 
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, RateTooHighError
 from orchestrator.evaluation.encoding import SETUP, with_backend
 from orchestrator.models.architectures import architectures_by_type
 from orchestrator.models.loading import register_models
@@ -48,14 +48,13 @@ def local_folder(result: Result, prefix: str = "") -> Iterator[str]:
             file.verify()
         yield str(Path(connect(result.url)[1], prefix))
         return
-    files = {name.removeprefix(prefix): file for name, file in result.files.items() if name.startswith(prefix)}
-    with downloaded(files) as scratch:
+    with downloaded(result.folder(prefix)) as scratch:
         yield scratch
 
 
-def open_device(gpu_is_assigned: bool = False) -> torch.device:
+def open_device(gpu_is_assigned: bool = False, as_rank: bool = False) -> torch.device:
     """This process's device, set up as it is for training."""
-    device = devices.likely_device()
+    device = devices.own_device() if as_rank else devices.likely_device()
     if gpu_is_assigned and device.type == "cpu":
         raise InputError(
             f"a worker was given a GPU, which torch {torch.__version__} cannot use. Install a build of torch that "
@@ -162,7 +161,7 @@ def with_gpt1_tokens(model: Any, tokenizer: Any) -> Any:
 def require_finite(scores: Tensor) -> None:
     """NaN would pass for the first label. A score of minus infinity only rules an answer out."""
     if not (scores < torch.inf).all():
-        raise InputError(
+        raise RateTooHighError(
             "the model's scores are not finite, so its training has diverged. Lower that training's `learning_rate`"
         )
 
@@ -265,6 +264,39 @@ def seq2seq_network(folder: str, config: Any) -> Network:
     return _Seq2Seq(load_model(transformers.AutoModelForSeq2SeqLM, folder, config), "SequenceClassification")
 
 
+class _Pooled(Network):
+    """Its scores are a vector for each row."""
+
+    reads_last_column = False
+
+    def __init__(self, model: Any, mode: str) -> None:
+        super().__init__(model, "SequenceClassification")
+        self.mode = mode
+
+    def forward(self, batch: Mapping[str, Tensor]) -> Tensor:
+        states = self.model(**self.inputs_of(batch), **self._options).last_hidden_state.float()
+        mask = batch["attention_mask"][..., None]
+        match self.mode:
+            case "cls":
+                return states[:, 0].clone()  # A view would keep all the states alive.
+            case "lasttoken":
+                return states.take_along_dim(mask.sum(1, keepdim=True) - 1, 1)[:, 0]
+            case "max":
+                return states.masked_fill(mask == 0, -torch.inf).amax(1)
+        weights = mask * mask.cumsum(1) if self.mode == "weightedmean" else mask
+        return (states * weights).sum(1) / weights.sum(1)
+
+
+def pooled_network(folder: str, config: Any, mode: str) -> Network:
+    return _Pooled(_encoder(folder, config), mode)
+
+
+def _encoder(folder: str, config: Any) -> Any:
+    has_decoder = config.is_encoder_decoder or any(name.endswith("EncoderModel") for name in config.architectures or ())
+    auto_class = transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
+    return load_model(auto_class, folder, config, new_head=True)
+
+
 def _ending_on_the_first_token(model: Any) -> AbstractContextManager[Any]:
     """Where the head reads only [CLS], the end of the last layer is spared the other tokens."""
     if not (path := _POINTWISE_FROM.get(model.config.model_type)):
@@ -328,9 +360,7 @@ def _with_own_head(folder: str, config: Any, head: Head, frozen: bool) -> Networ
     per_token, width = head in _PER_TOKEN, config.hidden_size
     if not frozen and not per_token:
         raise InputError(f"transformers has no {head} head for {config.model_type}: set `frozen: true`")
-    has_decoder = config.is_encoder_decoder or any(name.endswith("EncoderModel") for name in config.architectures or ())
-    auto_class = transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
-    model = load_model(auto_class, folder, config, new_head=True)
+    model = _encoder(folder, config)
     if frozen:
         return Network(model, head, FeatureHead(config.num_hidden_layers + 1, width, config.num_labels, per_token))
     return Network(model, head, nn.Sequential(nn.Dropout(0.1), nn.Linear(width, config.num_labels)))

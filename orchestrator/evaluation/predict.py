@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
-from orchestrator.config.evaluate import FINE_TUNED, Task
 from orchestrator.errors import InputError
+from orchestrator.evaluation.documents import as_json
 from orchestrator.evaluation.language_model import Generator, Query, load_language_model
 from orchestrator.evaluation.models import local_folder, open_device
-from orchestrator.evaluation.tasks.base import Prediction, Setup, SupervisedModel, SupervisedTask
+from orchestrator.evaluation.stored import StoredModel
+from orchestrator.evaluation.tasks.base import Prediction, SupervisedTask
 from orchestrator.steps.step import Result
 
 MASK = "[MASK]"
@@ -16,23 +18,16 @@ MASK = "[MASK]"
 _GUESSES = 5
 
 
-def predict_task(
-    settings: dict[str, Any], trial: Result, pretrained: Result | None, texts: list[str]
-) -> tuple[Prediction, str]:
-    """The prediction, and its description. The model is the trial's, or `pretrained` if that was scored as it is."""
-    task = Task.choose(settings["kind"], settings)
-    assert isinstance(task, SupervisedTask)
+def predict_task(stored: StoredModel, texts: list[str]) -> tuple[Prediction, str]:
+    """The prediction, and its description."""
+    task = stored.task
+    if not isinstance(task, SupervisedTask):
+        raise InputError(f"a {task.kind} task takes its documents through --input")
     example = task.typed_example(texts)
-    setup = Setup(**{key: value for key, value in trial.summary["setup"].items() if key in vars(Setup())})
-    model, prefix = (trial, f"{FINE_TUNED}/") if trial.summary["training"] else (pretrained, "")
-    if model is None:
-        raise InputError("the model that this run scored is no longer in the store")
-    with local_folder(model, prefix) as folder:
-        model_class = task.model_class_for(folder)
-        assert issubclass(model_class, SupervisedModel)
-        (prediction,) = model_class.restore(folder, task, setup, open_device()).predict([example])
-    prediction = {"kind": task.kind} | prediction | task.annotate(example, prediction, setup)
-    return prediction, prediction["written"] if "written" in prediction else task.describe(prediction)
+    (prediction,) = stored.open(open_device()).predict_whole([example])
+    prediction = {"kind": task.kind} | prediction | task.annotate(example, prediction, stored.setup)
+    text = prediction["written"] if "written" in prediction else task.describe(prediction)
+    return json.loads(json.dumps(prediction, default=as_json)), text
 
 
 def predict_tokens(model: Result, text: str, new_tokens: int) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from orchestrator.config.evaluate import FINE_TUNED
+from orchestrator.errors import InputError
 from orchestrator.evaluation.bootstrap import interval
 from orchestrator.evaluation.breakdown import BREAKDOWN, BREAKDOWN_FORMAT, read_breakdown
 from orchestrator.steps.step import Result
@@ -23,17 +24,25 @@ Trials = Mapping[str, list[Result]]
 
 def write_scores(ours: Trials, theirs: Trials, output: Folder) -> Entry:
     """Returns the details. `theirs` are the baseline's."""
-    breakdowns = {}
+    breakdowns, tried = {}, {"model": ours, "baseline": theirs}
+    ours, theirs = ({task: _chosen(task, results) for task, results in tasks.items()} for tasks in tried.values())
     for task, results in ours.items():
         for result in results:
             seed = "" if result.summary["seed"] is None else f".seed-{result.summary['seed']}"
-            for file in result.files_under("predictions/"):
-                test = file.url.rpartition("/")[2].removesuffix(".jsonl")
-                output.write(f"predictions/{task}/{test}{seed}.jsonl", file.read())
+            for name, file in result.folder("predictions/").items():
+                output.write(f"predictions/{task}/{name.removesuffix('.jsonl')}{seed}.jsonl", file.read())
         for test, found in read_breakdown(best_of(results)).items():
             breakdowns[f"{task}/{test}".rstrip("/")] = {key: found[key] for key in found if key != "resamples"}
     model, baseline = _of_subject(ours), _of_subject(theirs) if theirs else None
-    difference = baseline and _difference(model, baseline, dict(_resamples(ours)), dict(_resamples(theirs)))
+    for subject, tasks in zip((model, baseline or {}), tried.values(), strict=True):
+        for task, rates in ((task, dev_scores_by_rate(results)) for task, results in tasks.items()):
+            if len(rates) > 1:
+                subject["tasks"][task]["learning_rates"] = [{"rate": one, "dev_score": rates[one]} for one in rates]
+    resamples = dict(_resamples(ours))
+    for task, own in resamples.items():
+        if beside := {name: interval(own[name], own[f"bm25_{name}"]) for name in own if f"bm25_{name}" in own}:
+            model["tasks"][task]["against_bm25"] = beside
+    difference = baseline and _difference(model, baseline, resamples, dict(_resamples(theirs)))
     details = {"format": DETAILS_FORMAT, "model": model, "baseline": baseline, "difference": difference}
     means = {
         task: {name: one["mean"] for name, one in entry["metrics"].items()} for task, entry in model["tasks"].items()
@@ -42,6 +51,34 @@ def write_scores(ours: Trials, theirs: Trials, output: Folder) -> Entry:
     output.write_json(DETAILS, details)
     output.write_json(BREAKDOWN, {"format": BREAKDOWN_FORMAT, "tests": breakdowns})
     return details
+
+
+def dev_scores_by_rate(results: Sequence[Result]) -> dict[float | None, float | None]:
+    """The mean over seeds, or None for a rate at which one has diverged."""
+    by_rate: dict[float | None, list[Entry]] = {}
+    for result in results:
+        by_rate.setdefault(_rate_of(result), []).append(result.summary)
+    return {
+        rate: None if any("diverged" in one for one in own) else fmean(one["dev_score"] or 0 for one in own)
+        for rate, own in by_rate.items()
+    }
+
+
+def _rate_of(result: Result) -> float | None:
+    return (result.summary["training"] or {}).get("learning_rate")
+
+
+def at_best_rate(results: Sequence[Result]) -> list[Result]:
+    """The test sets have no say in it. Empty where every rate has diverged."""
+    sound = {rate: score for rate, score in dev_scores_by_rate(results).items() if score is not None}
+    return [result for result in results if sound and _rate_of(result) == max(sound, key=sound.__getitem__)]
+
+
+def _chosen(task: str, results: Sequence[Result]) -> list[Result]:
+    if not (chosen := at_best_rate(results)):
+        cause = next(result.summary["diverged"] for result in results if "diverged" in result.summary)
+        raise InputError(cause, f"evaluate.tasks.{task}")
+    return chosen
 
 
 def best_of(results: Sequence[Result]) -> Result:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -13,16 +12,17 @@ from typing import Any, NamedTuple
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
 from orchestrator.checkpoints.reader import Checkpoint, write_model_folder
-from orchestrator.config.evaluate import FINE_TUNED, EvaluateConfig, Task
+from orchestrator.config.evaluate import FINE_TUNED, EvaluateConfig, Split, Task
 from orchestrator.config.schema import Config
-from orchestrator.errors import DamagedError, InputError, OrchestratorError
+from orchestrator.errors import DamagedError, InputError, RateTooHighError
+from orchestrator.evaluation import corpus_pairs
+from orchestrator.evaluation.placement import Outcome, StatusFile, call, on_devices
 from orchestrator.evaluation.scores import Entry, of_tests, write_scores
-from orchestrator.pretrained import pretrained_step
-from orchestrator.steps.job import WORK, Job
+from orchestrator.pretrained import pretrained_step, with_pooling
+from orchestrator.steps.job import Job
 from orchestrator.steps.process import heavy_imports
 from orchestrator.steps.step import Result, Step, StoredRun, check_format, describe_files
-from orchestrator.store.filesystem import is_local, retry_for
-from orchestrator.store.folder import Folder, StoredFile
+from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile, find_files
 
 TRIAL_KIND, CURVE_KIND = "trial", "curve"
@@ -41,6 +41,8 @@ class Trial(NamedTuple):
     task: str
     seed: int | None
     """None where nothing is left to chance."""
+    rate: float | None = None
+    """Where the task has several learning rates."""
 
     @property
     def key(self) -> str:
@@ -49,15 +51,17 @@ class Trial(NamedTuple):
     @property
     def title(self) -> str:
         seed = "" if self.seed is None else f" seed {self.seed}"
-        return f"{self.task}{seed}{f' ({self.subject})' * (self.subject != 'model')}"
+        rate = f" at {self.rate:g}" if self.rate else ""
+        return f"{self.task}{seed}{rate}{f' ({self.subject})' * (self.subject != 'model')}"
 
     @property
     def step_name(self) -> str:
-        return f"evaluate.{self.subject}.{self.task}.{self.seed or 0}"
+        return f"evaluate.{self.subject}.{self.task}.{self.seed or 0}{f'.{self.rate}' if self.rate else ''}"
 
     def task_in(self, config: Config) -> Task:
         """Only the model is a student. Its teacher learns at the usual rate, and the baseline as the task says."""
-        task = settings_of(config).tasks[self.task]
+        task: Any = settings_of(config).tasks[self.task]
+        task = task.at_rate(self.rate) if self.rate else task
         if self.subject == "checkpoints":
             return task.model_copy(update={"export": False} if hasattr(task, "export") else {})
         if self.subject == "model" or not (distillation := _distillation(task)):
@@ -75,13 +79,13 @@ def settings_of(config: Config) -> EvaluateConfig:
     return config.evaluate
 
 
-def evaluate_step(config: Config, model: Step, baseline: Step | None) -> Step:
+def evaluate_step(config: Config, model: Step, baseline: Step | None, corpus: Step | None) -> Step:
     """The result of `model` and of `baseline` is a folder that `from_pretrained` loads."""
     subjects = {"model": model} | ({"baseline": baseline} if baseline else {})
     if settings_of(config).every_steps and config.train:
         subjects["checkpoints"] = next(need for need in model.needs if need.name == "train")
     tasks = settings_of(config).tasks
-    trials = tuple(trial for name in tasks for trial in _trial_steps(config, name, subjects))
+    trials = tuple(trial for name in tasks for trial in _trial_steps(config, name, subjects, corpus))
     return Step(
         name="evaluate",
         stage="evaluate",
@@ -101,10 +105,11 @@ def _check_every_steps(config: Config) -> None:
         )
 
 
-def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterator[Step]:
+def _trial_steps(config: Config, name: str, subjects: dict[str, Step], corpus: Step | None) -> Iterator[Step]:
     evaluate, key = settings_of(config), f"evaluate.tasks.{name}"
     task = evaluate.tasks[name]
     seeds = range(config.seed, config.seed + (task.seeds or evaluate.seeds)) if task.is_random else [None]
+    rates = listed if len(listed := getattr(task, "learning_rates", [])) > 1 else [None]
     find_inputs, check = cache(partial(find_task_files, task, key)), cache(partial(_check, task, key))
 
     def step(trial: Trial, *needs: Step) -> Step:
@@ -143,8 +148,14 @@ def _trial_steps(config: Config, name: str, subjects: dict[str, Step]) -> Iterat
         helpers.append(step(Trial("teacher", name, config.seed), teacher) if settings.teacher_epochs else teacher)
         if settings.augment:
             helpers.append(bring_in("augment_with", settings.augment_with) if settings.augment_with else teacher)
+    counts = task.pairs_from_corpus
+    pairs = [corpus_pairs.pairs_step(name, key, counts, config.data_seed, corpus)] if counts and corpus else []
     for subject, model in subjects.items():
-        trials = (step(Trial(subject, name, seed), model, *helpers * (subject != "baseline")) for seed in seeds)
+        needs = [with_pooling(model, config.store) if task.reads_pooling else model]
+        needs += [*helpers * (subject != "baseline"), *pairs]
+        # A curve follows one rate, since it would otherwise choose anew at each checkpoint.
+        tried = rates[:1] if subject == "checkpoints" else rates
+        trials = (step(Trial(subject, name, seed, rate), *needs) for rate in tried for seed in seeds)
         yield from map(curve, trials) if subject == "checkpoints" else trials
 
 
@@ -172,11 +183,8 @@ def _check(task: Task, key: str) -> None:
     """A fault in a task's files must show before a model is pretrained for weeks, not after."""
     from orchestrator.evaluation.dataset import read_dataset
 
-    read_dataset(task, key, files_by_key(find_task_files(task, key)))
-
-
-_STATUS = f"{WORK}/status.json"
-_PARTS = 1000
+    if task.splits:
+        read_dataset(task, key, files_by_key(find_task_files(task, key)))
 
 
 @dataclass(frozen=True)
@@ -192,15 +200,21 @@ class TrialSpec:
     @classmethod
     def of(cls, job: Job) -> TrialSpec:
         trial: Trial = job.step.argument
+        task, files = trial.task_in(job.config), files_by_key(job.inputs)
         needs = [job.needs[need.name] for need in job.step.needs]
+        if task.pairs_from_corpus:
+            pairs = needs.pop()
+            for file in pairs.files.values():
+                file.verify()
+            made = {split: Split(path=f"{pairs.url}/{split}") for split in task.pairs_from_corpus}
+            task, files = task.model_copy(update=made), files | {split: find_files(made[split].path) for split in made}
         places = [(need, f"{FINE_TUNED}/" if need.manifest.get("kind") == TRIAL_KIND else "") for need in needs]
         models = dict(zip(("model", "teacher", "augmenter"), places, strict=False))
-        return cls(
-            trial, trial.task_in(job.config), files_by_key(job.inputs), models, job.output, job.compute.capacity().gpus
-        )
+        return cls(trial, task, files, models, job.output, job.compute.capacity().gpus)
 
-    def __call__(self) -> tuple[dict[str, Any], dict[str, StoredFile]]:
-        return self._run(self.models, self.output), self.output.written
+    def __call__(self, as_rank: bool = False) -> Outcome | None:
+        summary = self._run(self.models, self.output, as_rank)
+        return (summary, self.output.written) if summary else None
 
     def on_checkpoint(self, step: int) -> dict[str, Any]:
         """For a `model` that is a training. Only the summary is kept."""
@@ -211,57 +225,27 @@ class TrialSpec:
             model = Result(folder.url, {"files": describe_files(folder.written)})
             return self._run(self.models | {"model": (model, "")}, Folder(f"{scratch}/trial"))
 
-    def _run(self, models: dict[str, tuple[Result, str]], output: Folder) -> dict[str, Any]:
+    def _run(self, models: dict[str, tuple[Result, str]], output: Folder, as_rank: bool = False) -> Any:
         with heavy_imports():
             from orchestrator.evaluation.trial import run_trial  # On the worker only: it takes seconds.
 
         report = StatusFile(self.output).write
-        return run_trial(self.task, self.trial.key, self.trial.seed, self.files, models, output, report, self.on_gpus)
-
-
-class StatusFile:
-    """How far a trial is. Neither end looks at it often, and neither fails when the store does."""
-
-    def __init__(self, output: Folder) -> None:
-        self._folder, self._due = Folder(output.url, output.fence), 0.0
-        self._latest: tuple[float, str] = (0.0, "")
-
-    def write(self, share: float, detail: str) -> None:
-        if self._is_due():
-            with retry_for(0), suppress(OSError, OrchestratorError):
-                self._folder.write_json(_STATUS, [share, detail])
-
-    def read(self) -> tuple[float, str]:
-        if self._is_due():
-            with retry_for(0), suppress(OSError, OrchestratorError):
-                self._latest = self._folder.read_json(_STATUS) or self._latest
-        return self._latest
-
-    def _is_due(self) -> bool:
-        if time.monotonic() < self._due:
-            return False
-        self._due = time.monotonic() + (2 if is_local(self._folder.url) else 10)
-        return True
-
-
-def _call(job: Job, title: str, function: Callable[[], Any]) -> Any:
-    status = StatusFile(job.output)
-
-    def poll() -> None:
-        share, detail = status.read()
-        job.progress.update(int(share * _PARTS), detail)
-
-    job.progress.begin(title, _PARTS)
-    return job.compute.call(function, job.concurrency, poll)
+        return run_trial(
+            self.task, self.trial.key, self.trial.seed, self.files, models, output, report, self.on_gpus, as_rank
+        )
 
 
 def build_trial(job: Job) -> dict[str, Any]:
-    trial: Trial = job.step.argument
+    spec = TrialSpec.of(job)
+    trial = spec.trial
     try:
-        summary, files = _call(job, trial.title, TrialSpec.of(job))
+        summary, files = on_devices(job, trial.title, spec, getattr(spec.task, "workers", 1))
     except InputError as error:
-        whose = "" if trial.subject == "model" else f"with the {trial.subject}, "
-        raise InputError(f"{whose}{error}", error.key or trial.key) from None
+        message = f"{'' if trial.subject == 'model' else f'with the {trial.subject}, '}{error}"
+        if not (trial.rate and isinstance(error, RateTooHighError)):
+            raise InputError(message, error.key or trial.key) from None
+        job.progress.note(f"evaluate: {trial.title} has diverged, so that rate is left out")
+        return {"diverged": message, "training": {"learning_rate": trial.rate}, "dev_score": None}
     job.output.written.update(files)
     return summary
 
@@ -290,7 +274,7 @@ def score_next_checkpoint(job: Job) -> bool:
         point: Entry = {"step": step, "checkpoint": wanted[step]}
         title = f"{trial._replace(subject='model').title} at step {step}"
         try:
-            summary = _call(job, title, partial(TrialSpec.of(job).on_checkpoint, step))
+            summary = call(job, title, partial(TrialSpec.of(job).on_checkpoint, step))
         except (InputError, DamagedError) as error:  # An early checkpoint may fail where the model will not.
             point["error"] = str(error)
             job.progress.note(f"evaluate: {title} has no score: {error}")
@@ -356,28 +340,3 @@ def build_scores(job: Job) -> dict[str, Any]:
     for step in (step for step in job.step.needs if step.kind == TRIAL_KIND):
         results[step.argument.subject].setdefault(step.argument.task, []).append(job.needs[step.name])
     return write_scores(results["model"], results["baseline"], job.output)
-
-
-@dataclass
-class Models:
-    pretrained: Result | None
-    """The run's export, or the model that it evaluates."""
-    trials: dict[str, Result]
-    """For each task that has a model with a head, the finished trial that did best on its development split."""
-    tasks: dict[str, Any]
-    """Their settings, as the lock has them."""
-
-
-def find_models(run: str) -> Models:
-    stored = StoredRun.open(run)
-    steps = stored.lock.steps
-    by_task: dict[str, list[Result]] = {}
-    subject = "export"
-    for name, record in steps.items():
-        if record["kind"] == TRIAL_KIND and name.split(".")[1] == "model":
-            subject = next(other for other in steps if steps[other]["fingerprint"] == record["needs"][0])
-            found = stored.result(name)
-            if found and "setup" in found.summary and (not found.summary["training"] or found.files_under(FINE_TUNED)):
-                by_task.setdefault(name.split(".")[2], []).append(found)
-    best = {task: max(found, key=lambda one: one.summary["dev_score"] or 0) for task, found in by_task.items()}
-    return Models(stored.result(subject), best, (stored.lock.config.get("evaluate") or {}).get("tasks", {}))

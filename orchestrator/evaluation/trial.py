@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -24,18 +24,27 @@ from orchestrator.data.sampling import mix
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.evaluation.bootstrap import resampled
 from orchestrator.evaluation.breakdown import BREAKDOWN, BREAKDOWN_FORMAT, break_down
+from orchestrator.evaluation.contrastive import train_contrastively
 from orchestrator.evaluation.dataset import Dataset, read_dataset
 from orchestrator.evaluation.distillation import distil
 from orchestrator.evaluation.examples import Example
-from orchestrator.evaluation.fine_tuning import Report, fine_tune
+from orchestrator.evaluation.fine_tuning import Report, Session, fine_tune
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.evaluation.models import local_folder, open_device
+from orchestrator.evaluation.placement import RANK_TIMEOUT_SECONDS
+from orchestrator.evaluation.pooling import read_pooling
 from orchestrator.evaluation.tasks.base import Call, Prediction, SupervisedModel, TaskModel
+from orchestrator.evaluation.tasks.embedding import EmbeddingModel
+from orchestrator.evaluation.tasks.retrieval import RetrievalModel
 from orchestrator.evaluation.tasks.text_to_text import TextToTextModel
+from orchestrator.export.model_card import CARD
+from orchestrator.export.task_card import task_card
+from orchestrator.steps.job import WORK
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile
 from orchestrator.training import devices
+from orchestrator.training.single_device import SingleProcessGroup
 
 _EXAMPLES_TO_ENCODE, _EXAMPLES_TO_RUN, _EXAMPLES_TO_WRITE = 64, 4, 2
 # Relative to the largest score. It allows for TF32, and for other padding.
@@ -57,6 +66,9 @@ def check_saved(task_model: SupervisedModel, folder: str, examples: Sequence[Exa
     _check_ids(task_model, tokenizer, examples)
     if task_model.network.own_head:
         return "ids"
+    if isinstance(task_model, EmbeddingModel):
+        _check_vectors(task_model, folder, _calls(task_model, examples, _EXAMPLES_TO_RUN))
+        return "predictions"
     head = "Seq2SeqLM" if isinstance(task_model, TextToTextModel) else task_model.network.head
     model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder).to(task_model.device)
     if isinstance(task_model, TextToTextModel):
@@ -112,6 +124,14 @@ def _check_pipeline(task_model: SupervisedModel, model: Any, tokenizer: Any, cal
         _expect(_are_close(expected.max(), best["score"]), "scores in `pipeline`", call)
 
 
+def _check_vectors(task_model: EmbeddingModel, folder: str, calls: list[Call]) -> None:
+    setup = replace(task_model.setup, pooling=asdict(read_pooling(folder, None)))
+    saved = type(task_model).restore(folder, task_model.task, setup, task_model.device)
+    for call in calls:
+        ours, theirs = (model.embed([str(call.text)])[0] for model in (task_model, saved))
+        _expect(_are_close(ours, theirs), "vectors", call)
+
+
 def _check_writing(task_model: TextToTextModel, model: Any, tokenizer: Any, examples: Sequence[Example]) -> None:
     for example in examples:  # One at a time on both sides, so that no padding can tip a tie.
         (call,), (ours,) = task_model.calls(example), task_model.predict([example])
@@ -143,9 +163,12 @@ def run_trial(
     output: Folder,
     report: Report,
     gpu_is_assigned: bool,
-) -> dict[str, Any]:
-    """Returns the trial's summary. `key` is the task's in the config."""
-    seed, started, device = trial_seed or 0, time.monotonic(), open_device(gpu_is_assigned)
+    as_rank: bool = False,
+) -> dict[str, Any] | None:
+    """Returns the trial's summary. `key` is the task's in the config. Of several ranks, only the first has one."""
+    seed, started, device = trial_seed or 0, time.monotonic(), open_device(gpu_is_assigned, as_rank)
+    group = devices.ProcessGroup(RANK_TIMEOUT_SECONDS) if as_rank else SingleProcessGroup()
+    report = (lambda share, detail: None) if group.rank else report
     data = read_dataset(task, key, files)
     devices.tune_allocator(device, zero_stage=0)
     torch.manual_seed(int(mix(seed)[0]))
@@ -154,37 +177,52 @@ def run_trial(
         folders = {role: stack.enter_context(local_folder(*place)) for role, place in models.items()}
         task_model = task.model_class_for(folders["model"]).open(folders["model"], task, data, seed, device)
         if isinstance(task_model, SupervisedModel):
-            if task.trains:
-                if task_model.task.export:
-                    check_tokenizer(task_model, data.train)
-                train = partial(distil, task_model, folders) if "teacher" in folders else partial(fine_tune, task_model)
-                summary["training"] = train(
-                    data,
-                    seed,
-                    partial(_score_of, task_model, data),
-                    lambda share, text: report(share * _TRAINING_SHARE, text),
-                )
-            elif data.dev and task_model.setup.threshold is not None:
-                task_model.validate(data.dev)
+            task_model.group = group
+            session = Session(seed, partial(_score_of, task_model, data), report, output / WORK)
+            summary["training"] = _train(task_model, folders, data, session.part("training", 0, _TRAINING_SHARE))
             summary["setup"] = asdict(task_model.setup)
-        first = _TRAINING_SHARE if task.trains else 0
-        breakdowns = {}
+        first, predictions = _TRAINING_SHARE if task.trains else 0, {}
         for number, name in enumerate(data.tests):
             task_model.on_progress = lambda share, done=number: report(  # type: ignore[misc]
                 first + (1 - first) * (done + share) / len(data.tests), "scoring"
             )
-            summary["tests"][name], breakdowns[name] = _test(task_model, data, name, output)
-        output.write(BREAKDOWN, json.dumps({"format": BREAKDOWN_FORMAT, "tests": breakdowns}).encode())
+            predictions[name] = task_model.predict(data.tests[name])
+        if group.rank:
+            return None
         if isinstance(task_model, SupervisedModel) and task.trains and task_model.task.export:
             summary["checked"] = _export(task_model, data, output)
+    breakdowns = {}
+    for name, own in predictions.items():
+        summary["tests"][name], breakdowns[name] = _test(task_model, data.tests[name], own, name, output)
+    output.write(BREAKDOWN, json.dumps({"format": BREAKDOWN_FORMAT, "tests": breakdowns}).encode())
     lines = summary["training"]["epochs"] if summary["training"] and data.dev else []
-    return summary | {
+    summary |= {
+        "layout": asdict(data.format),
         "counted": _counted(task_model, data, next(iter(summary["tests"].values()))["metrics"]),
         "dev_score": max((_score_of(task_model, data, line["dev"]) for line in lines), default=None),
         "examples": {"train": len(data.train), "dev": len(data.dev), "in_files": data.in_files},
         "device": devices.name_of(device),
         "seconds": round(time.monotonic() - started, 1),
     }
+    if "checked" in summary:
+        card = task_card(summary, output.read_json(f"{FINE_TUNED}/config.json"), breakdowns)
+        output.write(f"{FINE_TUNED}/{CARD}", card.encode())
+    return summary
+
+
+def _train(
+    task_model: SupervisedModel, folders: Mapping[str, str], data: Dataset, session: Session
+) -> dict[str, Any] | None:
+    """A model that is scored as it is may still have a threshold to tune."""
+    if not task_model.task.trains:
+        if data.dev and task_model.setup.threshold is not None:
+            task_model.validate(data.dev)
+        return None
+    if task_model.task.export:
+        check_tokenizer(task_model, data.train)
+    if isinstance(task_model, RetrievalModel):
+        return train_contrastively(task_model, data, session)
+    return distil(folders, task_model, data, session) if "teacher" in folders else fine_tune(task_model, data, session)
 
 
 def _counted(task_model: TaskModel, data: Dataset, metrics: Metrics) -> list[str]:
@@ -201,10 +239,11 @@ def _score_of(task_model: TaskModel, data: Dataset, metrics: Metrics) -> float:
     return fmean(metrics[name] for name in _counted(task_model, data, metrics))
 
 
-def _test(task_model: TaskModel, data: Dataset, name: str, output: Folder) -> tuple[dict[str, Any], dict[str, Any]]:
+def _test(
+    task_model: TaskModel, examples: list[Example], predictions: list[Prediction], name: str, output: Folder
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The test set's part of the summary, and its breakdown."""
-    task, setup, examples = task_model.task, task_model.setup, data.tests[name]
-    predictions = task_model.predict(examples)
+    task, setup = task_model.task, task_model.setup
     with output.writing(f"predictions/{name or 'test'}.jsonl") as stream:
         for example, prediction in zip(examples, predictions, strict=True):
             known = {"id": example.id, "line": example.location.line, "label": example.label}
@@ -224,18 +263,18 @@ def _is_constant(examples: Sequence[Example], predictions: Sequence[Prediction])
     """Whether every example or word got one answer, though the right ones differ. That model has learnt nothing."""
 
     def count(answers: Iterable[Any]) -> int:
-        return len({one for answer in answers for one in (answer if isinstance(answer, list) else [answer])})
+        return len({one for answer in answers for one in (answer if isinstance(answer, list | dict) else [answer])})
 
     given = [line["prediction"] for line in predictions if "prediction" in line]
     return bool(given) and count(given) <= 1 < count(example.label for example in examples) and len(examples) > 1
 
 
 def _export(task_model: SupervisedModel, data: Dataset, output: Folder) -> str:
-    task_model.on_progress = lambda share: None
+    task_model.on_progress, task_model.group = lambda share: None, SingleProcessGroup()
     with tempfile.TemporaryDirectory(prefix="orchestrator-fine-tuned-") as scratch:
         task_model.save(scratch)
         checked = check_saved(task_model, scratch, data.train)
-        for path in sorted(filter(Path.is_file, Path(scratch).iterdir())):
-            with path.open("rb") as saved, output.writing(f"{FINE_TUNED}/{path.name}") as copy:
+        for path in sorted(filter(Path.is_file, Path(scratch).rglob("*"))):
+            with path.open("rb") as saved, output.writing(f"{FINE_TUNED}/{path.relative_to(scratch)}") as copy:
                 shutil.copyfileobj(saved, copy, 1 << 20)
     return checked

@@ -168,10 +168,27 @@ def _scores(facts: Mapping[str, Any]) -> Table:
             ends = theirs and _ends(scores["difference"]["tasks"][task].get("intervals", {}).get(metric))
             beside = (_score(theirs), f"{ours['mean'] - theirs['mean']:+.3f}{ends}") if theirs else ("–", "–")
             rows.append((task, metric, _score(ours), *(beside if baseline else ())))
+    notes = [f"{remark}." for remark in against_bm25(scores)]
+    tried = ((task, entry.get("learning_rates")) for task, entry in scores["model"]["tasks"].items())
+    notes += [f"{task}: {describe_rates(rates)}." for task, rates in tried if rates]
     if not baseline:
-        return Table("Scores", ("Task", "Metric", "This model"), rows)
+        return Table("Scores", ("Task", "Metric", "This model"), rows, " ".join(notes))
     header = ("Task", "Metric", "This model", "Baseline", "Difference")
-    return Table("Scores", header, rows, f"The baseline is {facts['baseline']}. {_BOOTSTRAP}")
+    return Table("Scores", header, rows, " ".join([f"The baseline is {facts['baseline']}.", _BOOTSTRAP, *notes]))
+
+
+def describe_rates(rates: Sequence[Mapping[str, Any]]) -> str:
+    scores = (
+        f"{one['rate']:g} " + ("diverged" if one["dev_score"] is None else f"{one['dev_score']:.4f}") for one in rates
+    )
+    return f"the scores are those of the learning rate that is best on dev ({', '.join(scores)})"
+
+
+def against_bm25(details: Mapping[str, Any]) -> Iterator[str]:
+    for task, entry in details["model"]["tasks"].items():
+        for name in (name for name in entry["counted"] if name in entry.get("against_bm25", {})):
+            change = entry["metrics"][name]["mean"] - entry["metrics"][f"bm25_{name}"]["mean"]
+            yield f"{task}: {name} differs from BM25's by {change:+.3f}{_ends(entry['against_bm25'][name])}"
 
 
 _BOOTSTRAP = "A difference has its 95% interval from a paired bootstrap over the test examples."
@@ -224,19 +241,17 @@ def model_card(facts: Mapping[str, Any]) -> str:
     facts = for_publishing(facts)
     task, recipe = (objective and objective.pipeline) or "feature-extraction", facts["recipe"]
     origin = "Trained further" if (facts["model"] or {}).get("pretrained") else "Pretrained from scratch"
-    following = f" Its config starts from the recipe of {_text(recipe['citation'])}." if recipe else ""
-    config = config_text(facts)
-    fence = "`" * max([2, *map(len, re.findall("`+", config))]) + "`"
+    following = f" Its config starts from the recipe of {as_text(recipe['citation'])}." if recipe else ""
     parts = [
         f"---\n{yaml.safe_dump(_metadata(facts, task), sort_keys=False)}---",
-        f"# {_text(title_of(facts))}",
+        f"# {as_text(title_of(facts))}",
         f"{origin} with orchestrator.{following} {_CHECKS[facts['export']['checked']]}",
-        *(f"**Warning:** {_text(warning)}." for warning in facts["warnings"]),
+        *(f"**Warning:** {as_text(warning)}." for warning in facts["warnings"]),
         f"```python\n{_usage(task, has_own_class)}\n```",
-        *map(_table, tables_of(facts)),
+        *map(as_markdown, tables_of(facts)),
         "## Config",
         f"With each {WITHHELD} filled in, this repeats the run under `orchestrator run`. Other keys are defaults.",
-        f"{fence}yaml\n{config}{fence}",
+        as_code("yaml", config_text(facts)),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -283,13 +298,18 @@ def _metadata(facts: Mapping[str, Any], task: str) -> dict[str, Any]:
     return metadata
 
 
-def _table(table: Table) -> str:
+def as_code(language: str, code: str) -> str:
+    fence = "`" * max([2, *map(len, re.findall("`+", code))]) + "`"
+    return f"{fence}{language}\n{code}{fence}"
+
+
+def as_markdown(table: Table) -> str:
     header = table.header or ("", "")
-    rows = [map(_text, header), ["---"] * len(header), *(map(_text, row) for row in table.rows)]
+    rows = [map(as_text, header), ["---"] * len(header), *(map(as_text, row) for row in table.rows)]
     body = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return "\n\n".join(filter(None, [f"## {table.title}", body, _text(table.note)]))
+    return "\n\n".join(filter(None, [f"## {table.title}", body, as_text(table.note)]))
 
 
-def _text(text: str) -> str:
+def as_text(text: str) -> str:
     """A user's words stay words: no markup, no link and no new cell."""
     return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

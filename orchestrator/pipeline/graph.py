@@ -63,6 +63,5 @@ def _goals(config: Config, until: str | None) -> Iterator[Step]:
 
     if config.evaluate and subject:
         name = config.evaluate.baseline
-        yield evaluate_step(
-            config, subject, bring_in("baseline", name, "evaluate.baseline", "evaluate") if name else None
-        )
+        baseline = bring_in("baseline", name, "evaluate.baseline", "evaluate") if name else None
+        yield evaluate_step(config, subject, baseline, corpus)

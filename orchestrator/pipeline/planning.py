@@ -156,9 +156,9 @@ def _plan(config: Config, until: str | None, earlier: Lock, keep: bool, extend: 
     return Plan(config, earlier, steps, until), spared & pins.keys()
 
 
-def plan_alone(config: Config, step: Step) -> Planned:
-    """For a step that needs no other, with no regard to any run's lock."""
-    return _plan_step(config, step, [], None)
+def plan_alone(config: Config, step: Step, needs: list[str]) -> Planned:
+    """With no regard to any run's lock. `needs` are fingerprints."""
+    return _plan_step(config, step, needs, None)
 
 
 @contextmanager

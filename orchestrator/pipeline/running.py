@@ -96,9 +96,10 @@ def _room_for_calls(compute: Compute) -> int:
 
 
 def build_alone(config: Config, step: Step, compute: Compute, progress: Progress) -> Result:
-    """Builds one step that needs no other, outside any run, unless it is in the store."""
-    planned = plan_alone(config, step)
-    return planned.result or build_step(config, planned, {}, compute, progress)[0]
+    """Builds a step and those that it needs, outside any run, unless they are in the store."""
+    needs = {need.name: build_alone(config, need, compute, progress) for need in step.needs}
+    planned = plan_alone(config, step, [need.manifest["fingerprint"] for need in needs.values()])
+    return planned.result or build_step(config, planned, needs, compute, progress)[0]
 
 
 class _Background(Progress):

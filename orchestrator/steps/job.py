@@ -84,6 +84,11 @@ class Compute(Protocol):
     ) -> Iterator[tuple[int, Any]]:
         """Yields (index, result) as tasks finish. Each worker keeps its copy of `function` from task to task."""
 
+    def map_on_devices(
+        self, function: Callable[[Task], Any], tasks: Sequence[Task], workers: int | None = None
+    ) -> Iterator[tuple[int, Any]]:
+        """As `map`, where each worker has a GPU if the cluster has any."""
+
     def call(self, function: Callable[[], Any], concurrency: int, poll: Callable[[], None]) -> Any:
         """Returns `function()` from a worker that has one GPU, or else its share of the CPUs among so many calls.
 
@@ -150,6 +155,7 @@ class Job:
         workers: int | None = None,
         sizes: Sequence[int] | None = None,
         unit: str = "tasks",
+        on_devices: bool = False,
     ) -> list[Done]:
         """Runs `function(task, output)` for each task on the cluster, and returns the outcomes in the tasks' order.
 
@@ -163,7 +169,8 @@ class Job:
         resumable = _Resumable(function, Folder(self.output.url, self.output.fence), receipts)
         outcomes: dict[int, Done] = {}
         finished = 0
-        for index, outcome in self.compute.map(resumable, list(enumerate(tasks)), workers):
+        run = self.compute.map_on_devices if on_devices else self.compute.map
+        for index, outcome in run(resumable, list(enumerate(tasks)), workers):
             outcomes[index] = outcome
             self.output.written.update(outcome.files)
             finished += sizes[index]

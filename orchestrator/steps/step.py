@@ -107,6 +107,10 @@ class Result:
     def files(self) -> dict[str, StoredFile]:
         return locate_files(Folder(self.url), self.manifest["files"])
 
+    def folder(self, prefix: str) -> dict[str, StoredFile]:
+        """The files whose names start with `prefix`, by the rest of their names."""
+        return {name.removeprefix(prefix): file for name, file in self.files.items() if name.startswith(prefix)}
+
     def files_under(self, prefix: str) -> list[StoredFile]:
         """The files whose names start with `prefix`, in the order of their names."""
         return [self.files[name] for name in sorted(self.files) if name.startswith(prefix)]

@@ -1,4 +1,4 @@
-"""The loop's parts for a training on one device, without DeepSpeed."""
+"""The loop's parts for a training whose model fits on one device, without DeepSpeed."""
 
 from __future__ import annotations
 
@@ -45,14 +45,50 @@ class SingleDeviceEngine:
         self._optimizer.zero_grad()
         return norm
 
+    def state(self) -> tuple[dict[str, Tensor], None]:
+        """What training changes: the weights that learn, the buffers, and the optimiser's state."""
+        moments = self._optimizer.state_dict()["state"]
+        return self._changing() | {
+            f"{at}/{name}": one for at, own in moments.items() for name, one in own.items()
+        }, None
+
+    @torch.no_grad()
+    def load(self, tensors: dict[str, Tensor], rest: None) -> None:
+        moments: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in self._changing().items():
+            tensor.copy_(tensors.pop(name))
+        for key, tensor in tensors.items():
+            at, _, name = key.partition("/")
+            moments[int(at)][name] = tensor.clone()
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+
+    def _changing(self) -> dict[str, Tensor]:
+        kept = self.learner.state_dict().keys()
+        weights = {name: weight for name, weight in self.learner.named_parameters() if weight.requires_grad}
+        return {name: buffer for name, buffer in self.learner.named_buffers() if name in kept} | weights
+
+
+class ReplicatedEngine(SingleDeviceEngine):
+    """Each rank has the whole model, and their gradients are added up before a step."""
+
+    def step(self, rates: Rates) -> Tensor:
+        for weight in self._weights:  # Another rank may have used a weight that this one has not.
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+        for transfer in [torch.distributed.all_reduce(weight.grad, async_op=True) for weight in self._weights]:
+            transfer.wait()
+        return super().step(rates)
+
 
 class SingleProcessGroup:
     """A group of one."""
 
-    rank = 0
+    rank, size = 0, 1
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return [float(value) for value in values]
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value]
 
     def sum_on_device(self, values: Tensor) -> Tensor:
         return values

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.cli.results import predict, pull
+from orchestrator.cli.predict import predict
+from orchestrator.cli.results import pull
 from orchestrator.errors import DamagedError
 from orchestrator.evaluation.models import local_folder
 from orchestrator.models.loading import StoredModel

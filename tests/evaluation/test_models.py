@@ -20,7 +20,7 @@ from orchestrator.evaluation.dataset import Dataset
 from orchestrator.evaluation.distillation import Augmenter
 from orchestrator.evaluation.encoding import InputBuilder, windows
 from orchestrator.evaluation.examples import Example, TaskFormat, labels_of
-from orchestrator.evaluation.fine_tuning import TaskLoader, TaskLoss, layer_shares
+from orchestrator.evaluation.fine_tuning import Session, TaskLoader, TaskLoss, layer_shares
 from orchestrator.evaluation.language_model import Generator, load_language_model
 from orchestrator.evaluation.trial import check_saved
 from tests.evaluation.helpers import tiny_model
@@ -93,7 +93,7 @@ def opened(folder, kind, examples=None, dev=(), **keys):
 
 def tuned(folder, kind, examples=None, score_of=lambda scores: 0, **keys):
     model, data = opened(folder, kind, examples, precision="fp32", **keys)
-    return model, fine_tuning.fine_tune(model, data, 0, score_of, lambda *_: None)
+    return model, fine_tuning.fine_tune(model, data, Session(0, score_of))
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_an_encoder_decoder_learns_to_write_its_answers(models, kind, tmp_path):
     untaught = model.predict(data.train)
     assert kind == "question_answering" or [line["prediction"] for line in untaught] == [None, None]
     assert max(model.measure(data.train, untaught).values()) < 1
-    fine_tuning.fine_tune(model, data, 0, None, lambda *_: None)
+    fine_tuning.fine_tune(model, data, Session(0, None))
     model.save(tmp_path)
     check_saved(model, str(tmp_path), data.train)
     again = model.task.model_class_for(str(tmp_path)).restore(str(tmp_path), model.task, model.setup, CPU)
@@ -227,7 +227,7 @@ def test_augmented_copies_differ_only_in_words_that_the_masked_model_offers(mode
 def test_bf16_trains_as_fp32_does(models, family, frozen):
     def losses(precision):
         model, data = opened(models(family), "question_answering", epochs=2, precision=precision, frozen=frozen)
-        return [line["loss"] for line in fine_tuning.fine_tune(model, data, 0, None, lambda *_: None)["epochs"]]
+        return [line["loss"] for line in fine_tuning.fine_tune(model, data, Session(0, None))["epochs"]]
 
     assert losses("fp32") != losses("bf16") == pytest.approx(losses("fp32"), rel=0.02)
 
@@ -276,7 +276,7 @@ def test_the_best_epoch_is_kept_not_the_last(models):
         model.network.train()
         return next(scores)
 
-    assert fine_tuning.fine_tune(model, data, 0, score_of, lambda *_: None)["best_epoch"] == 2
+    assert fine_tuning.fine_tune(model, data, Session(0, score_of))["best_epoch"] == 2
     assert seen[2] != model.predict(data.dev) == seen[1]
 
 

@@ -258,7 +258,7 @@ def predict(done, *arguments, as_json=True):
 class TestPredict:
     def test_a_task_answers_as_its_predictions_do(self, done):
         assert predict(done, "Ada met Rome", "--task", "tags", as_json=False) == "Ada/B-PER met/O Rome/B-LOC\n"
-        assert predict(done, "Ada met Rome", "--task", "tags")["entities"][1] == {"text": "Rome", "type": "LOC"}
+        assert predict(done, "Ada met Rome", "--task", "tags")["entities"][1]["start"] == 8
         for task, texts in {
             "relations": ["[[Ada]] met [[Bo]]"],
             "choices": ["Tea is", "hot", "blue"],

@@ -5,7 +5,7 @@ import sys
 from tests.support.shared import unavailable
 
 _TOKENIZER = ["config.json", "tokenizer*.json", "special_tokens_map.json", "vocab.*", "merges.txt"]
-_MODEL = [*_TOKENIZER, "model.safetensors", "generation_config.json"]
+_MODEL = [*_TOKENIZER, "model.safetensors", "generation_config.json", "modules.json", "*sentence_*.json", "1_Pooling/*"]
 
 FILES = {
     "distilbert/distilgpt2": _MODEL,

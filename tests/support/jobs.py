@@ -31,6 +31,8 @@ class InProcess:
                 outcome = function(pickle.loads(pickle.dumps(tasks[index])))
             yield index, pickle.loads(pickle.dumps(outcome))
 
+    map_on_devices = map
+
     def call(self, function, concurrency, poll):
         with BUILDING:
             poll()

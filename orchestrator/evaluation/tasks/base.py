@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, TypeAdapter, WrapValidator
 
 from orchestrator.config.evaluate import Split, Task
 from orchestrator.config.section import How
@@ -16,7 +16,16 @@ from orchestrator.config.training import Count, Share
 from orchestrator.errors import InputError
 from orchestrator.evaluation import bootstrap
 from orchestrator.evaluation.encoding import SETUP, InputBuilder, Row, batch_of, by_length
-from orchestrator.evaluation.examples import Decision, Example, match_with_model, names_in, rename
+from orchestrator.evaluation.examples import (
+    Decision,
+    Example,
+    TaskFormat,
+    TaskRow,
+    match_with_model,
+    names_in,
+    rename,
+    texts_of,
+)
 from orchestrator.evaluation.metrics import Metrics
 from orchestrator.steps.step import check_format
 
@@ -27,6 +36,7 @@ if TYPE_CHECKING:
     from orchestrator.evaluation.dataset import Dataset
     from orchestrator.evaluation.models import Head, Network
     from orchestrator.models.architectures import Architecture
+    from orchestrator.training.devices import ProcessGroup
 
 Prediction = dict[str, Any]
 """A line of the predictions file. It has `prediction`, and `cut` where the input was too long."""
@@ -53,6 +63,8 @@ class Setup:
     prefix: str = ""
     columns: list[str] = field(default_factory=list)
     """With `prefix`, the words that an encoder-decoder is given beside the texts."""
+    pooling: dict[str, Any] = field(default_factory=dict)
+    """For a model that makes vectors, the fields of its `Pooling`."""
 
 
 class TaskModel(ABC):
@@ -70,6 +82,10 @@ class TaskModel(ABC):
     @abstractmethod
     def predict(self, examples: Sequence[Example]) -> list[Prediction]:
         """It never looks at the label of an example, unless the task is to say how likely that is."""
+
+    def predict_whole(self, examples: Sequence[Example]) -> list[Prediction]:
+        """For a user's documents, where what `predict` would cut off must count too."""
+        return self.predict(examples)
 
     def measure(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> Metrics:
         return self.task.measure(examples, predictions, self.setup)
@@ -143,6 +159,16 @@ def of_accuracy(decisions: Sequence[Sequence[Decision]]) -> bootstrap.Resampler:
     return bootstrap.means({"accuracy": [not any(one.is_wrong for one in own) for own in decisions]})
 
 
+_Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def _one_or_more_rates(value: Any, handler: Any) -> float | list[float] | None:
+    """Validated apart, so that a mistake is reported once."""
+    if not isinstance(value, list):
+        return TypeAdapter[float | None](_Rate | None).validate_python(value)
+    return list(dict.fromkeys(TypeAdapter(list[_Rate]).validate_python(value))) or None
+
+
 class SupervisedTask(TaskWithTrain):
     """A task that puts a head on the model, and fine-tunes it if there is a `train` file."""
 
@@ -157,8 +183,10 @@ class SupervisedTask(TaskWithTrain):
     """Passes over `train`. The one that scores best on the development split is kept."""
     batch_size: Count = 32
     """Examples in a step."""
-    learning_rate: Annotated[float | None, Field(gt=0)] = None
-    """The peak rate. By default 3e-5 at width 768 (a decoder 6.25e-5), more if narrower, and 1e-3 if `frozen`."""
+    learning_rate: Annotated[_Rate | list[_Rate] | None, WrapValidator(_one_or_more_rates)] = None
+    """The peak rate, or a list of which the best on the development split counts.
+    By default 3e-5 at width 768 (a decoder 6.25e-5), more if narrower, and 1e-3 if `frozen`.
+    """
     warmup_share: Share = 0.1
     """The share of the steps that warm up. The rate then falls linearly."""
     weight_decay: Annotated[float, Field(ge=0)] = 0.01
@@ -174,7 +202,23 @@ class SupervisedTask(TaskWithTrain):
     export: bool = True
     """Keeps the fine-tuned model in the store."""
     precision: Annotated[Literal["auto", "fp32", "bf16"], How] = "auto"
-    """Of training. `auto` is bf16 where the hardware has instructions for it. Scoring is always in fp32."""
+    """Of training. `auto` is bf16 where the hardware has instructions for it. Scoring is in fp32."""
+    workers: Annotated[Count, How] = 1
+    """The most devices that one trial is spread over. Each holds the whole model."""
+    checkpoint_minutes: Annotated[float, How, Field(gt=0)] = 5.0
+    """How often a fine-tuning is saved, to go on from there if it is cut off."""
+
+    @property
+    def learning_rates(self) -> list[float]:
+        return [self.learning_rate] if isinstance(self.learning_rate, float) else self.learning_rate or []
+
+    @property
+    def chooses_on_dev(self) -> bool:
+        return self.epochs > 1 or isinstance(self.learning_rate, list)
+
+    def at_rate(self, rate: float) -> Self:
+        """It shares its trials with the task that has only this rate, unless that one would hold no examples out."""
+        return self.model_copy(update={"learning_rate": rate if self.dev or self.epochs > 1 else [rate]})
 
     @property
     def trains(self) -> bool:
@@ -189,6 +233,8 @@ class SupervisedTask(TaskWithTrain):
         yield from super().conflicts()
         if self.frozen and not self.train:
             yield "frozen", "needs `train`, for the network on top to learn from"
+        if len(self.learning_rates) > 1 and not (self.trains and (self.dev or self.dev_share)):
+            yield "learning_rate", "is a list, to choose from which takes `train`, and `dev` or a `dev_share` above 0"
 
     def conflicts_with(self, architecture: Architecture) -> Iterator[tuple[str, str]]:
         if self.trains and not self.frozen and architecture.only_frozen:
@@ -201,6 +247,12 @@ class SupervisedTask(TaskWithTrain):
     def may_abstain(self, key: str, splits: Mapping[str, list[Example]]) -> bool:
         """Whether some examples have no answer, so that a threshold has to be tuned."""
         return False
+
+    def unlabelled(self, record: TaskRow, layout: TaskFormat) -> Example:
+        return Example(texts_of(record, layout))
+
+    def output(self, example: Example, prediction: Prediction, setup: Setup) -> Prediction:
+        return prediction | self.annotate(example, prediction, setup)
 
     def typed_example(self, texts: list[str]) -> Example:
         """The example that the arguments of `orchestrator predict` stand for."""
@@ -254,6 +306,7 @@ class SupervisedModel(TaskModel):
         self, task: SupervisedTask, setup: Setup, network: Network, tokenizer: Any, device: torch.device
     ) -> None:
         from orchestrator.evaluation import models
+        from orchestrator.training.single_device import SingleProcessGroup
 
         super().__init__(task, setup)
         self.network, self.tokenizer, self.device = network.to(device), tokenizer, device
@@ -264,6 +317,8 @@ class SupervisedModel(TaskModel):
         setup.max_length = min(setup.max_length, self.longest_input)
         self.builder = InputBuilder(tokenizer, setup.max_length)
         self.folder, self.learns_both_orders = "", False
+        self.group: ProcessGroup | SingleProcessGroup = SingleProcessGroup()
+        """The ranks that share its training and its scoring."""
 
     @classmethod
     def open(cls, folder: str, task: Any, data: Dataset, seed: int, device: torch.device) -> Self:
@@ -329,8 +384,8 @@ class SupervisedModel(TaskModel):
     def calls(self, example: Example) -> list[Call]:
         """The ways to put `example` to the saved model. Of a long one, its first window or nothing."""
 
-    @abstractmethod
-    def features(self, examples: Sequence[Example]) -> list[Features]: ...
+    def features(self, examples: Sequence[Example]) -> list[Features]:
+        raise NotImplementedError
 
     def loss(self, scores: Tensor, batch: Mapping[str, Tensor]) -> Tensor:
         """Summed over the batch, which has each item's padded `targets` and its number of `rows`.
@@ -344,10 +399,12 @@ class SupervisedModel(TaskModel):
 
     def score_rows(self, rows: Sequence[Row]) -> list[np.ndarray]:
         scores: dict[int, np.ndarray] = {}
-        for indices in by_length([len(row.ids) for row in rows], self.task.micro_batch_size):
+        batches = list(by_length([len(row.ids) for row in rows], self.task.micro_batch_size))
+        for indices in batches[self.group.rank :: self.group.size]:
             batch = batch_of([rows[index] for index in indices], self.config.pad_token_id)
             scores.update(zip(indices, self.network.score(batch, self.device), strict=True))
-            self.on_progress(len(scores) / len(rows))
+            self.on_progress(min(len(scores) * self.group.size / len(rows), 1))
+        scores = {index: own for share in self.group.gather(scores) for index, own in share.items()}
         return [scores[index] for index in range(len(rows))]
 
     def score_groups(self, groups: Sequence[Sequence[Row]]) -> list[list[np.ndarray]]:

@@ -6,6 +6,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,6 +28,7 @@ from orchestrator.evaluation.examples import (
     name_of,
     names_in,
     number_of,
+    options_of,
     texts_of,
 )
 from orchestrator.evaluation.metrics import Metrics
@@ -91,6 +93,27 @@ class SequenceModel(SupervisedModel):
             self.decide(np.stack(scores)) | ({"cut": True} if any(row.is_cut for row in rows) else {})
             for rows, scores in zip(groups, self.score_groups(groups), strict=True)
         ]
+
+    def predict_whole(self, examples: Sequence[Example]) -> list[Prediction]:
+        """A long text gets the mean of its windows' scores. Of several labels, it gets each that any window has."""
+        windows = [
+            self.rows(self._windows(example)) if any(row.is_cut for row in rows) else [rows]
+            for example, rows in zip(examples, self.rows(examples), strict=True)
+        ]
+        scored, predictions = iter(self.score_groups([rows for own in windows for rows in own])), []
+        for own in windows:
+            scores, lengths = np.array([next(scored) for _ in own]), [len(rows[0].ids) for rows in own]
+            found = self.decide(scores.max(0) if self.setup.many_labels else np.average(scores, 0, lengths))
+            predictions.append(found | ({"cut": True} if any(row.is_cut for rows in own for row in rows) else {}))
+        return predictions
+
+    def _windows(self, example: Example) -> list[Example]:
+        """Over its longest text."""
+        texts, room = example.texts, self.builder.room(len(self.segments(example)[0]))
+        at = texts.index(max(texts, key=len))
+        others = self.builder.pieces([*texts[:at], *texts[at + 1 :], max(example.options, key=len, default="")])
+        spans = self.builder.passages(texts[at], max(room - sum(map(len, others)), room // 2))
+        return [replace(example, texts=[*texts[:at], texts[at][slice(*span)], *texts[at + 1 :]]) for span in spans]
 
     def features(self, examples: Sequence[Example]) -> list[Features]:
         groups = self.rows(examples, self.learns_both_orders)
@@ -190,6 +213,9 @@ class RelationModel(ClassificationModel):
 
     def calls(self, example: Example) -> list[Call]:
         return [call for call in super().calls(example) if not call.row.is_cut]
+
+    def _windows(self, example: Example) -> list[Example]:
+        return [example]  # What counts is near its mentions.
 
     def tokenizer_settings(self) -> dict[str, Any]:
         return super().tokenizer_settings() | {"split_special_tokens": False}
@@ -394,6 +420,12 @@ class MultipleChoice(TextToTextTask):
     def example(self, record: TaskRow, layout: TaskFormat) -> Example:
         return choice_example(record, layout, texts_of(record, layout))
 
+    def input_columns(self, layout: TaskFormat) -> tuple[str, ...]:
+        return (*layout.text, *(layout.options or ("options",)))
+
+    def unlabelled(self, record: TaskRow, layout: TaskFormat) -> Example:
+        return Example(texts_of(record, layout), options=options_of(record, layout))
+
     def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
         return super().own_columns(layout) | {"options": tuple(self.options) or layout.options}
 
@@ -432,8 +464,14 @@ class Relation(_ClassLabels):
     """One or two columns, each with a mention's words or its `[start, end]` in characters."""
 
     def example(self, record: TaskRow, layout: TaskFormat) -> Example:
-        (text,), label, spans = texts_of(record, layout, 1), label_of(record, layout), []
-        for column in layout.mentions or ("head", "tail"):
+        return replace(self.unlabelled(record, layout), label=_names_of(label_of(record, layout), record))
+
+    def input_columns(self, layout: TaskFormat) -> tuple[str, ...]:
+        return (*layout.text, *(layout.mentions or ("head", "tail")))
+
+    def unlabelled(self, record: TaskRow, layout: TaskFormat) -> Example:
+        (text,), spans = texts_of(record, layout, 1), []
+        for column in self.input_columns(layout)[1:]:
             mention = record[column]
             if isinstance(mention, str) and mention not in text and (spelt := _SPAN.fullmatch(mention)):
                 mention = [int(spelt[1]), int(spelt[2])]
@@ -451,7 +489,7 @@ class Relation(_ClassLabels):
                     f"'{column}' is {mention!r:.40}, which is no span of {len(text)} characters"
                 )
             spans.append((mention[0], mention[1]))
-        return Example([text], _names_of(label, record), spans=spans)
+        return Example([text], spans=spans)
 
     def own_columns(self, layout: TaskFormat) -> dict[str, Any]:
         return super().own_columns(layout) | {"mentions": tuple(self.mentions) or layout.mentions}

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from orchestrator.evaluation import bootstrap, metrics
-from orchestrator.evaluation.encoding import Row, split_words, splitting_words
+from orchestrator.evaluation.encoding import Row, splitting_words, word_spans
 from orchestrator.evaluation.examples import (
     Decision,
     Example,
@@ -195,13 +195,26 @@ class Tagging(SupervisedTask):
 
     def typed_example(self, texts: list[str]) -> Example:
         self.expect(len(texts) == 1, "one text")
-        return Example(split_words(texts[0]))
+        spans = word_spans(texts[0])
+        return Example([texts[0][start:end] for start, end in spans], spans=spans, running_text=texts[0])
+
+    def input_columns(self, layout: TaskFormat) -> tuple[str, ...]:
+        return ("text",)
+
+    def unlabelled(self, record: TaskRow, layout: TaskFormat) -> Example:
+        return self.typed_example([record["text"]])
 
     def annotate(self, example: Example, prediction: Prediction, setup: Setup) -> Prediction:
-        if not metrics.are_entity_tags(setup.labels):
-            return {}
-        found = metrics.entities(prediction["prediction"])
-        return {"entities": [{"text": " ".join(example.texts[at:end]), "type": tag} for tag, at, end in found]}
+        found = [
+            {"text": example.running_text[start:end], "type": name, "start": start, "end": end}
+            | {"probability": round(fmean(prediction["probabilities"][first:last]), 6)}
+            for name, first, last in _units(prediction["prediction"], setup)
+            for start, end in [(example.spans[first][0], example.spans[last - 1][1])]
+        ]
+        return {"entities" if metrics.are_entity_tags(setup.labels) else "tags": found}
+
+    def output(self, example: Example, prediction: Prediction, setup: Setup) -> Prediction:
+        return self.annotate(example, prediction, setup)
 
     def describe(self, prediction: Prediction) -> str:
         return " ".join(map("/".join, zip(prediction["words"], prediction["prediction"], strict=True)))

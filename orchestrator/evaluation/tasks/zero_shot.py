@@ -24,6 +24,7 @@ from orchestrator.evaluation.examples import (
     choice_example,
     label_of,
     name_of,
+    options_of,
     text_of,
     texts_of,
 )
@@ -109,6 +110,10 @@ class LastWordModel(ZeroShotModel):
 class _LikelihoodTask(Task):
     other_metrics = ("bits_per_byte", "word_perplexity", "perplexity")
     has_label_column = False
+
+    def output(self, example: Example, prediction: Prediction, setup: Setup) -> Prediction:
+        per_token = prediction["surprise"] / max(prediction["tokens"], 1)
+        return prediction | {"perplexity": math.exp(min(per_token, _LARGEST_EXPONENT))}
 
 
 class Perplexity(_LikelihoodTask):
@@ -295,11 +300,19 @@ class Prompt(LabelTask, TaskWithTrain):
         options = tuple(self.options) or (() if self.choices else layout.options)
         return super().own_columns(layout) | {"options": options, "template": self.template or layout.template}
 
-    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
+    def input_columns(self, layout: TaskFormat) -> tuple[str, ...]:
+        named = filter(None, _PLACEHOLDER.findall(layout.template)) if layout.template else layout.text
+        return tuple(dict.fromkeys([*named, *layout.options]))
+
+    def unlabelled(self, record: TaskRow, layout: TaskFormat) -> Example:
         def fill(match: re.Match[str]) -> str:
             return text_of(record[match[1]], record, match[1]) if match[1] else match[0][0]
 
         prompt = _PLACEHOLDER.sub(fill, layout.template) if layout.template else " ".join(texts_of(record, layout))
+        return Example([prompt], options=options_of(record, layout) if layout.options else [])
+
+    def example(self, record: TaskRow, layout: TaskFormat) -> Example:
+        (prompt,) = self.unlabelled(record, layout).texts
         if self.choices:
             return Example([prompt], name_of(label_of(record, layout), record))
         if layout.options:
