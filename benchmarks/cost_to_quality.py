@@ -76,7 +76,7 @@ def config_text(recipe, size, language):
         "tokenizer": {"sample_bytes": 3_000_000},
         "tokens": {"validation_share": 0.05},
         "model": {"size": size},
-        "train": {"tokens": FIRST_BUDGET, "workers": 1, "validation_sequences": 0},
+        "train": {"tokens": FIRST_BUDGET, "workers": 1, "validation_sequences": 0, "compile": False},
     }
     return json.dumps(settings)
 
@@ -106,12 +106,12 @@ def held_out_loss(model, config, stages):
 
 def train_with_trainer(config, stages):
     """`config` says what to train. Trainer gets batches that were masked before the clock starts."""
-    import torch
     import transformers
 
     from orchestrator.training import devices
 
-    devices.tune_allocator(torch.device("cpu"), zero_stage=0)
+    device = devices.own_device()
+    devices.tune_allocator(device, zero_stage=0)
     leave_process_group()
     (loader, objective), train = loader_of(config, stages), config.train
     shape, model_config = (train.batch_size, train.sequence_length), objective.spec.model_config
@@ -123,8 +123,8 @@ def train_with_trainer(config, stages):
     with tempfile.TemporaryDirectory() as scratch:
         arguments = transformers.TrainingArguments(
             scratch,
-            use_cpu=True,
-            bf16=devices.has_fast_bf16(torch.device("cpu")),
+            use_cpu=device.type == "cpu",
+            bf16=devices.has_fast_bf16(device),
             max_steps=len(batches),
             per_device_train_batch_size=1,
             learning_rate=train.learning_rate,
@@ -136,6 +136,7 @@ def train_with_trainer(config, stages):
             optim="adamw_torch_fused",
             remove_unused_columns=False,
             logging_strategy="no",
+            logging_nan_inf_filter=False,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
@@ -148,7 +149,7 @@ def train_with_trainer(config, stages):
         trainer.train()
         seconds = time.process_time() - started
     model = trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    return {"loss": held_out_loss(model, config, stages), "seconds": seconds}
+    return {"loss": held_out_loss(model.cpu(), config, stages), "seconds": seconds}
 
 
 def timing_the_loop(file, rank_task):

@@ -312,10 +312,12 @@ class Gpt1(Decoder):
 
     def adapt(self, model: Any) -> None:
         """Its causal mask is a buffer of floats, which DeepSpeed leaves in fp32 when it casts the weights."""
-        for block in model.base_model.h:
-            block.attn.register_forward_pre_hook(
-                lambda layer, given: setattr(layer, "bias", layer.bias.to(given[0].dtype))
-            )
+
+        def cast(backbone: Any, given: Any) -> None:
+            for block in backbone.h:
+                block.attn.bias = block.attn.bias.to(backbone.dtype)
+
+        model.base_model.register_forward_pre_hook(cast)
 
 
 class Gpt2(Decoder):

@@ -121,7 +121,9 @@ def as_block_mask(spans: Tensor) -> BlockMask:
         return (key >= first[row, query]) & (key <= last[row, query])
 
     blocks = (*listed(is_partial), *listed(is_full))
-    return BlockMask.from_kv_blocks(*blocks, BLOCK_SIZE=_FLEX_BLOCK, mask_mod=is_visible, seq_lengths=(length, length))
+    mask = BlockMask.from_kv_blocks(*blocks, BLOCK_SIZE=_FLEX_BLOCK, mask_mod=is_visible, seq_lengths=(length, length))
+    mask.ndim = 4  # type: ignore[attr-defined]  # GPT-2 asks.
+    return mask
 
 
 @cache

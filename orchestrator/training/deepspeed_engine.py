@@ -277,7 +277,9 @@ def _deepspeed_config(train: TrainConfig, layout: Layout) -> dict[str, Any]:
             "stage": layout.zero_stage,
             "overlap_comm": layout.zero_stage >= 2 and layout.device.type == "cuda",
             "zero_hpz_partition_size": layout.ranks_per_copy or 1,
-            "reduce_bucket_size": layout.bucket_elements,
+            # A CPU copies least when it sums whole buckets, and large tensors where they lie.
+            **({"reduce_scatter": False} if layout.device.type == "cpu" and layout.zero_stage < 3 else {}),
+            "reduce_bucket_size": layout.bucket_elements // (4 if layout.device.type == "cpu" else 1),
             "allgather_bucket_size": layout.bucket_elements,
             "stage3_prefetch_bucket_size": layout.bucket_elements,
             "stage3_max_live_parameters": 4 * layout.bucket_elements,

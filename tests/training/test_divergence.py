@@ -105,6 +105,13 @@ def test_a_rollback_does_not_depend_on_how_the_work_is_done(workshop, how):
 
 
 @pytest.mark.slow
+def test_a_rollback_does_not_depend_on_when_the_losses_are_read(workshop):
+    outcome = workshop.train("train={log_every: 100, validate_every: 100}", compute=faults.at_step(12, blow_up))
+    ours, expected = (one.result("train").summary for one in (outcome, rolled_back(workshop)))
+    assert (ours["rollbacks"], ours["loss"]) == (expected["rollbacks"], expected["loss"])
+
+
+@pytest.mark.slow
 def test_a_rollback_does_not_depend_on_kills_and_keeps_the_checkpoint_that_it_needs(workshop, tmp_path):
     compute = faults.at_step([11, 12, 15], partial(blow_up_and_die, tmp_path / "done"))
     outcome = workshop.train("checkpoint={every_steps: 2, keep: 1}", "train.max_restarts=2", compute=compute)

@@ -22,9 +22,10 @@ def quickstart(tmp_path, train):
 
 def test_auto_is_the_largest_that_fits_and_gives_passes_of_one_size(tmp_path):
     def planned(gigabytes, size="auto"):
-        train = f"{{batch_size: 1024, sequence_length: 512, device_memory_gb: {gigabytes}, micro_batch_size: {size}}}"
+        fixed = "batch_size: 1024, sequence_length: 512, activation_checkpointing: false"
+        train = f"{{{fixed}, device_memory_gb: {gigabytes}, micro_batch_size: {size}}}"
         found = forecast(quickstart(tmp_path, train))
-        return found["micro_batch_size"], found["memory"]["2"]["fits"]
+        return found["micro_batch_size"], found["memory"][str(found["zero_stage"])]["fits"]
 
     size, fits = planned(16)
     assert fits and 16 < size < 512
@@ -37,6 +38,44 @@ def test_a_cpu_takes_no_more_than_is_fast_and_the_retries_take_ever_less(tmp_pat
     plans = Estimates(planned_objective(config, {}), config.train).memory_plans(2, "fp32", "cpu", 1e12)
     halved = [(1, size * 512, False) for size in (8, 4, 2, 1)]
     assert list(plans) == [*halved, (1, 512, True), (2, 512, True), (3, 512, True)]
+
+
+def estimates_of(tmp_path, model, train):
+    config = orchestrator.load(
+        "quickstart", ["model.config=null", f"model={model}", f"train={train}", f"store={tmp_path}"]
+    )
+    return Estimates(planned_objective(config, {}), config.train)
+
+
+@pytest.mark.parametrize(
+    ("size", "batch_size", "ranks", "stage", "recomputes", "per_copy"),
+    [
+        ("base", 64, 8, 2, False, 0),  # One pass, during which ZeRO 2 sends the gradient.
+        ("base", 8192, 8, 1, False, 0),
+        ("70b", 1024, 256, 3, True, 8),
+        ("70b", 1024, 32, 3, True, 0),
+    ],
+)
+def test_the_layout_follows_from_the_memory_of_the_gpus(tmp_path, size, batch_size, ranks, stage, recomputes, per_copy):
+    train = f"{{batch_size: {batch_size}, sequence_length: 4096, zero_stage: auto, micro_batch_size: auto}}"
+    estimates = estimates_of(tmp_path, f"{{architecture: llama, size: {size}}}", train)
+    plan = next(estimates.memory_plans(ranks, "bf16", "cuda", 80e9))
+    assert (plan.zero_stage, plan.activation_checkpointing) == (stage, recomputes)
+    assert estimates.ranks_per_copy(plan, 8, ranks, "bf16", 80e9) == per_copy
+
+
+def test_attention_that_is_not_fused_counts_in_the_plan(tmp_path):
+    def gigabytes(architecture):
+        estimates = estimates_of(tmp_path, f"{{architecture: {architecture}, size: 1.3b}}", "{sequence_length: 2048}")
+        return estimates.memory(1, 8, "bf16", "cuda", 4 * 2048) / 1e9
+
+    weights_in_fp32 = 4 * 24 * 16 * 2048**2 * 4 / 1e9  # Sequences, layers, heads, pairs and bytes.
+    assert gigabytes("gpt3") - gigabytes("gpt2") > 2 * weights_in_fp32
+
+
+def test_flops_count_only_the_keys_in_a_window(tmp_path):
+    estimates = estimates_of(tmp_path, "{architecture: modernbert, size: base}", "{}")
+    assert estimates.flops_per_token(8192) - estimates.flops_per_token(1024) == pytest.approx(12 * 8 * 768 * 7168)
 
 
 @pytest.mark.parametrize("value", ["0", "big", "true", "1.5"])

@@ -141,6 +141,8 @@ def test_a_rank_with_no_row_at_all(workshop):
         pytest.param(("train.zero_stage=1", "train.offload=optimizer"), marks=pytest.mark.exhaustive),
         ("train.zero_stage=2", "train.offload=optimizer"),
         ("train.zero_stage=3", "train.offload=all"),
+        ("train.zero_stage=3", "train.workers=4", "train.deepspeed.zero_optimization.zero_hpz_partition_size=2"),
+        ("train.zero_stage=3", "train.deepspeed.zero_optimization.overlap_comm=true"),
         pytest.param(("train.zero_stage=3", "train.deepspeed=null"), marks=pytest.mark.exhaustive),
     ],
     ids=" ".join,

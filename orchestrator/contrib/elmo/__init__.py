@@ -24,7 +24,7 @@ class Elmo(Architecture):
     objective = "both_ways"
     head = ()
     dropouts = ("dropout",)
-    positions = None
+    positions, compiles = None, False
     sizes = {"base": Shape(2, 1024, 1), "large": Shape(2, 2048, 1)}
     only_frozen = "ELMo is used through a mix of its layers"
     fixed_vocabulary = "ELMo's vocabulary cannot grow"
