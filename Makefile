@@ -6,7 +6,7 @@ export SERVICES_BIN := $(abspath $(SERVICES))/bin
 CONDA_PACKAGES := seaweedfs=4.18 etcd=3.4 kubernetes-server=1.34 kubernetes-client=1.34
 DEBIAN_PACKAGES := slurm-wlm munge iproute2 chromium
 
-.PHONY: install demo test test-slow models test-cluster check services debian-packages bench bench-training bench-corpus reference
+.PHONY: install demo test test-slow models test-cluster test-gpu check services debian-packages bench bench-training bench-corpus reference
 
 install: $(VENV)/.installed
 
@@ -31,6 +31,11 @@ models: install
 
 test-cluster: install services
 	$(BIN)/pytest -n 2 --dist loadfile -m cluster
+
+# Without a GPU, the same at a small size on CPUs.
+test-gpu: install
+	$(BIN)/pytest -n 4 -m gpu
+	$(BIN)/orchestrator doctor --gpu
 
 check: install
 	$(BIN)/ruff check .
@@ -61,6 +66,7 @@ bench-training: install
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.memory --logits
 	$(BIN)/python -m benchmarks.batches
 	$(BIN)/python -m benchmarks.fine_tuning
 	$(BIN)/python -m benchmarks.effects

@@ -1,9 +1,10 @@
 """Peak resident memory of a rank at each ZeRO stage, beside what `plan` predicts.
 
-    python -m benchmarks.memory [--size SIZE] [STAGE ...]
+    python -m benchmarks.memory [--size SIZE] [--logits] [STAGE ...]
 
 GPT-2 with 354M parameters on 2 ranks in fp32. One training passes through all the stages: each resumes from the
 checkpoint that the stage before it saved, takes two steps, saves, and is then cut off. It needs 20 GB of memory.
+With `--logits`, a `tiny` GPT-2 with 250,000 pieces takes ever more tokens in one pass instead.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from benchmarks.common import print_table, workshop_in
+from benchmarks.common import LENGTH, print_table, workshop_in
 from orchestrator.errors import StoppedError
 from orchestrator.pipeline.planning import forecast
 from tests.support.jobs import InProcess
@@ -46,30 +47,38 @@ def wrap(folder, train):
     return partial(measured, folder, train)
 
 
+def peak_beside_plan(config, folder):
+    predicted = (plan := forecast(config))["memory"][str(plan["zero_stage"])]["bytes"]
+    with suppress(StoppedError):
+        execute(config, compute=InProcess(wrap=partial(wrap, folder)))
+    peak, step = max(tuple(map(int, path.read_text().split())) for path in Path(folder).glob("peak-*"))
+    return [step, f"{peak / 1e9:.2f}", f"{predicted / 1e9:.2f}", f"{predicted / peak - 1:+.0%}"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("stages", nargs="*", type=int, default=[0, 1, 2, 3])
     parser.add_argument("--size", default="350m")
-    arguments, rows = parser.parse_args(), []
+    parser.add_argument("--logits", action="store_true")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         workshop = workshop_in(folder)
-        store, model = (
-            workshop.new_store(),
-            f"model={{architecture: gpt2, size: {arguments.size}, config: {{vocab_size: 50257}}}}",
-        )
-        for stage in arguments.stages:
-            settings = f"train={{steps: 100, batch_size: 2, sequence_length: 32, workers: 2, zero_stage: {stage}}}"
-            config = workshop.config(
-                model, settings, f"checkpoint={{every_steps: {STEPS_PER_STAGE}, keep: 2}}", store=store
-            )
-            plan = forecast(config)
-            with suppress(StoppedError):
-                execute(config, compute=InProcess(wrap=partial(wrap, folder)))
-            peak, step = max(tuple(map(int, path.read_text().split())) for path in Path(folder).glob("peak-*"))
-            predicted = plan["memory"][str(stage)]["bytes"]
-            rows.append([stage, step, f"{peak / 1e9:.2f}", f"{predicted / 1e9:.2f}", f"{predicted / peak - 1:+.0%}"])
-    header = ["ZeRO", "Reached step", "Measured GB", "`plan` GB", "Error"]
-    print_table(f"Peak memory per rank, {plan['parameters']:,} parameters, 2 ranks, fp32", header, rows)
+
+        def config(size, vocabulary, train, store=None):
+            model = f"model={{architecture: gpt2, size: {size}, config: {{vocab_size: {vocabulary}}}}}"
+            saving = f"checkpoint={{every_steps: {STEPS_PER_STAGE}, keep: 2}}"
+            return workshop.config(model, f"train={{steps: 100, {train}}}", saving, store=store)
+
+        if arguments.logits:
+            cases = {tokens: config("tiny", 250_000, f"batch_size: {tokens // LENGTH}") for tokens in (512, 2048, 4096)}
+        else:
+            store, shape = workshop.new_store(), "batch_size: 2, sequence_length: 32, workers: 2"
+            cases = {
+                one: config(arguments.size, 50257, f"{shape}, zero_stage: {one}", store) for one in arguments.stages
+            }
+        rows = [[name, *peak_beside_plan(case, folder)] for name, case in cases.items()]
+    header = ["Tokens" if arguments.logits else "ZeRO", "Reached step", "Measured GB", "`plan` GB", "Error"]
+    print_table("Peak memory per rank, in fp32", header, rows)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """Tokens per second, beside transformers' Trainer with the same model, batch, precision, dropout and cores.
 
-    python -m benchmarks.training [--cores N] [CASE ...]
+    python -m benchmarks.training [CASE ...]
 
 Trainer gets its best settings: the fused optimiser, SDPA attention, no padding, no logging, and batches that were
 masked before the clock starts. It runs once as it is, and once in a process with our tuning of malloc. Ours is the
-whole `train` stage, with its data, metrics and DeepSpeed engine.
+whole `train` stage, with its data, metrics and DeepSpeed engine, on one rank for each core. On several cores, Trainer
+takes the faster of so many threads and so many processes.
 """
 
 import argparse
@@ -20,10 +21,11 @@ from tests.support.jobs import InProcess
 from tests.support.ranks import run_on_ranks
 
 WARM_UP = 2
-CASES = {  # architecture, size, batch size, timed steps
-    "mini": ("bert", "mini", 32, 5),
-    "base": ("bert", "base", 8, 3),
-    "gpt2": ("gpt2", "mini", 16, 4),
+CASES = {  # architecture, size, batch size, timed steps, cores
+    "ranks": ("bert", "mini", 16, 6, 2),
+    "mini": ("bert", "mini", 32, 5, 1),
+    "base": ("bert", "base", 8, 3, 1),
+    "gpt2": ("gpt2", "mini", 16, 4, 1),
 }
 
 
@@ -38,7 +40,8 @@ def trainer_seconds(config, tokens, tuned_malloc):
 
     if tuned_malloc:
         tune_allocator(torch.device("cpu"), zero_stage=0)
-    leave_process_group()
+    if (ranks := torch.distributed.get_world_size()) == 1:
+        leave_process_group()
     train, model_config = config.train, planned_objective(config, {}).spec.model_config
     stream = torch.tensor(view_tensors(tokens.files_under("train/")[0].read())["tokens"].astype("int64"))
     rows = stream[: train.steps * train.batch_size * LENGTH].view(-1, LENGTH)
@@ -58,7 +61,7 @@ def trainer_seconds(config, tokens, tuned_malloc):
             scratch,
             use_cpu=True,
             max_steps=train.steps,
-            per_device_train_batch_size=train.batch_size,
+            per_device_train_batch_size=train.batch_size // ranks,
             learning_rate=train.learning_rate,
             weight_decay=train.weight_decay,
             optim="adamw_torch_fused",
@@ -78,32 +81,39 @@ def trainer_seconds(config, tokens, tuned_malloc):
     return [later - earlier for earlier, later in pairwise(stamps)]
 
 
-def measure(workshop, case, cores):
-    architecture, size, batch_size, steps = CASES[case]
-    settings = (f"model={{architecture: {architecture}, size: {size}}}", f"train.batch_size={batch_size}")
-    ours = workshop.train(*settings, f"train.steps={WARM_UP + steps}", compute=InProcess(threads=cores))
-    rate, utilisation, waiting = (
-        statistics.median(ours.column(key)[WARM_UP:]) for key in ("tokens_per_second", "mfu", "data_wait_share")
-    )
-    peer = partial(trainer_seconds, ours.config, workshop.prepared.result("tokens"))
-    seconds = (run_on_ranks(partial(peer, tuned), 1, threads=cores)[0][WARM_UP:] for tuned in (False, True))
-    theirs = [batch_size * LENGTH / statistics.median(steps) for steps in seconds]
-    compared = [f"{peer_rate:,.0f} ({rate / peer_rate:.2f}×)" for peer_rate in theirs]
-    return [f"{architecture} {size}", batch_size, f"{rate:,.0f}", *compared, f"{utilisation:.0%}", f"{waiting:.2%}"]
+def on_cores(cores, function):
+    """So that background threads share the cores that they are timed on."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    return function()
+
+
+def measure(workshop, case):
+    architecture, size, batch_size, steps, cores = CASES[case]
+    model = f"model={{architecture: {architecture}, size: {size}}}"
+    train = f"train={{batch_size: {batch_size}, steps: {WARM_UP + steps}, workers: {cores}}}"
+    ours = workshop.train(model, train, compute=InProcess(wrap=lambda task: partial(on_cores, cores, task)))
+    rate, waiting = (statistics.median(ours.column(key)[WARM_UP:]) for key in ("tokens_per_second", "data_wait_share"))
+
+    def peer_rate(tuned, ranks):
+        peer = partial(trainer_seconds, ours.config, workshop.prepared.result("tokens"), tuned)
+        seconds = run_on_ranks(partial(on_cores, cores, peer), ranks, threads=cores // ranks)[0][WARM_UP:]
+        return batch_size * LENGTH / statistics.median(seconds)
+
+    theirs = [max(peer_rate(tuned, ranks) for ranks in {1, cores}) for tuned in (False, True)]
+    compared = [f"{other:,.0f} ({rate / other:.2f}×)" for other in theirs]
+    return [f"{architecture} {size}", cores, batch_size, f"{rate:,.0f}", *compared, f"{waiting:.2%}"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"any of {', '.join(CASES)}")
-    parser.add_argument("--cores", type=int, default=1)
     arguments = parser.parse_args()
-    if hasattr(os, "sched_setaffinity"):  # So that our background threads share the cores that they are timed on.
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: arguments.cores])
     with tempfile.TemporaryDirectory() as folder:
         workshop = workshop_in(folder)
-        rows = [measure(workshop, case, arguments.cores) for case in arguments.cases]
-    header = ["Model", "Batch", "Ours", "Trainer", "Trainer, our malloc", "Our `mfu`", "Waiting for data"]
-    print_table(f"Tokens per second on {arguments.cores} core(s), fp32, length {LENGTH}", header, rows)
+        rows = [measure(workshop, case) for case in arguments.cases]
+    header = ["Model", "Cores", "Batch", "Ours", "Trainer", "Trainer, our malloc", "Waiting for data"]
+    print_table(f"Tokens per second in fp32, length {LENGTH}", header, rows)
 
 
 if __name__ == "__main__":

@@ -37,9 +37,10 @@ def layers_of(module: nn.Module) -> Iterator[nn.Module]:
         yield from child if isinstance(child, nn.ModuleList) else layers_of(child)
 
 
-def recompute_activations(model: Any) -> None:
-    if model.supports_gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+def recompute_activations(model: Any, is_compiled: bool) -> None:
+    # transformers' own would lie inside the compiled code, and break its graph.
+    if model.supports_gradient_checkpointing and not is_compiled:
+        model.activation_checkpointing_enable()
         return
     for layer in layers_of(model):
         layer.forward = partial(_recomputed, layer.forward)
@@ -77,6 +78,7 @@ class Predictor(nn.Module):
         self._positions: Tensor | None = None
         self.rows = 0
         """The number of sequences in the latest batch."""
+        self.compiled_layers: list[nn.Module] = []
         self._compiled = self._padding_is_rare = self._is_irregular = False
         architecture.adapt(model)
         if dropping := self._dropping_module:
@@ -98,6 +100,7 @@ class Predictor(nn.Module):
         for layer in layers_of(self.model):
             if self._dropping_module not in set(layer.modules()):  # There, shapes change with every batch.
                 layer.forward = partial(self._run_layer, layer.forward, torch.compile(layer.forward))
+                self.compiled_layers.append(layer)
 
     @property
     def _runs_compiled(self) -> bool:
@@ -268,7 +271,7 @@ class Learner(Predictor):
             if isinstance(module, Predictor):
                 module.compile_layers(padding_is_rare=self.objective.format == "packed")
         for model in models_in(self) if recomputes else ():
-            recompute_activations(model)
+            recompute_activations(model, compiles)
 
     def active_weights(self, predicted_share: float) -> float:
         """The weights that a token is multiplied with, on average. FLOPs are counted from them."""

@@ -57,6 +57,8 @@ class DeepSpeedEngine:
         try:
             with deepspeed.zero.Init(config_dict_or_path=config) if layout.zero_stage == 3 else nullcontext():
                 self.learner = make_learner()
+            for layer in (one for module in self.learner.modules() for one in getattr(module, "compiled_layers", ())):
+                deepspeed.utils.set_z3_leaf_module(layer, True)  # Gathered whole: a hook within would break the graph.
             self._parameters: dict[str, Any] = {
                 name: weight for name, weight in self.learner.named_parameters() if weight.requires_grad
             }

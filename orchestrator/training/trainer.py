@@ -277,6 +277,8 @@ class Trainer:
             raise InputError(f"does not work on these workers: {fault}", "train.compile")
         if fault:
             self.status.notes.append(f"going on at a lower speed, since torch.compile does not work here: {fault}")
+        if self.train.compile == "auto" and not fault:
+            torch._dynamo.config.suppress_errors = True  # A layer that does not compile is logged, and runs as it is.
         return not fault
 
     def _make_learner(self) -> nn.Module:

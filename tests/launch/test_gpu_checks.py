@@ -7,7 +7,6 @@ from orchestrator.launch.trials import Outcome
 from tests.support.command import orchestrator
 
 
-@pytest.mark.gpu
 @pytest.mark.ray
 @pytest.mark.slow
 def test_it_runs_to_its_end_and_leaves_nothing_in_the_store(tmp_path):

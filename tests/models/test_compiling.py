@@ -4,9 +4,11 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.attention import flex_attention
 
-from orchestrator.models import losses
+from orchestrator.models import attention, losses
 from tests.objectives.helpers import ARCHITECTURES, LearnerSetup
+from tests.support.jobs import InProcess
 
 pytestmark = pytest.mark.slow
 
@@ -44,3 +46,35 @@ def test_no_graph_break_and_no_recompilation_in_20_steps(workshop, graphs, archi
             batch["attention_mask"] = batch["input_ids"] >= 0  # As the last sequence of a shard has.
         sum(setup.learner({name: torch.from_numpy(values) for name, values in batch.items()}).values()).backward()
     assert len(graphs) == at_first > 1
+
+
+@pytest.mark.parametrize("architecture", ["modernbert", "llama"])
+def test_a_new_block_mask_compiles_nothing_again(workshop, graphs, monkeypatch, architecture):
+    """torch's reference stands in for the kernel, and has a backward pass once it is let onto a CPU."""
+    monkeypatch.setattr(attention, "has_flex", lambda *kind: True)
+    monkeypatch.setattr(flex_attention, "_validate_device", lambda *inputs: None)
+    setup = LearnerSetup(workshop, f"model.architecture={architecture}", "train.isolate_documents=true")
+    weights, loader = list(setup.learner.parameters()), setup.loader_of(setup.objective)
+    expected = torch.autograd.grad(setup.loss(), weights)
+    setup.learner.prepare_for(torch.device("cpu"), recomputes=True, compiles=True)
+    torch.testing.assert_close(torch.autograd.grad(setup.loss(), weights), expected, atol=1e-5, rtol=1e-3)
+    at_first = len(graphs)
+    for step in range(1, 4):
+        (batch,) = loader.micro_batches(step * 8 * 32, 8, 32)
+        setup.learner({name: torch.from_numpy(values) for name, values in batch.items()})
+    assert len(graphs) == at_first
+    assert "flex_attention" in graphs[0].code
+
+
+def without_breaks(rank_task):
+    torch.compile = partial(torch.compile, backend="aot_eager", fullgraph=True)
+    rank_task()
+
+
+@pytest.mark.parametrize("recomputes", ["false", "true"])
+def test_zero_3_breaks_no_graph_and_changes_no_result(workshop, recomputes):
+    how = f"train={{workers: 2, zero_stage: 3, compile: true, activation_checkpointing: {recomputes}}}"
+    what = ("model.architecture=llama", "train.steps=4")
+    outcome = workshop.train(*what, how, compute=InProcess(wrap=lambda task: partial(without_breaks, task)))
+    assert outcome.result("train").summary["compiled"]
+    assert outcome.column("grad_norm") == pytest.approx(workshop.train(*what).column("grad_norm"), rel=1e-4)
