@@ -142,6 +142,7 @@ class DeepSpeedEngine:
     def close(self) -> None:
         """Takes ZeRO's hooks off the weights, without which their memory is never freed."""
         self._engine.destroy()
+        nn.functional.linear = torch._C._nn.linear  # ZeRO 3 puts its own there for good.
 
     def owned(self) -> list[tuple[Slice, Tensor]]:
         """Views of what this rank saves. Together the ranks cover every tensor once."""
