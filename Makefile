@@ -79,6 +79,8 @@ bench-corpus: install
 	$(BIN)/python -m benchmarks.corpus_languages
 	$(BIN)/python -m benchmarks.corpus_detectors
 	$(BIN)/python -m benchmarks.corpus_scaling
+	$(BIN)/python -m benchmarks.corpus_growth
+	for kind in files shards resume; do $(BIN)/python -m benchmarks.corpus_driver $$kind || exit; done
 	$(BIN)/python -m benchmarks.extraction
 	$(BIN)/python -m benchmarks.crawler
 

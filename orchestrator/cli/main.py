@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import orchestrator
-from orchestrator.cli import cluster, plan, predict, results
+from orchestrator.cli import cluster, plan, predict, preview, results
 from orchestrator.cli.output import ConfigArgument, Json, Overrides, Restart, Until, printable, show, summarise
 from orchestrator.errors import DamagedError, InputError, OrchestratorError, StoppedError
 from orchestrator.steps.process import interruptible
@@ -105,6 +105,7 @@ app.command()(sweep)
 app.command()(results.report)
 app.command()(predict.predict)
 app.command()(predict.search)
+app.command()(preview.preview)
 app.command()(plan.explain)
 app.command()(plan.recipes)
 app.command()(plan.reference)

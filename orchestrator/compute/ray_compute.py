@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -143,7 +142,7 @@ class Pool:
         while len(self._actors) < wanted:
             self._actors.append(_Worker.options(num_gpus=self._gpus).remote())  # type: ignore[attr-defined]
         phase, reference = uuid.uuid4().hex, ray.put(function)
-        waiting, unfinished = deque(range(len(tasks))), len(tasks)
+        waiting, unfinished = iter(range(len(tasks))), len(tasks)
         # An actor gets work only once it has answered: on a busy cluster some never find a CPU.
         calls: dict[Any, tuple[Any, int | None]] = {
             actor.ready.remote(): (actor, None) for actor in self._actors[:workers]
@@ -152,8 +151,7 @@ class Pool:
             for call in ray.wait(list(calls), timeout=1)[0]:
                 actor, index = calls.pop(call)
                 outcome = _outcome_of(call)
-                if waiting:
-                    following = waiting.popleft()
+                if (following := next(waiting, None)) is not None:
                     calls[actor.run.remote(phase, [reference], tasks[following])] = (actor, following)
                 if index is not None:
                     unfinished -= 1

@@ -269,6 +269,22 @@ class Source(Component):
         """On a worker: parts of about `target` bytes that `records` can read apart. With none, it is read whole."""
         return []
 
+    def reader(self, context: SourceContext) -> Any:
+        """What has `records` and `spans`, where those depend on more than the source's own settings."""
+        return self
+
+    def list_files(self, job: Job, inputs: list[InputFile]) -> tuple[Sequence[InputFile], list[Tally]]:
+        """What `records` reads, where an input stands for many files, and the records that this leaves out."""
+        return inputs, []
+
+    def preview(self, context: SourceContext) -> tuple[Any, list[InputFile]]:
+        """A reader and its files, found quickly. Their digests may be left empty."""
+        return self, self.find_inputs(context)
+
+    def downloads(self, context: SourceContext) -> dict[str, str]:
+        """By config key, a URL that it reads though it is no input."""
+        return {}
+
     def read_options(self) -> dict[str, Any]:
         """The fields of `records.Options` that it sets, such as `text_field` and `keep_fields`."""
         return {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator
@@ -11,6 +11,7 @@ from orchestrator.config.section import Component, How, Location, Pretrained, Se
 
 DEFAULT_KIND = "unigram"
 _SMALLEST_VOCABULARY = 300
+_FINEWEB2_WEIGHTS = {2: 2.0, 3: 3.0, 5: 5.0, 100: 8.0, 1000: 1.0}
 
 
 class TokenizerConfig(Component):
@@ -78,7 +79,18 @@ class TokenizerConfig(Component):
 class TokensConfig(Section):
     validation_share: Annotated[float, Field(ge=0, le=0.5)] = 0.01
     """The share of documents held out from training. Above 0, at least one is."""
+    rehydrate: bool | dict[Annotated[int, Field(ge=1)], Annotated[float, Field(gt=0)]] = False
+    """Has training see a document more often if it had copies. `true` takes FineWeb2's weights. Or give the weight from
+    each `cluster_size` upwards, such as `{2: 2, 1000: 1}`.
+    """
     word_segmenter: Literal["icu", "jieba", "none"] = "icu"
     """Finds the words of scripts without spaces, for whole-word masking. `jieba` takes over from ICU for Chinese. With
     `none`, each piece of such text is a word.
     """
+
+    @property
+    def cluster_weights(self) -> dict[int, float]:
+        return _FINEWEB2_WEIGHTS if self.rehydrate is True else self.rehydrate or {}
+
+    def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
+        return super().identity(prefix, without=[*without, *["rehydrate"] * (not self.rehydrate)])

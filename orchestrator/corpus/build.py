@@ -7,62 +7,57 @@ number of workers or on the order in which tasks finish.
 from __future__ import annotations
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
-from orchestrator.config.corpus import UNKNOWN, CorpusConfig
+from orchestrator.config.corpus import UNKNOWN, CorpusConfig, split_tag
+from orchestrator.corpus.card import CARD, dataset_card
 from orchestrator.corpus.dedup import methods_of
-from orchestrator.corpus.document import slices_of
 from orchestrator.corpus.filtering import Context, FilterChain, write_samples
 from orchestrator.corpus.inputs import finished_corpus
-from orchestrator.corpus.learning import learn_from_sources
-from orchestrator.corpus.passes import DedupRounds, Extract, FilterShard, shuffle_lines
+from orchestrator.corpus.learning import learn_from_sources, learnt_files
+from orchestrator.corpus.passes import Cleaning
 from orchestrator.corpus.profiles import PROFILES_FILE, summary_of
-from orchestrator.corpus.steps import source_names
+from orchestrator.corpus.shards import INDEX, INDEX_FORMAT, Extract, Sources, count_unchanged, index_of
+from orchestrator.corpus.shuffling import shuffle_lines
+from orchestrator.corpus.steps import can_grow, source_names
 from orchestrator.errors import InputError
-from orchestrator.steps.job import Done, Job
+from orchestrator.steps.job import WORK, Job, add_up
+from orchestrator.steps.pages import Pages
+from orchestrator.steps.step import EXTENDED
 
 _SUSPICIOUS_SHARE = 0.9
 
 Report = dict[str, Any]
 
 
-def statistics(
-    job: Job, corpus: CorpusConfig, history: list[Done], final: list[Done], sources: dict[int, int]
-) -> dict[str, Any]:
-    """`sources` has the index of each shard's source."""
+def statistics(job: Job, corpus: CorpusConfig, totals: dict[str, Report]) -> dict[str, Any]:
+    """`totals` has the counts of each source, by its index."""
     stages = list(_keys_of_stages(corpus))
     extractions = [result.summary for result in job.needs.values()]
-    passes, shards = [task.value for task in history], [task.value for task in final]
-    passes_of, shards_of = _by_source(passes, sources), _by_source(shards, sources)
-    return _funnel(extractions, passes, shards, stages) | {
-        "edited": _sum(passes, "edited"),
-        "languages": _sum(shards, "languages"),
+    cleaned = [totals[str(index)] for index in range(len(extractions))]
+    return _funnel(extractions, cleaned, stages) | {
+        "edited": _sum(cleaned, "edited"),
+        "languages": _sum(cleaned, "languages"),
         "lines_shuffled": corpus.shuffle_lines,
         "sources": [
-            {"name": name} | _funnel([extractions[index]], passes_of[index], shards_of[index], stages)
+            {"name": name} | _funnel([extractions[index]], [cleaned[index]], stages)
             for index, name in enumerate(source_names(corpus))
         ],
     }
 
 
-def _by_source(reports: list[Report], sources: dict[int, int]) -> dict[int, list[Report]]:
-    grouped = defaultdict(list)
-    for report in reports:
-        grouped[sources[report["shard"]]].append(report)
-    return grouped
-
-
-def _funnel(extractions: list[Report], passes: list[Report], shards: list[Report], stages: list[str]) -> Report:
-    dropped = _sum([*extractions, *passes], "dropped")
+def _funnel(extractions: list[Report], cleaned: list[Report], stages: list[str]) -> Report:
+    dropped = _sum([*extractions, *cleaned], "dropped")
     # The sort is stable, so within a filter the rule that dropped most comes first.
     order = sorted(dropped, key=lambda reason: stages.index(stage) if (stage := _stage(reason)) in stages else -1)
     return {
         "documents_in": sum(summary["documents_in"] for summary in extractions),
-        "documents_out": sum(shard["documents"] for shard in shards),
-        "bytes_in": sum(shard["bytes"] for summary in extractions for shard in summary["shards"]),
-        "bytes_out": sum(shard["bytes"] for shard in shards),
+        "documents_out": sum(source["documents"] for source in cleaned),
+        "bytes_in": sum(one.get("bytes") or sum(shard["bytes"] for shard in one["shards"]) for one in extractions),
+        "bytes_out": sum(source["bytes"] for source in cleaned),
         "dropped": {reason: dropped[reason] for reason in order},
     }
 
@@ -132,46 +127,60 @@ def _sum(reports: Iterable[Report], key: str) -> dict[str, int]:
     total: Counter[str] = Counter()
     for report in reports:
         total.update(report[key])
-    return {name: count for name, count in total.most_common() if count}
+    return {name: count for name, count in sorted(total.items(), key=lambda pair: (-pair[1], pair[0])) if count}
 
 
 def build(job: Job) -> dict[str, Any]:
     corpus = job.config.corpus
     assert corpus
-    earlier = [
-        piece
-        for index, url in enumerate(corpus.dedup_against)
-        for piece in slices_of(finished_corpus(url, f"corpus.dedup_against.{index}"), index)
-    ]
-    results, context = list(job.needs.values()), Context.of(job.config, job.inputs)
-    own = [piece for index, result in enumerate(results) for piece in slices_of(result, index)]
-    pieces = dict(enumerate(own, len(earlier)))
-    extracts = [Extract.of(corpus, index, result) for index, result in enumerate(results)]
-    context = learn_from_sources(job, context, extracts)
-    chains = [FilterChain.of(corpus, index, context) for index in range(len(results))]
+    cleaning, workers = _prepare(job, corpus), corpus.workers
+    written, logged = cleaning.run(job, workers)
+    lists, totals = job.gather(written, workers), written.totals
+    shards = lists[cleaning.documents_folder]
+    if corpus.shuffle_lines and shards:
+        shuffled = shuffle_lines(job, Pages(job.output.url, shards), workers)
+        shards, totals = job.gather(shuffled, workers)["documents"], add_up(totals, shuffled.totals)
 
-    fields = list(dict.fromkeys(name for extract in extracts for name in extract.fields))
-    rounds = DedupRounds(job, corpus, methods_of(corpus, context), earlier, len(earlier) + len(own), fields)
-    filtering, sizes = FilterShard(extracts, chains, rounds.shard_output(0)), [piece.size for piece in own]
-    filtered = job.map("filtering", filtering, list(pieces.items()), workers=corpus.workers, sizes=sizes, unit="bytes")
-    final = rounds.run(dict(zip(pieces, filtered, strict=True)))
-    sources = {shard: piece.origin for shard, piece in pieces.items()}
-    if corpus.shuffle_lines and final:
-        final = shuffle_lines(job, final, sources, fields, corpus.workers)
-
-    stats = statistics(job, corpus, rounds.history, list(final.values()), sources)
-    if PROFILES_FILE in context.learnt:
-        stats["profiles"] = summary_of(json.loads(context.learnt[PROFILES_FILE].read()))
+    stats, learnt = statistics(job, corpus, totals), cleaning.chains[0].context.learnt
+    if PROFILES_FILE in learnt:
+        stats["profiles"] = summary_of(json.loads(learnt[PROFILES_FILE].read()))
     check(job, corpus, stats)
-    write_samples(job, rounds.history, [listed.filter for listed in corpus.all_filters()])
+    write_samples(job, logged.get("rejects", {}), [listed.filter for listed in corpus.all_filters()])
     job.output.write_json("stats.json", stats)
-    shards = [
-        {
-            "name": task.value["file"],
-            "documents": task.value["documents"],
-            "bytes": task.value["bytes"],
-            "source": sources[shard],
-        }
-        for shard, task in final.items()
-    ]
+    job.output.write(CARD, dataset_card(corpus, stats).encode())
+    if can_grow(corpus):
+        job.output.write(INDEX, json.dumps({"format": INDEX_FORMAT, "shards": lists[cleaning.index_folder]}).encode())
     return stats | {"shards": shards}
+
+
+def _prepare(job: Job, corpus: CorpusConfig) -> Cleaning:
+    results, parent = list(job.needs.values()), job.parent
+    sources = Sources(
+        [finished_corpus(url, f"corpus.dedup_against.{index}") for index, url in enumerate(corpus.dedup_against)],
+        results,
+        [Extract.of(corpus, index, result) for index, result in enumerate(results)],
+    )
+    top, earlier = job.call("planning", sources.plan, None).value
+    shards, index = Pages(job.output.url, top), index_of(parent) if parent else None
+
+    def unchanged_with(phase: str, newly_profiled: list[str]) -> int:
+        return job.call(phase, partial(count_unchanged, index, shards), newly_profiled).value if index else 0
+
+    unchanged = unchanged_with("comparing shards", [])
+    context = Context.of(job.config, [file for file in job.inputs if file.name != EXTENDED])
+    context = learn_from_sources(job, context, sources, shards, max(earlier, unchanged))
+    if parent and (added := context.profiles.keys() - Context(learnt=learnt_files(parent)).profiles.keys()):
+        unchanged = unchanged_with("comparing profiles", sorted(split_tag(tag)[0] for tag in added))
+    if parent:
+        job.progress.note(f"The corpus grows: {unchanged:,} of its {len(shards):,} shards need no cleaning again")
+    return Cleaning(
+        sources,
+        shards,
+        [FilterChain.of(corpus, number, context) for number in range(len(results))],
+        methods_of(corpus, context),
+        earlier,
+        unchanged,
+        index,
+        "index" if can_grow(corpus) else f"{WORK}/index",
+        f"{WORK}/documents" if corpus.shuffle_lines else "documents",
+    )

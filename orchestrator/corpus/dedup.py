@@ -86,7 +86,9 @@ def match_table(keys: Keys, originals: np.ndarray) -> pa.Table:
 
 
 def no_matches() -> pa.Table:
-    return match_table(Keys(*np.empty((4, 0), np.int64)), np.empty(0, np.int64))
+    return match_table(
+        Keys(*(np.empty(0, kind) for kind in (np.uint64, np.uint64, np.int64, np.uint32))), np.empty(0, np.int64)
+    )
 
 
 @dataclass

@@ -143,7 +143,8 @@ SCHEMA = pa.schema(
         "quality_score": pa.float64(),
     }
 )
-"""The columns that every corpus has. The sources' `keep_fields` follow them."""
+"""The columns that every corpus has. `CLUSTER_SIZE` and the sources' `keep_fields` follow them."""
+CLUSTER_SIZE = "cluster_size"
 _WORKING_SCHEMA = pa.schema([*SCHEMA, ("row", pa.uint32()), ("fields", pa.map_(pa.string(), pa.string()))])
 
 
@@ -179,9 +180,9 @@ def to_table(documents: Sequence[Document]) -> pa.Table:
     return pa.table(columns, schema=_WORKING_SCHEMA)
 
 
-def finished(table: pa.Table, fields: Sequence[str]) -> pa.Table:
+def finished(table: pa.Table, fields: Sequence[str], cluster_sizes: np.ndarray) -> pa.Table:
     """A shard as users get it. It has a column for the fields of every source, so that all shards load as one table."""
-    result = table.select(SCHEMA.names)
+    result = table.select(SCHEMA.names).append_column(CLUSTER_SIZE, pa.array(cluster_sizes, pa.int64()))
     for name in fields:
         result = result.append_column(name, pc.map_lookup(table["fields"], pa.scalar(name), "first"))
     return result
@@ -223,8 +224,8 @@ class ShardSlice(NamedTuple):
 
 
 def slices_of(result: Result, origin: int) -> Iterator[ShardSlice]:
-    for shard in result.summary["shards"]:
+    for shard in result.shards:
         rows, size = shard["documents"], shard["bytes"]
         count = min(rows, max(-(-size // SHARD_BYTES), -(-rows // SHARD_DOCUMENTS)))
         for start, stop in pairwise(rows * index // count for index in range(count + 1)):
-            yield ShardSlice(result.files[shard["name"]], range(start, stop), size // count, origin)
+            yield ShardSlice(result.shard_file(shard), range(start, stop), size // count, origin)

@@ -20,7 +20,8 @@ from orchestrator.corpus.filters import Check
 from orchestrator.corpus.inputs import Input, inputs_by_place
 from orchestrator.corpus.languages import Identifier, guess_with_cld2, load_fasttext
 from orchestrator.corpus.profiles import PROFILES_FILE, load_profiles
-from orchestrator.steps.job import WORK, Done, Job
+from orchestrator.steps.job import KEPT_OF_A_LIST, WORK, Job
+from orchestrator.steps.pages import store
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile
 
@@ -109,6 +110,7 @@ class Context:
 
 OnEdit = Callable[[str, str, str], None]
 """Takes the name of a filter that changed a text, and the text before and after."""
+OnPass = Callable[[Check], None]
 
 
 @dataclass
@@ -123,18 +125,27 @@ class FilterChain:
     def of(cls, corpus: CorpusConfig, source: int | None, context: Context) -> FilterChain:
         return cls(corpus.filters_for(source, web=True), corpus.filters_for(source, web=False), context)
 
-    def failure(self, document: Document, on_edit: OnEdit = lambda *_: None) -> Check | None:
+    def failure(
+        self, document: Document, on_edit: OnEdit = lambda *_: None, on_pass: OnPass | None = None
+    ) -> Check | None:
         """The rule that drops the document, named `filter.rule`, or None."""
         document.identify, document.profiles = self.context.identify, self.context.profiles
         try:
-            return next(self._failures(document, on_edit), None)
+            return next(self._failures(document, on_edit, on_pass), None)
         finally:
             document.forget_words()
 
     def filters(self, document: Document) -> list[ListedFilter]:
         return self.for_web_pages if document.web else self.for_other_text
 
-    def _failures(self, document: Document, on_edit: OnEdit) -> Iterator[Check]:
+    def lacks_profile(self, document: Document) -> bool:
+        """Whether a derived profile for its language could have changed its fate."""
+        is_judged = self.context.wants(document.language) and any(
+            one.filter.profiled_as for one in self.filters(document)
+        )
+        return is_judged and not document.profile.thresholds
+
+    def _failures(self, document: Document, on_edit: OnEdit, on_pass: OnPass | None) -> Iterator[Check]:
         if not document.text.strip():
             yield Check("empty", False)
         for name, filter, _ in self.filters(document):
@@ -142,6 +153,8 @@ class FilterChain:
             for check in self.context.adapted(filter, document).apply(document, self.context) or ():
                 if not check.passed:
                     yield check._replace(rule=f"{name}.{check.rule}")
+                elif on_pass:
+                    on_pass(check._replace(rule=f"{name}.{check.rule}"))
             if document.text != before:
                 if not document.text.strip():
                     document.text = before
@@ -149,7 +162,7 @@ class FilterChain:
                 on_edit(name, before, document.text)
 
 
-SAMPLE_SIZE = 20
+SAMPLE_SIZE = KEPT_OF_A_LIST
 SHOWN_CHARACTERS = 2000
 
 
@@ -180,30 +193,33 @@ class RejectLog:
         if len(sample) > 4 * SAMPLE_SIZE:
             sample[:] = _draw(sample)
 
-    def report(self, output: Folder, name: str) -> dict[str, Any]:
-        """The part of the task's value that `write_samples` and the statistics read."""
-        file = f"{WORK}/rejects/{name}.json"
-        if self.dropped:
-            output.write(file, json.dumps({reason: _draw(found) for reason, found in self._samples.items()}).encode())
-        return {"dropped": self.dropped, "edited": self.edited, "rejects": file}
+    def save(self, output: Folder, name: str) -> dict[str, Any]:
+        """For a task's `totals`. Adding those up leaves, for each reason, the files that hold the lowest ranks."""
+        if not self.dropped:
+            return {}
+        samples = {reason: _draw(found) for reason, found in self._samples.items()}
+        file = store(output, f"{WORK}/rejects/{name}.json", json.dumps(samples).encode())
+        return {"rejects": {reason: [[_rank(found[0]), *file.values()]] for reason, found in samples.items()}}
 
 
-def write_samples(job: Job, tasks: Sequence[Done], filters: Sequence[Filter]) -> None:
-    holders = defaultdict(list)
-    for task in tasks:
-        for reason in task.value["dropped"]:
-            holders[reason].append(task.files[task.value["rejects"]])
-    # A few shards from all over the corpus are enough to draw from.
-    chosen = {reason: files[:: max(len(files) // SAMPLE_SIZE, 1)] for reason, files in holders.items()}
-    if chosen:
-        job.call("sampling rejects", partial(_merge, filters), chosen)
+def write_samples(job: Job, holders: dict[str, list[Any]], filters: Sequence[Filter]) -> None:
+    """`holders` is what `RejectLog.save` gave, added up."""
+    inherited = (
+        {name: file for name, file in job.parent.top_files.items() if name.startswith("rejects/")} if job.parent else {}
+    )
+    if holders or inherited:
+        job.call("sampling rejects", partial(_merge, filters, inherited), holders)
 
 
-def _merge(filters: Sequence[Filter], chosen: dict[str, list[StoredFile]], output: Folder) -> None:
+def _merge(
+    filters: Sequence[Filter], inherited: dict[str, StoredFile], holders: dict[str, list[Any]], output: Folder
+) -> None:
     samples: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for file in dict.fromkeys(file for files in chosen.values() for file in files):
-        for reason, found in json.loads(file.read()).items():
-            samples[reason] = _draw(samples[reason] + found)
+    for name, file in inherited.items():
+        samples[name.removeprefix("rejects/").removesuffix(".jsonl")] = [*map(json.loads, file.read().splitlines())]
+    for name, size, checksum in sorted({tuple(file) for files in holders.values() for _, *file in files}):
+        for reason, found in json.loads(StoredFile(output.url_of(name), size, checksum).read()).items():
+            samples[reason] = _draw(samples[reason] + [reject for reject in found if reject not in samples[reason]])
     for reason, sample in samples.items():
         for reject, key, filter in product(sample, ("text", "value"), filters):
             if isinstance(reject[key], str):
@@ -213,5 +229,8 @@ def _merge(filters: Sequence[Filter], chosen: dict[str, list[StoredFile]], outpu
 
 
 def _draw(rejects: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    # Not by the id alone, which many documents may share.
-    return sorted(rejects, key=lambda reject: xxh3_64_intdigest((reject["id"] + reject["text"]).encode()))[:SAMPLE_SIZE]
+    return sorted(rejects, key=_rank)[:SAMPLE_SIZE]
+
+
+def _rank(reject: dict[str, Any]) -> int:
+    return xxh3_64_intdigest((reject["id"] + reject["text"]).encode())  # Many documents may share an id.

@@ -19,7 +19,8 @@ from typing import IO, TYPE_CHECKING, NamedTuple
 from orchestrator.config.corpus import CorpusConfig
 from orchestrator.corpus.sources.records import Drop, Options, Unreadable
 from orchestrator.errors import InputError
-from orchestrator.steps.step import Result
+from orchestrator.steps.pages import spread
+from orchestrator.steps.step import FILE_LISTS, Result
 from orchestrator.store.filesystem import scheme_of
 from orchestrator.store.inputs import InputFile, choose_files, find_files, open_input
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from orchestrator.corpus.sources.extract import ExtractedText
 
 _NOT_FOR_CLEANING = re.compile(r"corpus\.(from|sources\.\d+\.(?!filters\.))")
+_SHARDS_OF_A_SAMPLE = 16
 
 
 class Input(NamedTuple):
@@ -80,7 +82,13 @@ def _places(corpus: CorpusConfig) -> dict[str, str]:
 def _files_at(place: str, key: str) -> list[InputFile]:
     may_be_corpus = re.search(r"\.(trusted|language_samples)\.", key) and not scheme_of(place).startswith("http")
     if key.startswith("corpus.dedup_against") or (may_be_corpus and Result.open(place.rstrip("/"))):
-        stored = finished_corpus(place, key).files_under("documents/")
+        corpus = finished_corpus(place, key)
+        if key.startswith("corpus.dedup_against"):  # Its lists of files stand for the shards of a large one.
+            stored = [
+                file for name, file in sorted(corpus.top_files.items()) if name.startswith(("documents/", FILE_LISTS))
+            ]
+        else:
+            stored = [*map(corpus.shard_file, spread(corpus.shards, _SHARDS_OF_A_SAMPLE))]
         return [InputFile(file.url, file.size, file.checksum) for file in stored]
     if not (files := _data_files(place, find_files(place, key))):
         raise InputError(f"{place} holds no data, only files such as a README. To read such a file, name it", key)

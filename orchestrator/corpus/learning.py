@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import heapq
+import json
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, takewhile
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -17,24 +18,23 @@ from xxhash import xxh3_64_intdigest
 from orchestrator.config.corpus import MULTILINGUAL, UNKNOWN, CorpusConfig, split_tag
 from orchestrator.corpus import profiles
 from orchestrator.corpus.detector import PASSAGE_CHARACTERS, train_detectors
-from orchestrator.corpus.document import Document, slices_of
+from orchestrator.corpus.document import Document
 from orchestrator.corpus.filtering import Context, FilterChain
 from orchestrator.corpus.filters import classifier
 from orchestrator.corpus.inputs import read_texts
-from orchestrator.corpus.passes import Extract
+from orchestrator.corpus.shards import Sources
 from orchestrator.corpus.sources.records import Options
 from orchestrator.errors import InputError
 from orchestrator.steps.job import Job
+from orchestrator.steps.pages import Pages, spread
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder, StoredFile
 
-_DOCUMENTS, _SHARDS, _CHARACTERS = 20_000, 64, 20_000
+_DOCUMENTS, _SHARDS, CHARACTERS = 20_000, 64, 20_000
 _REFERENCE_DOCUMENTS, _CONFIDENT_SCORE = 500, 0.8
 _EXAMPLES, _FEWEST_EXAMPLES, _FILES, _RECORDS = 10_000, 20, 1000, 100_000
 _PASSAGES, _FEWEST_PASSAGES = 2000, 15
 _PASSAGE = re.compile(rf".{{{PASSAGE_CHARACTERS}}}\S{{0,20}}", re.DOTALL)
-
-Item = TypeVar("Item")
 
 
 class Drawn(NamedTuple):
@@ -46,49 +46,49 @@ class Drawn(NamedTuple):
 
 def learnt_files(corpus: Result) -> dict[str, StoredFile]:
     kinds = (profiles.PROFILES_FILE, "detectors/", "classifiers/")
-    return {name: corpus.files[name] for name in corpus.manifest["files"] if name.startswith(kinds)}
+    return {name: file for name, file in corpus.top_files.items() if name.startswith(kinds)}
 
 
-def learn_from_sources(job: Job, context: Context, extracts: list[Extract]) -> Context:
-    corpus, results = job.config.corpus, list(job.needs.values())
+def learn_from_sources(job: Job, context: Context, sources: Sources, shards: Pages, first: int) -> Context:
+    """From the shards that follow `first`. A corpus that grows keeps what it has learnt, and learns only the rest."""
+    corpus = job.config.corpus
     assert corpus
-    learner, has_pages = Learner(corpus), any(shard.get("web", 1) for one in results for shard in one.summary["shards"])
+    learner, inherited = Learner(corpus), learnt_files(job.parent) if job.parent else {}
     listed = [
         one.filter
-        for index in range(len(results))
-        for web in {False, has_pages}
+        for index, result in enumerate(sources.results)
+        for web in {False, bool(result.summary.get("web", True))}
         for one in corpus.filters_for(index, web=web)
     ]
     derives = any(filter.profiled_as for filter in listed) and any(map(learner.derives, context.languages or [""]))
-    if not (derives or corpus.profiles_from or corpus.language_samples or any(map(_is_classifier, listed))):
+    classifies = any(isinstance(filter, classifier.QualityClassifier) for filter in listed)
+    if not (derives or classifies or corpus.profiles_from or corpus.language_samples):
         return context
-    done = job.call(
-        "learning from a sample", partial(_learn, learner, context), list(zip(extracts, results, strict=True))
-    )
+    learning = partial(_learn, learner, context.knowing(inherited), sources, shards)
+    done = job.call("learning from a sample", learning, range(first, len(shards)))
     for note in done.value:
         job.progress.note(note)
     return context.knowing(done.files)
 
 
-def _is_classifier(filter: object) -> bool:
-    return isinstance(filter, classifier.QualityClassifier)
-
-
-def _learn(learner: Learner, context: Context, sources: list[tuple[Extract, Result]], output: Folder) -> list[str]:
+def _learn(
+    learner: Learner, context: Context, sources: Sources, shards: Pages, new: range, output: Folder
+) -> list[str]:
+    for name, file in context.learnt.items():
+        output.write(name, file.read())
+    by_source = defaultdict(list)
+    for piece in (sources.slice_of(shards[shard]) for shard in new):
+        by_source[piece.origin].append(piece)
     sample, random = [], np.random.default_rng(context.seed)
-    for index, (extract, result) in enumerate(sources):
-        pieces, drawn = spread(list(slices_of(result, index)), max(_SHARDS // len(sources), 2)), []
-        share = max(_DOCUMENTS // len(sources), _REFERENCE_DOCUMENTS) / sum(len(piece.rows) for piece in pieces)
+    for index, all_pieces in by_source.items():
+        pieces, drawn = spread(all_pieces, max(_SHARDS // len(by_source), 2)), []
+        share = max(_DOCUMENTS // len(by_source), _REFERENCE_DOCUMENTS) / sum(len(piece.rows) for piece in pieces)
         for piece in pieces:
-            table = piece.read().filter(random.random(len(piece.rows)) < share)
-            drawn += [replace(one, text=one.text[:_CHARACTERS]) for batch in extract.documents(table) for one in batch]
-        sample += [Drawn(document, index, result.summary["documents_out"] / len(drawn)) for document in drawn]
+            batches = sources.extracts[index].documents(piece.read().filter(random.random(len(piece.rows)) < share))
+            drawn += [replace(one, text=one.text[:CHARACTERS]) for batch in batches for one in batch]
+        documents = sum(len(piece.rows) for piece in all_pieces)
+        sample += [Drawn(document, index, documents / len(drawn)) for document in drawn]
     return learner.learn(sample, context, output)
-
-
-def spread(items: Sequence[Item], most: int) -> list[Item]:
-    count = min(most, len(items))
-    return [items[number * len(items) // count] for number in range(count)]
 
 
 @dataclass
@@ -98,7 +98,7 @@ class Learner:
     def learn(self, sample: list[Drawn], context: Context, output: Folder) -> list[str]:
         """Writes what `Context.learnt` holds, and returns notes for the user."""
         sample = sorted(sample, key=lambda drawn: _rank(drawn.document.text, context))
-        if self.corpus.language_samples:
+        if self.corpus.language_samples and not context.learnt:
             samples: dict[str, list[str]] = defaultdict(list)
             for tag, places in self.corpus.language_samples.items():
                 samples[split_tag(tag)[0]] += self._passages(tag, places, context)
@@ -128,6 +128,8 @@ class Learner:
     def _derive_profiles(self, sample: list[Drawn], context: Context, output: Folder) -> list[str]:
         given = self.corpus.profiles_from
         found = profiles.read_profiles(context.files([given])[0]) if given else {}
+        if stored := context.learnt.get(profiles.PROFILES_FILE):
+            found = json.loads(stored.read())["languages"]
         chains = [FilterChain.of(self.corpus, index, context) for index in range(len(self.corpus.sources))]
         clean: dict[str, list[Document]] = defaultdict(list)
         filtered: dict[str, list[Document]] = defaultdict(list)
@@ -152,11 +154,16 @@ class Learner:
         return notes
 
     def _train_classifiers(self, sample: list[Drawn], context: Context, output: Folder) -> None:
-        thresholds: dict[str, dict[str, float]] = {}
+        stored = context.learnt.get(classifier.THRESHOLDS)
+        thresholds = json.loads(stored.read()) if stored else {}
         listed = [one for one in self.corpus.all_filters() if isinstance(one.filter, classifier.QualityClassifier)]
         for settings, key in ((one.filter, one.key) for one in listed):
             assert isinstance(settings, classifier.QualityClassifier)
             name, context = classifier.model_name(settings, context), context.knowing(output.written)
+            if name in context.learnt and (
+                not settings.keep_share or str(settings.keep_share) in thresholds.get(name, {})
+            ):
+                continue
             keys = {one.key for one in listed if one.filter == settings}
             raw = list(islice(self._reaching(keys, sample, context), _EXAMPLES))
             texts = (

@@ -1,115 +1,227 @@
-"""The distributed passes over the shards: filtering, a round for each kind of deduplication, and shuffling lines.
+"""The distributed passes over the shards: filtering, a round for each kind of deduplication, and writing the result.
 
-In a round, shards send out their keys, reducers compare them, and shards remove the matches.
+In a round, shards send out their keys, reducers compare them, and shards remove the matches. A settled shard only
+sends its keys: it belongs to an earlier corpus, or is unchanged since the corpus that this one grows from.
 
-The original of a copy may itself be a copy, in another shard. So each copy sends a lookup along that chain, and
-the shard where it ends records the answer. That takes one round for each shard on the longest chain, usually two or
-three, and no process ever holds the graph.
+A task's value is its shard's state, which the shard's task in the next pass looks up.
 """
 
 from __future__ import annotations
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass
 from functools import partial
-from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from xxhash import xxh3_64_intdigest
+import pyarrow.parquet as pq
 
-from orchestrator.config.corpus import CorpusConfig
-from orchestrator.corpus.dedup import NOWHERE, ROW_MASK, DedupMethod, Keys, no_matches
-from orchestrator.corpus.document import Document, ShardSlice, finished, parquet_bytes, read_table, to_table
-from orchestrator.corpus.exchange import ShuffleBlock, deliver, receive, send
+from orchestrator.corpus import exchange
+from orchestrator.corpus.dedup import DedupMethod, Keys, no_matches
+from orchestrator.corpus.document import CLUSTER_SIZE, finished, parquet_bytes, read_table, to_table
+from orchestrator.corpus.exchange import Inbox, deliver, send
 from orchestrator.corpus.filtering import FilterChain, RejectLog
 from orchestrator.corpus.filters import Check
-from orchestrator.corpus.steps import source_names
-from orchestrator.steps.job import WORK, Done, Job
-from orchestrator.steps.step import Result
-from orchestrator.store.folder import Folder, StoredFile
+from orchestrator.corpus.shards import Sources
+from orchestrator.corpus.survivors import Hop, cluster_sizes, ledger_of, name_survivors, send_lookups
+from orchestrator.steps.job import WORK, Job, Phase, add_up
+from orchestrator.steps.pages import Pages, Reference, locate, store
+from orchestrator.store.folder import Folder
 
-_BATCH = 256
-
-
-class Extract(NamedTuple):
-    name: str
-    fields: list[str]
-    web: bool
-    """Stands in for the column `web` in shards that were stored without it."""
-
-    @classmethod
-    def of(cls, corpus: CorpusConfig, index: int, result: Result) -> Extract:
-        source = corpus.sources[index]
-        fields = source.read_options().get("keep_fields", [])
-        urls = [file["url"] for file in result.manifest.get("inputs", ())]
-        return cls(source_names(corpus)[index], fields, source.holds_web_pages(urls))
-
-    def batches(self, piece: ShardSlice) -> Iterator[list[Document]]:
-        return self.documents(piece.read())
-
-    def documents(self, table: pa.Table) -> Iterator[list[Document]]:
-        for start in range(0, len(table), _BATCH):
-            yield [
-                Document(
-                    values["id"],
-                    values["text"],
-                    values["url"],
-                    self.name,
-                    row=row,
-                    fields={name: values[name] for name in self.fields},
-                    web=values.get("web", self.web),
-                )
-                for row, values in enumerate(table.slice(start, _BATCH).to_pylist(), start)
-            ]
+State = dict[str, Any]
 
 
-@dataclass
-class ShardOutput:
-    """What every pass does last: store the shard, and send out the keys of the next round."""
+@dataclass(frozen=True)
+class Cleaning:
+    sources: Sources
+    shards: Pages
+    """The origin of each."""
+    chains: list[FilterChain]
+    methods: list[DedupMethod]
+    earlier: int
+    """How many shards belong to earlier corpora."""
+    unchanged: int
+    index: Pages | None
+    """Of the corpus that this one grows from."""
+    index_folder: str
+    documents_folder: str
+    """Under `work/`, where these are not kept."""
 
-    number: int
-    shards: int
-    next_method: DedupMethod | None
-    is_last: bool
-    fields: list[str]
-    """The `keep_fields` of all sources."""
+    def run(self, job: Job, workers: int | None) -> tuple[Phase, dict[str, Any]]:
+        """The last pass, and the totals of those before it."""
+        count = len(self.shards)
+        passes = [job.spread("filtering", self.filter, count, workers)]
+        for number, method in enumerate(self.methods, 1):
+            repeated = sum(other.name == method.name for other in self.methods) > 1
+            label = f"{method.name} {number}" if repeated else method.name
+            keys = deliver(job, f"{label} keys", passes[-1], count, exchange.RELAY_BYTES, workers)
+            compared = job.spread(f"comparing {label} keys", partial(self.compare, number, keys), keys.ranges, workers)
+            found = deliver(job, f"{label} matches", compared, count, exchange.SHARED_BYTES, workers)
+            removing = partial(self.remove, number, passes[-1], found)
+            passes.append(job.spread(f"removing {label} matches", removing, count, workers))
+        hops = name_survivors(job, passes[-1], self.shards, workers)
+        totals: dict[str, Any] = {}
+        for done in passes:
+            add_up(totals, done.totals)
+        return job.spread("writing", partial(self.finish, passes[-1], hops), count, workers), totals
 
-    def name(self, kind: str, shard: int) -> str:
-        return f"{kind}/{self.number}-{shard}"
+    def filter(self, shard: int, output: Folder) -> State:
+        state: State = {"counts": {"dropped": {}, "edited": {}}, "keys": [], "ledger": None, "unprofiled": []}
+        if shard < max(self.earlier, self.unchanged):
+            return self._pass_on_settled(0, shard, state, output)
+        piece = self.sources.slice_of(self.shards[shard])
+        chain, log, tables, unprofiled = self.chains[piece.origin], RejectLog(), [to_table([])], set()
+        for batch in self.sources.extracts[piece.origin].documents(piece.read()):
+            kept = []
+            for document in batch:
+                if failure := chain.failure(document, log.edit):
+                    log.drop(document, failure)
+                else:
+                    kept.append(document)
+                if document.label and document.language not in unprofiled and chain.lacks_profile(document):
+                    unprofiled.add(document.language)
+            tables.append(to_table(kept))
+        state["unprofiled"] = sorted(unprofiled)
+        return self._pass_on(0, shard, state, pa.concat_tables(tables), log, output)
 
-    def __call__(self, table: pa.Table, shard: int, tally: RejectLog, output: Folder) -> dict[str, Any]:
-        value: dict[str, Any] = {"shard": shard, **tally.report(output, f"{self.number}-{shard}"), **describe(table)}
-        if not len(table):
-            return value
-        if self.is_last:
-            value["file"] = f"documents/{shard:06d}.parquet"
-            output.write(value["file"], parquet_bytes(finished(table, self.fields)))
-        else:
-            value["file"] = f"{WORK}/{self.name('documents', shard)}"
-            output.write(value["file"], parquet_bytes(table, "lz4"))
-        return value | self.send_keys(table, shard, output)
-
-    def send_keys(self, table: pa.Table, shard: int, output: Folder) -> dict[str, Any]:
-        if not self.next_method:
+    def compare(self, number: int, inbox: Inbox, task: int, output: Folder) -> dict[str, Any]:
+        """Compares the keys that hash to a range of shards, and sends the matches to the shards that they concern."""
+        if not (keys := inbox.read(task)):
             return {}
-        keys, copies = self.next_method.match_locally(self.next_method.keys(table, shard))
-        reducers = keys.key % np.uint64(self.shards)
+        found = self.methods[number - 1].find_matches(Keys.of(keys))
+        found = found.filter(found["position"].to_numpy() >> 32 >= max(self.earlier, self.unchanged))
+        to = found["position"].to_numpy() >> 32
+        return send(found, to, len(self.shards), output, f"{WORK}/matches/{number}-{task}")
+
+    def remove(self, number: int, before: Phase, inbox: Inbox, shard: int, output: Folder) -> State:
+        state, method = before[shard], self.methods[number - 1]
+        if shard < max(self.earlier, self.unchanged):
+            return self._pass_on_settled(number, shard, state, output)
+        table, log = _read(output.url, state["table"]), RejectLog()
+        received = inbox.of_shard(shard)
+        own = _read(output.url, state["matches"]) if state["matches"] else no_matches()
+        found = pa.concat_tables([own, received.drop_columns("to")]) if received else own
+        left, log.edited[method.reason], dropped, originals = method.remove(table, found)
+        for document in dropped:
+            log.drop(document, Check(method.reason, False))
+        # A document enters the ledger when it goes, or else after the last round.
+        entries = [_read(output.url, state["ledger"])] if state["ledger"] else []
+        entries += [ledger_of(to_table(dropped), originals, method.reason)] if dropped else []
+        entries += [ledger_of(left)] if number == len(self.methods) else []
+        if number == len(self.methods) or dropped:
+            state |= self._keep_ledger(number, shard, pa.concat_tables(entries), output)
+        return self._pass_on(number, shard, state, left, log, output, is_changed=bool(len(found)))
+
+    def _pass_on(
+        self,
+        number: int,
+        shard: int,
+        state: State,
+        table: pa.Table,
+        log: RejectLog,
+        output: Folder,
+        is_changed: bool = True,
+    ) -> State:
+        if is_changed:
+            state["table"] = store(output, f"{WORK}/documents/{number}-{shard}", parquet_bytes(table, "lz4"))
+        add_up(state["counts"], {"dropped": log.dropped, "edited": +log.edited})
+        if number < len(self.methods):
+            method = self.methods[number]
+            keys, own = method.match_locally(method.keys(table, shard))
+            state["matches"] = (
+                store(output, f"{WORK}/own/{number}-{shard}", parquet_bytes(own, "lz4")) if len(own) else None
+            )
+            state |= self._send_keys(number, shard, state, pa.table(keys._asdict()), output)
+        sent = state["totals"] if self.methods else {}
+        return state | {"totals": {"sent": sent.get("sent", 0)} | log.save(output, f"{number}-{shard}")}
+
+    def _pass_on_settled(self, number: int, shard: int, state: State, output: Folder) -> State:
+        old = self.index[shard] if self.index and shard < self.unchanged else None
+        url = self.index.url if self.index else ""
+        if old:
+            state |= {key: old[key] for key in ("counts", "unprofiled")}
+        if not self.methods:
+            return state
+        if number == len(self.methods):
+            ledger = _read(url, old["ledger"]) if old else ledger_of(self._earlier_documents(shard))
+            return state | self._keep_ledger(number, shard, ledger, output)
+        method, keys = self.methods[number], pa.table(Keys(*np.empty((4, 0), np.uint64))._asdict())
+        if old and old["keys"][number]:
+            keys = exchange.sent_earlier(url, old["keys"][number])
+        elif not old and method.finds_copies:
+            keys = pa.table(method.match_locally(method.keys(self._earlier_documents(shard), shard))[0]._asdict())
+        return state | self._send_keys(number, shard, state, keys, output)
+
+    def _earlier_documents(self, shard: int) -> pa.Table:
+        table = self.sources.slice_of(self.shards[shard]).read(["id", "text", "url", "source"])
+        return table.append_column("row", pa.array(np.arange(len(table), dtype=np.uint32)))
+
+    def _send_keys(self, number: int, shard: int, state: State, keys: pa.Table, output: Folder) -> State:
+        reducers = keys["key"].to_numpy() % np.uint64(len(self.shards))
+        sent = send(keys, reducers, len(self.shards), output, f"{self.index_folder}/keys/{number}-{shard}")
+        return sent | {"keys": [*state["keys"], sent["mail"]]}
+
+    def _keep_ledger(self, number: int, shard: int, ledger: pa.Table, output: Folder) -> State:
+        if number < len(self.methods):
+            return {"ledger": store(output, f"{WORK}/ledgers/{number}-{shard}", parquet_bytes(ledger))}
+        file = store(output, f"{self.index_folder}/ledgers/{shard}", parquet_bytes(ledger.sort_by("row")))
+        return {"ledger": file} | send_lookups(ledger, len(self.shards), output, f"0-{shard}")
+
+    def finish(self, before: Phase, hops: list[Hop], shard: int, output: Folder) -> dict[str, Any]:
+        state, origin = before[shard], self.shards[shard]
+        entry = {"origin": origin} | {key: state[key] for key in ("counts", "keys", "ledger", "unprofiled")}
+        for file in filter(None, [*state["keys"], state["ledger"]]):  # So that the manifest lists them.
+            output.written[file["name"]] = locate(output.url, file)
+        if shard < self.earlier:
+            return {"lists": {self.index_folder: [entry]}}
+        sizes = cluster_sizes(_read(output.url, state["ledger"]), hops, shard) if state["ledger"] else None
+        written = (
+            self._rewrite(shard, sizes, output) if shard < self.unchanged else self._write(shard, state, sizes, output)
+        )
+        entry["written"] = written
+        listed = (
+            [{key: value for key, value in written.items() if key != "languages"} | {"source": origin["source"]}]
+            if written["documents"]
+            else []
+        )
+        counts = state["counts"] | {key: written[key] for key in ("documents", "bytes", "languages")}
         return {
-            "keys": send(pa.table(keys._asdict()), reducers, range(self.shards), output, self.name("keys", shard)),
-            "verdicts": send(
-                copies, np.full(len(copies), shard), range(shard, shard + 1), output, self.name("copies", shard)
-            ),
+            "totals": {str(origin["source"]): counts},
+            "lists": {self.index_folder: [entry], self.documents_folder: listed},
         }
 
-    def write_lineage(self, entries: pa.Table, shard: int, output: Folder) -> dict[str, Any]:
-        name = f"{WORK}/{self.name('ledgers', shard)}"
-        output.write(name, parquet_bytes(entries))
-        return {"ledger": name}
+    def _write(self, shard: int, state: State, sizes: np.ndarray | None, output: Folder) -> dict[str, Any]:
+        table = _read(output.url, state["table"])
+        table = finished(table, self.sources.fields, np.ones(len(table), int) if sizes is None else sizes)
+        return describe(table) | (store(output, self._name(shard), parquet_bytes(table)) if len(table) else {})
+
+    def _rewrite(self, shard: int, sizes: np.ndarray | None, output: Folder) -> dict[str, Any]:
+        """New text may add copies of an old document, and a new source may add columns."""
+        assert self.index
+        if not (written := self.index[shard]["written"])["documents"]:
+            return written
+        data = locate(self.index.url, written).read()
+        old = pq.ParquetFile(pa.BufferReader(data))
+        added = [name for name in self.sources.fields if name not in old.schema_arrow.names]
+        if added or (sizes is not None and not np.array_equal(old.read([CLUSTER_SIZE])[0], sizes)):
+            table = old.read(use_threads=False)
+            if sizes is not None:
+                table = table.set_column(
+                    table.column_names.index(CLUSTER_SIZE), CLUSTER_SIZE, pa.array(sizes, pa.int64())
+                )
+            for name in added:
+                table = table.append_column(name, pa.nulls(len(table), pa.string()))
+            data = parquet_bytes(table)
+        return written | store(output, self._name(shard), data)
+
+    def _name(self, shard: int) -> str:
+        return f"{self.documents_folder}/{shard:06d}.parquet"
+
+
+def _read(url: str, reference: Reference) -> pa.Table:
+    return read_table(locate(url, reference))
 
 
 def describe(table: pa.Table) -> dict[str, Any]:
@@ -118,289 +230,3 @@ def describe(table: pa.Table) -> dict[str, Any]:
         "bytes": pc.sum(pc.binary_length(table["text"])).as_py() or 0,
         "languages": Counter(table["language"].to_pylist()),
     }
-
-
-@dataclass
-class FilterShard:
-    extracts: list[Extract]
-    chains: list[FilterChain]
-    """One of each for each source."""
-    shard_output: ShardOutput
-
-    def __call__(self, task: tuple[int, ShardSlice], output: Folder) -> dict[str, Any]:
-        shard, piece = task
-        tally, tables = RejectLog(), [to_table([])]
-        for batch in self.extracts[piece.origin].batches(piece):
-            kept = []
-            for document in batch:
-                if failure := self.chains[piece.origin].failure(document, tally.edit):
-                    tally.drop(document, failure)
-                else:
-                    kept.append(document)
-            tables.append(to_table(kept))
-        return self.shard_output(pa.concat_tables(tables), shard, tally, output)
-
-
-@dataclass
-class CompareKeys:
-    """Compares the keys that hash to one shard's number, and sends the matches to the shards that they concern."""
-
-    method: DedupMethod
-    number: int
-    shards: int
-    first_own_shard: int
-    """Shards before this one belong to earlier corpora, from which nothing is removed."""
-
-    def __call__(self, task: tuple[int, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
-        shard, blocks = task
-        found = self.method.find_matches(Keys.of(receive(blocks)))
-        found = found.filter(found["position"].to_numpy() >> 32 >= self.first_own_shard)
-        to = found["position"].to_numpy() >> 32
-        return {"verdicts": send(found, to, range(self.shards), output, f"verdicts/{self.number}-{shard}")}
-
-
-@dataclass
-class RemoveMatches:
-    method: DedupMethod
-    shard_output: ShardOutput
-
-    def __call__(self, task: tuple[int, StoredFile, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
-        shard, file, blocks = task
-        found = receive(blocks) if blocks else no_matches()
-        left, edited, dropped, originals = self.method.remove(read_table(file), found)
-        tally = RejectLog()
-        tally.edited[self.method.reason] = edited
-        for document in dropped:
-            tally.drop(document, Check(self.method.reason, False))
-        gone = lineage(to_table(dropped), originals)
-        # A document enters a lineage table when it goes, or else in the last round.
-        entries = gone if self.shard_output.next_method else pa.concat_tables([gone, lineage(left)])
-        value = self.shard_output.write_lineage(entries, shard, output)
-        copies = gone.filter(pc.not_equal(gone["original"], NOWHERE))
-        copies = copies.append_column("reason", pa.array([self.method.reason] * len(copies), pa.string()))
-        value["questions"] = send_lookups(
-            copies, self.shard_output.shards, output, self.shard_output.name("questions", shard)
-        )
-        return value | self.shard_output(left, shard, tally, output)
-
-
-@dataclass
-class HashEarlierShard:
-    """Sends out the keys of a shard of an earlier corpus."""
-
-    shard_output: ShardOutput
-
-    def __call__(self, task: tuple[int, ShardSlice], output: Folder) -> dict[str, Any]:
-        shard, piece = task
-        table = piece.read(["id", "text", "url", "source"])
-        table = table.append_column("row", pa.array(np.arange(len(table), dtype=np.uint32)))
-        value = self.shard_output.write_lineage(lineage(table), shard, output)
-        return value | self.shard_output.send_keys(table, shard, output)
-
-
-@dataclass
-class DedupRounds:
-    job: Job
-    corpus: CorpusConfig
-    methods: list[DedupMethod]
-    earlier: list[ShardSlice]
-    """The shards of earlier corpora. They have the lowest numbers, so their text always survives."""
-    shards: int
-    fields: list[str]
-    history: list[Done] = field(default_factory=list)
-    _lineages: dict[int, list[StoredFile]] = field(default_factory=lambda: defaultdict(list))
-
-    def shard_output(self, number: int) -> ShardOutput:
-        """For the pass that ends round `number`. Filtering is round 0."""
-        following = self.methods[number] if number < len(self.methods) else None
-        return ShardOutput(number, self.shards, following, not (following or self.corpus.shuffle_lines), self.fields)
-
-    def run(self, filtered: dict[int, Done]) -> dict[int, Done]:
-        """Returns the last pass of each shard that still has documents."""
-        current = self._note(filtered)
-        for number, method in enumerate(self.methods, 1):
-            current = self._note(self._round(number, method, current)) if current else {}
-        if current:
-            corpora = [piece.origin for piece in self.earlier] + [None] * (self.shards - len(self.earlier))
-            lineages = [self._lineages[shard] for shard in range(self.shards)]
-            name_survivors(self.job, self.history, lineages, corpora, self.corpus.workers)
-        return current
-
-    def _round(self, number: int, method: DedupMethod, current: dict[int, Done]) -> dict[int, Done]:
-        job, workers = self.job, self.corpus.workers
-        repeated = sum(other.name == method.name for other in self.methods) > 1
-        label = f"{method.name} {number}" if repeated else method.name
-        senders = list(current.values())
-        if self.earlier and method.finds_copies:
-            hashing = HashEarlierShard(self.shard_output(number - 1))
-            hashed = job.map(
-                f"hashing earlier corpora for {label}", hashing, list(enumerate(self.earlier)), workers=workers
-            )
-            self._lineages |= {shard: [task.files[task.value["ledger"]]] for shard, task in enumerate(hashed)}
-            senders += hashed
-        keys = deliver(job, f"{label} keys", senders, "keys", workers)
-        comparing = CompareKeys(method, number, self.shards, len(self.earlier))
-        compared = job.map(f"comparing {label} keys", comparing, list(keys.items()), workers=workers) if keys else []
-        found = deliver(job, f"{label} matches", [*current.values(), *compared], "verdicts", workers)
-        tasks = [(shard, task.files[task.value["file"]], found.get(shard, [])) for shard, task in current.items()]
-        done = job.map(
-            f"removing {label} matches", RemoveMatches(method, self.shard_output(number)), tasks, workers=workers
-        )
-        for shard, task in zip(current, done, strict=True):
-            self._lineages[shard].append(task.files[task.value["ledger"]])
-        return dict(zip(current, done, strict=True))
-
-    def _note(self, passes: dict[int, Done]) -> dict[int, Done]:
-        self.history += passes.values()
-        return {shard: task for shard, task in passes.items() if task.value["documents"]}
-
-
-class _Lookup(NamedTuple):
-    hop: int
-    shard: int
-    shards: int
-    blocks: list[ShuffleBlock]
-    lineages: list[StoredFile]
-    earlier_corpus: int | None
-
-
-def lineage(table: pa.Table, originals: Sequence[int] | None = None) -> pa.Table:
-    """The id and source of each document, and the position of the one that it copies, if any."""
-    column = np.full(len(table), NOWHERE) if originals is None else originals
-    return table.select(["row", "id", "source"]).append_column("original", pa.array(column, pa.int64()))
-
-
-def send_lookups(copies: pa.Table, shards: int, output: Folder, name: str) -> dict[str, Any]:
-    """Sends copies, with the columns `id`, `source`, `reason` and `original`, to the shards of their originals."""
-    lookups = copies.select(["id", "source", "reason", "original"])
-    return send(lookups, lookups["original"].to_numpy() >> 32, range(shards), output, name)
-
-
-def name_survivors(
-    job: Job,
-    senders: list[Done],
-    lineages: Sequence[list[StoredFile]],
-    corpora: Sequence[int | None],
-    workers: int | None,
-) -> None:
-    for hop in count(1):
-        received = deliver(job, f"copies {hop}", senders, "questions", workers)
-        if not received:
-            return
-        tasks = [
-            _Lookup(hop, shard, len(lineages), received[shard], lineages[shard], corpora[shard]) for shard in received
-        ]
-        senders = job.map(f"naming survivors {hop}", _resolve, tasks, workers=workers)
-
-
-def _resolve(task: _Lookup, output: Folder) -> dict[str, Any]:
-    known = pa.concat_tables(map(read_table, task.lineages)).sort_by("row")
-    rows, onward = known["row"].to_numpy(), known["original"].to_numpy()
-    lookups = receive(task.blocks)
-    entries = np.searchsorted(rows, lookups["original"].to_numpy() & ROW_MASK)
-    # Where each document's chain leaves this shard or ends, by doubling.
-    last = np.where(onward >> 32 == task.shard, np.searchsorted(rows, onward & ROW_MASK), np.arange(len(rows)))
-    while not np.array_equal(further := last[last], last):
-        last = further
-    entries = last[entries]
-    ends_here = onward[entries] == NOWHERE
-    if ends_here.any():
-        survivors = known.take(entries[ends_here])
-        answers = lookups.filter(ends_here).select(["id", "source", "reason"])
-        answers = answers.append_column("survivor_id", survivors["id"])
-        answers = answers.append_column("survivor_source", survivors["source"])
-        answers = answers.append_column("survivor_corpus", pa.array([task.earlier_corpus] * len(answers), pa.int32()))
-        output.write(f"duplicates/{task.shard:06d}-{task.hop}.parquet", parquet_bytes(answers))
-    passed_on = lookups.filter(~ends_here).drop_columns("original")
-    passed_on = passed_on.append_column("original", pa.array(onward[entries[~ends_here]]))
-    return {"questions": send_lookups(passed_on, task.shards, output, f"questions/hop-{task.hop}-{task.shard}")}
-
-
-Group = tuple[int, str]
-"""A source and a language."""
-
-
-def shuffle_lines(
-    job: Job, shards: dict[int, Done], sources: dict[int, int], fields: list[str], workers: int | None
-) -> dict[int, Done]:
-    """Shuffles the lines of each source and language over all its shards, as in the OSCAR that RobBERT was trained on.
-
-    A document keeps its id and its number of lines, and gets other lines. Multiplying a line's number by a stride deals
-    each shard exactly as many lines as it gave, evenly from the whole corpus, and the shard then shuffles those.
-    """
-    files = {shard: task.files[task.value["file"]] for shard, task in shards.items()}
-    counted = job.map("counting lines", _count, list(files.values()), workers=workers)
-    groups: dict[Group, dict[int, int]] = defaultdict(dict)
-    for shard, task in zip(files, counted, strict=True):
-        for language, lines in task.value.items():
-            groups[sources[shard], language][shard] = lines
-    tasks = [(shard, sources[shard], file) for shard, file in files.items()]
-    scattered = job.map(
-        "dealing lines", _ScatterLines(groups, max(files) + 1, job.config.data_seed), tasks, workers=workers
-    )
-    received = deliver(job, "lines", scattered, "lines", workers)
-    gathered = job.map(
-        "shuffling lines",
-        partial(_gather, fields),
-        [(shard, files[shard], received[shard]) for shard in files],
-        workers=workers,
-    )
-    return dict(zip(files, gathered, strict=True))
-
-
-def _lines_by_document(table: pa.Table) -> list[tuple[str, list[str]]]:
-    pairs = zip(table["language"].to_pylist(), table["text"].to_pylist(), strict=True)
-    return [(language, [line for line in text.split("\n") if line.strip()]) for language, text in pairs]
-
-
-def _count(file: StoredFile, output: Folder) -> dict[str, int]:
-    counts: Counter[str] = Counter()
-    for language, lines in _lines_by_document(read_table(file, ["language", "text"])):
-        counts[language] += len(lines)
-    return counts
-
-
-@dataclass
-class _ScatterLines:
-    groups: dict[Group, dict[int, int]]
-    """The number of lines in each shard."""
-    shards: int
-    seed: int
-
-    def __call__(self, task: tuple[int, int, StoredFile], output: Folder) -> dict[str, Any]:
-        shard, source, file = task
-        by_language: dict[str, list[str]] = defaultdict(list)
-        for language, lines in _lines_by_document(read_table(file, ["language", "text"])):
-            by_language[language] += lines
-        tables, targets = [], []
-        for language, lines in by_language.items():
-            holders = self.groups[source, language]
-            ends = np.cumsum(list(holders.values()))
-            total, first = int(ends[-1]), int(ends[list(holders).index(shard)]) - len(lines)
-            stride = next(n for n in count(total * 618 // 1000) if math.gcd(n, total) == 1)
-            places = [(number * stride + self.seed) % total for number in range(first, first + len(lines))]
-            targets.append(np.array(list(holders))[np.searchsorted(ends, places, side="right")])
-            ranks = pa.array([xxh3_64_intdigest(b"%d" % place, self.seed) for place in places], pa.uint64())
-            tables.append(pa.table({"language": [language] * len(lines), "line": lines, "rank": ranks}))
-        return {
-            "lines": send(
-                pa.concat_tables(tables), np.concatenate(targets), range(self.shards), output, f"lines/{shard}"
-            )
-        }
-
-
-def _gather(fields: list[str], task: tuple[int, StoredFile, list[ShuffleBlock]], output: Folder) -> dict[str, Any]:
-    shard, file, blocks = task
-    table, arrived = read_table(file), receive(blocks).sort_by("rank")
-    pools = defaultdict(list)
-    for language, line in zip(arrived["language"].to_pylist(), arrived["line"].to_pylist(), strict=True):
-        pools[language].append(line)
-    supplies = {language: iter(pool) for language, pool in pools.items()}
-    texts = ["\n".join(islice(supplies[language], len(lines))) for language, lines in _lines_by_document(table)]
-    # Addresses, scores, annotations and fields described the text that a document had before.
-    schema = finished(table, fields).schema
-    columns = {column.name: pa.nulls(len(table), column.type) for column in schema}
-    columns |= {name: table[name] for name in ("id", "language", "source")} | {"text": texts}
-    shuffled, name = pa.table(columns, schema=schema), f"documents/{shard:06d}.parquet"
-    output.write(name, parquet_bytes(shuffled))
-    return describe(shuffled) | {"file": name, "shard": shard}

@@ -67,11 +67,22 @@ class PackedSequences:
         self._parts, self._cut, self._seed, self._cache = parts, cut, seed, cache
         self._order = Sampler(parts, count_sequences(parts, cut), weights, seed)
         self._fetched: list[int] = []
+        self._in_batch, self._opened = set[StoredFile](), set[StoredFile]()
         self.epoch_size = self._order.epoch_size
 
     def examples(self, positions: np.ndarray) -> Examples:
-        """One for each position, or several where short sequences make up for their length in number."""
-        return self._order.at(positions)
+        """One for each position, or several where short sequences make up for their length in number.
+
+        Those of one part stand together. Ranks take a batch in runs, so each reads only a few of its shards.
+        """
+        found = self._order.at(positions)
+        order = np.argsort(found.parts, kind="stable")
+        self._in_batch, self._opened = {self._parts[index].file for index in np.unique(found.parts)}, set()
+        return Examples(*(values[order] for values in found))
+
+    def _shard(self, index: int) -> Shard:
+        self._opened.add(file := self._parts[index].file)
+        return Shard(self._cache.open(file))
 
     def rows(self, examples: Examples) -> Rows:
         shape, stride = (len(examples.parts), self._cut.width), self._cut.width - self._cut.overlap
@@ -80,7 +91,7 @@ class PackedSequences:
         )
         for index in np.unique(examples.parts):
             part = self._parts[index]
-            shard = Shard(self._cache.open(part.file))
+            shard = self._shard(index)
             for row in np.flatnonzero(examples.parts == index).tolist():
                 start = part.start + int(examples.numbers[row]) * stride
                 stop = min(start + self._cut.width, part.stop)
@@ -94,9 +105,9 @@ class PackedSequences:
         return mix(self._seed, examples.parts, examples.numbers, visits)
 
     def fetch_ahead(self, position: int) -> None:
-        """Starts to download the shards of the next window, where the cache has room for two."""
+        """Starts to download the shards of the next window, if this rank reads them all and two windows fit."""
         following = self._order.parts_after(position)
-        if following != self._fetched:
+        if following != self._fetched and self._opened >= self._in_batch:
             self._fetched = following
             files = {self._parts[index].file for index in following}
             if 2 * sum(file.size for file in files) <= self._cache.limit_bytes:

@@ -65,7 +65,7 @@ class Examples(NamedTuple):
 
 def part_weights(parts: Sequence[Part], source_weights: Sequence[float], language_exponent: float) -> np.ndarray:
     """How many times an epoch passes over each part. The exponent moves weight between languages, and adds none."""
-    weights = np.array([source_weights[part.source] if source_weights else 1.0 for part in parts])
+    weights = np.array([part.weight * (source_weights[part.source] if source_weights else 1.0) for part in parts])
     if language_exponent == 1:
         return weights
     amounts = weights * [part.stop - part.start for part in parts]

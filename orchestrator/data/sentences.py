@@ -147,19 +147,24 @@ class SentenceSequences(PackedSequences):
         self._chunks_in = lru_cache(3 * SHARDS_PER_WINDOW)(self._divide)
 
     def examples(self, positions: np.ndarray) -> Examples:
-        parts, numbers, visits = super().examples(positions)
-        touched, which = np.unique(parts, return_inverse=True)
-        chunks = np.array([len(self._chunks(index).order) for index in touched.tolist()])[which]
-        places = self._places[parts]
-        if not self._grows:
-            visits, numbers = np.divmod(visits * places + numbers, chunks)
-            return Examples(parts, numbers, visits)
+        parts, numbers, visits = examples = super().examples(positions)
+        if not self._grows:  # Places become chunks in `rows`, so that a rank need not read the others' shards.
+            return examples
+        chunks, places = self._count_chunks(parts), self._places[parts]
         firsts = numbers * chunks // places
         counts = (numbers + 1) * chunks // places - firsts
         numbers = np.arange(counts.sum()) + np.repeat(firsts + counts - np.cumsum(counts), counts)
         return Examples(np.repeat(parts, counts), numbers, np.repeat(visits, counts))
 
+    def _count_chunks(self, parts: np.ndarray) -> np.ndarray:
+        touched, which = np.unique(parts, return_inverse=True)
+        return np.array([len(self._chunks(index).order) for index in touched.tolist()], np.int64)[which]
+
     def rows(self, examples: Examples) -> Rows:
+        if not self._grows:
+            parts, numbers, visits = examples
+            visits, numbers = np.divmod(visits * self._places[parts] + numbers, self._count_chunks(parts))
+            examples = Examples(parts, numbers, visits)
         keys = self._keys(examples)
         spans = self._spans(examples, keys)
         widths = spans.stops - spans.starts + 1  # A separator stays in the gap between two spans.
@@ -171,7 +176,7 @@ class SentenceSequences(PackedSequences):
         shape = len(keys), self._cut.width
         rows = Rows(np.full(shape, self._separator, np.int32), np.zeros(shape, bool), lengths[order], keys[order])
         for index, wanted in rows_by_part(spans.parts.ravel()):
-            shard = Shard(self._cache.open(self._parts[index].file))
+            shard = self._shard(index)
             _copy(shard.tokens, shard.packed_word_starts, copies[wanted], rows.tokens, rows.word_starts)
         return rows
 
@@ -185,7 +190,7 @@ class SentenceSequences(PackedSequences):
         return spans
 
     def _read(self, index: int) -> tuple[Shard, Chunks]:
-        return Shard(self._cache.open(self._parts[index].file)), self._chunks(index)
+        return self._shard(index), self._chunks(index)
 
     def _chunks(self, index: int) -> Chunks:
         return self._chunks_in(self._parts[index].file)[index]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import safetensors.numpy
 import xxhash
 
 from orchestrator.config.tokenizer import TokensConfig
-from orchestrator.steps.job import WORK, Job
+from orchestrator.steps.job import WORK, Job, Phase, add_up
+from orchestrator.steps.pages import PAGE, Pages, locate, spread, store
 from orchestrator.steps.step import Result, check_format
 from orchestrator.store.cache import view_tensors
 from orchestrator.store.folder import Folder, StoredFile
@@ -24,13 +26,15 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Part:
-    """The tokens of one language in a shard. Training weighs parts, and no sequence spans two."""
+    """The tokens of one language and weight in a shard. Training weighs parts, and no sequence spans two."""
 
     file: StoredFile
     source: int
     language: str
     start: int
     stop: int
+    weight: float = 1
+    """From the number of copies that its documents had."""
 
 
 def token_counts(tokens: Result) -> np.ndarray:
@@ -42,8 +46,8 @@ def parts_of(tokens: Result, split: str) -> list[Part]:
     """`split` is `train` or `validation`."""
     check_format(tokens.url, tokens.summary["format"], FORMAT)
     return [
-        Part(tokens.files[part["name"]], part["source"], part["language"], part["start"], part["stop"])
-        for part in tokens.summary["parts"][split]
+        Part(tokens.shard_file(one), one["source"], one["language"], one["start"], one["stop"], one.get("weight", 1))
+        for one in Pages(tokens.url, tokens.summary["parts"][split])
     ]
 
 
@@ -91,6 +95,7 @@ _AWKWARD_TEXTS = (
     "ﬁne café e\u0301 ½ 𓀀 👩\u200d🔬 中文没有空格。 مرحبا 한국어 \u00a0\x00\x1f",
 )
 _SAMPLE_DOCUMENTS, _SAMPLE_CHARACTERS = 40, 2000
+_COUNTS, _COUNTS_AT_ONCE = f"{WORK}/counts", 64
 
 
 def build(job: Job) -> dict[str, Any]:
@@ -100,24 +105,43 @@ def build(job: Job) -> dict[str, Any]:
     corpus, tokenizer = job.needs["corpus"], job.needs["tokenizer"]
     settings, vocabulary = job.config.tokens or TokensConfig(), Vocabulary(**tokenizer.summary["vocabulary"])
     marker = Marker(tokenizer.files, vocabulary, settings.word_segmenter)
-    encoder = Encoder(marker, settings.validation_share, job.config.data_seed)
-    entries = corpus.summary["shards"]
-    fullest = max(range(len(entries)), key=lambda index: entries[index]["documents"])
-    tasks = [
-        _Task(index, corpus.files[entry["name"]], entry["source"], index == fullest)
-        for index, entry in enumerate(entries)
-    ]
-    done = job.map("encoding", encoder, tasks, sizes=[entry["bytes"] for entry in entries], unit="bytes")
-    counts = [file for task in done for name, file in task.files.items() if name.startswith(WORK)]
-    job.call("counting pieces", encoder.write_statistics, counts)
-    parts = {split: [part for task in done for part in task.value[split]] for split in _SPLITS}
-    return {
-        "format": FORMAT,
+    encoder = Encoder(marker, settings.validation_share, job.config.data_seed, settings.cluster_weights)
+    fullest = max(spread(range(len(corpus.shards)), PAGE), key=lambda index: corpus.shards[index]["documents"])
+    done = job.spread("encoding", partial(_encode, encoder, corpus, fullest), len(corpus.shards))
+    parts, counted = job.gather(done), done
+    while counted.count > _COUNTS_AT_ONCE:
+        counted = job.spread(
+            f"{counted.name} added", partial(_add_counts, counted), -(-counted.count // _COUNTS_AT_ONCE)
+        )
+    job.call("counting pieces", encoder.write_statistics, counted)
+    return {"format": FORMAT, **done.totals, "parts": parts}
+
+
+def _encode(encoder: Encoder, corpus: Result, fullest: int, index: int, output: Folder) -> dict[str, Any]:
+    entry = corpus.shards[index]
+    parts = encoder(_Task(index, corpus.shard_file(entry), entry["source"], index == fullest), output)
+    totals = {
         "tokens": {split: sum(part["stop"] - part["start"] for part in parts[split]) for split in _SPLITS},
-        "documents": {split: sum(part["documents"] for part in parts[split]) for split in _SPLITS},
-        "words": {split: sum(part.get("words", 0) for part in parts[split]) for split in _SPLITS},
-        "parts": parts,
+        **{
+            key: {split: sum(part[key] for part in parts[split]) for split in _SPLITS} for key in ("documents", "words")
+        },
     }
+    return {"totals": totals, "lists": parts}
+
+
+def _sum_counts(tasks: Phase, first: int) -> dict[str, Any]:
+    total: dict[str, Any] = {}
+    for number in range(first, min(first + _COUNTS_AT_ONCE, tasks.count)):
+        for name, file in tasks.receipt(number)["files"].items():
+            if name.startswith(_COUNTS):
+                add_up(total, view_tensors(locate(tasks.url, file | {"name": name}).read()))
+    return total
+
+
+def _add_counts(below: Phase, index: int, output: Folder) -> dict[str, Any]:
+    name = f"{_COUNTS}/{below.name.replace(' ', '-')}-{index}"
+    output.write(name, safetensors.numpy.save(_sum_counts(below, index * _COUNTS_AT_ONCE)))
+    return {}
 
 
 @dataclass(frozen=True)
@@ -134,19 +158,20 @@ class Encoder:
     marker: Marker
     validation_share: float
     seed: int
+    cluster_weights: dict[int, float] = field(default_factory=dict)
 
     def __call__(self, task: _Task, output: Folder) -> dict[str, list[dict[str, Any]]]:
         from orchestrator.tokenization.build import read_documents
 
-        documents = read_documents(task.documents, "text", "language")
+        documents = read_documents(task.documents, "text", "language", "cluster_size")
         texts, languages = documents["text"], documents["language"]
+        weights = [*map(self._weight_of, documents.get("cluster_size") or [1] * len(texts))]
         held_out = self._hold_out(texts, task.is_fullest)
         parts: dict[str, list[dict[str, Any]]] = {split: [] for split in _SPLITS}
         for split, rows in zip(_SPLITS, (np.flatnonzero(~held_out), np.flatnonzero(held_out)), strict=True):
             if len(rows):
-                parts[split] = self._write(
-                    task, split, sorted((languages[row], int(row)) for row in rows), texts, output
-                )
+                keyed = sorted((languages[row], weights[row] if split == "train" else 1, int(row)) for row in rows)
+                parts[split] = self._write(task, split, keyed, texts, output)
         if task.is_fullest:
             rows = np.argsort(~held_out, kind="stable")[:_SAMPLE_DOCUMENTS]
             samples = [(texts[row][:_SAMPLE_CHARACTERS], bool(held_out[row])) for row in rows]
@@ -162,6 +187,10 @@ class Encoder:
             )
         return parts
 
+    def _weight_of(self, cluster_size: int | None) -> float:
+        reached = [size for size in self.cluster_weights if size <= (cluster_size or 1)]
+        return self.cluster_weights[max(reached)] if reached else 1
+
     def _hold_out(self, texts: list[str], at_least_one: bool) -> np.ndarray:
         # By content, so that the copies of a document never end up on both sides.
         draws = np.array([xxhash.xxh3_64_intdigest(text.encode(), self.seed) for text in texts], np.uint64) / 2**64
@@ -172,35 +201,31 @@ class Encoder:
         return held_out
 
     def _write(
-        self, task: _Task, split: str, rows: list[tuple[str, int]], texts: list[str], output: Folder
+        self, task: _Task, split: str, rows: list[tuple[str, float, int]], texts: list[str], output: Folder
     ) -> list[dict[str, Any]]:
         from orchestrator.tokenization.encoder import count_words
 
         size = self.marker.vocabulary.size
         documents, spelt = [], np.zeros(size)
-        for language, row in rows:
+        for language, _, row in rows:
             documents.append(self.marker(texts[row], language, spelt))
         tokens, words, sentences = (np.concatenate(arrays) for arrays in zip(*documents, strict=True))
         edges = np.cumsum([0, *(len(document.tokens) for document in documents)])
-        name = f"{split}/{task.index:06d}.safetensors"
-        output.write(name, pack_shard(tokens, edges[:-1], words, sentences))
+        file = store(output, f"{split}/{task.index:06d}.safetensors", pack_shard(tokens, edges[:-1], words, sentences))
         if split == "train":
             counts = {"counts": np.bincount(tokens, minlength=size), "spelt": spelt.astype(np.int64)}
-            output.write(f"{WORK}/counts/{task.index}", safetensors.numpy.save(counts))
+            output.write(f"{_COUNTS}/{task.index}", safetensors.numpy.save(counts))
         parts, first = [], 0
-        for language, group in itertools.groupby(language for language, _ in rows):
+        for (language, weight), group in itertools.groupby(row[:2] for row in rows):
             last = first + len(list(group))
             span = {"start": int(edges[first]), "stop": int(edges[last]), "documents": last - first}
-            span["words"] = sum(count_words(texts[row]) for _, row in rows[first:last])
-            parts.append({"name": name, "source": task.source, "language": language, **span})
+            span["words"] = sum(count_words(texts[row]) for *_, row in rows[first:last])
+            parts.append(file | {"source": task.source, "language": language, "weight": weight, **span})
             first = last
         return parts
 
-    def write_statistics(self, counts: list[StoredFile], output: Folder) -> None:
-        total, spelt = np.zeros((2, self.marker.vocabulary.size), np.int64)
-        for file in counts:
-            arrays = view_tensors(file.read())
-            total += arrays["counts"]
-            spelt += arrays.get("spelt", 0)
+    def write_statistics(self, counted: Phase, output: Folder) -> None:
+        arrays = _sum_counts(counted, 0)
+        total, spelt = (arrays.get(key, np.zeros(self.marker.vocabulary.size, np.int64)) for key in ("counts", "spelt"))
         sizes = self.marker.piece_bytes(total, spelt)
         output.write(STATISTICS, safetensors.numpy.save({"counts": total, "bytes": sizes}))

@@ -56,7 +56,7 @@ def predictions_step(request: Request, extract: Step) -> Step:
 
 def build(job: Job) -> dict[str, Any]:
     (extract,), request = job.needs.values(), job.step.argument
-    shards, (least, most) = extract.summary["shards"], _TASK_BYTES
+    shards, (least, most) = extract.shards, _TASK_BYTES
     target = min(max(math.isqrt(sum(shard["bytes"] for shard in shards) << 11), least), most)
     parts = []
     for shard in shards:

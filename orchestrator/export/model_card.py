@@ -12,6 +12,7 @@ import yaml
 from orchestrator import registry
 from orchestrator.config.reference import json_schema
 from orchestrator.config.section import is_hub_name
+from orchestrator.corpus.card import as_text
 from orchestrator.export.run_facts import component_named
 from orchestrator.store.filesystem import is_local
 
@@ -308,8 +309,3 @@ def as_markdown(table: Table) -> str:
     rows = [map(as_text, header), ["---"] * len(header), *(map(as_text, row) for row in table.rows)]
     body = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     return "\n\n".join(filter(None, [f"## {table.title}", body, as_text(table.note)]))
-
-
-def as_text(text: str) -> str:
-    """A user's words stay words: no markup, no link and no new cell."""
-    return re.sub(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))

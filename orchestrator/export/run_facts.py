@@ -96,12 +96,15 @@ def _corpus(
 ) -> dict[str, Any]:
     sources = []
     for index, source in enumerate(config["corpus"]["sources"]):
-        shards = [shard for shard in corpus.get("shards", ()) if shard["source"] == index]
         kind, origin = source_kind(source), None
         with suppress(ValueError):  # A user's source need not be installed where the run is looked at.
             origin = registry.find("source", kind).origin(source)
-        sizes = {key: sum(shard[key] for shard in shards) if corpus else None for key in ("documents", "bytes")}
-        read = corpus["sources"][index] if "sources" in corpus else {}
+        read = corpus["sources"][index] if index < len(corpus.get("sources", ())) else {}
+        shards = [shard for shard in corpus.get("shards", ()) if shard.get("source") == index]
+        sizes = {
+            key: read.get(f"{key}_out", sum(shard[key] for shard in shards)) if corpus else None
+            for key in ("documents", "bytes")
+        }
         sizes |= {key: read.get(key) for key in ("documents_in", "bytes_in")}
         sources.append({"name": source["name"], "kind": kind, "origin": origin, "weight": source["weight"], **sizes})
     return {

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import ValidationError
 
+from orchestrator.config.corpus import SourceContext
 from orchestrator.config.loading import load
 from orchestrator.config.schema import Config
 from orchestrator.config.section import Place
@@ -79,8 +80,9 @@ def stage(config: Config, profile: Launcher, progress: Progress) -> dict[str, An
             progress.note(f"{key}: {place} is over the profile's upload_limit, so every node must see it there")
         elif os.path.isabs(place) or (place.startswith("hf://") and not place.startswith("hf://datasets/")):
             if step := extracting.get(key):
-                files = step.find_inputs()
-                for note in step.notes:
+                context = SourceContext(config, step.argument)
+                files = context.source.find_inputs(context)
+                for note in context.notes:
                     progress.note(note)
             else:
                 files = find_files(place, key, without=[config.store])

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter, ValidationError
 from orchestrator.config.corpus import FilterEntry, SourceContext
 from orchestrator.config.schema import Config
 from orchestrator.corpus.inputs import select_inputs
+from orchestrator.corpus.sources.listing import summarised
 from orchestrator.pipeline.fingerprints import Record, inputs_of
 from orchestrator.pipeline.graph import steps_of
 from orchestrator.pretrained import EMBEDDINGS
@@ -30,6 +31,19 @@ _FILTERS_SINCE_VERSION_1: list[tuple[list[object], list[object]]] = [
 """What the default and the recipes gave for `corpus.filters` then, and what the same config file gives now."""
 _EARLIER_DEFAULTS = {("tokens", "word_segmenter"): "none"}
 """By section and key."""
+
+
+def keeping_downloads(config: Config, lock: Lock) -> Config:
+    """A run that has begun to copy a crawl into the store goes on with that copy, unless its config says otherwise."""
+    if not config.corpus or not any(name.startswith("commoncrawl-") for name in lock.steps):
+        return config
+    sources = [
+        source.model_copy(update={"keep_warc": True})
+        if f"commoncrawl-{index}" in lock.steps and getattr(source, "keep_warc", False) is None
+        else source
+        for index, source in enumerate(config.corpus.sources)
+    ]
+    return config.model_copy(update={"corpus": config.corpus.model_copy(update={"sources": sources})})
 
 
 class Migration:
@@ -53,7 +67,7 @@ class Migration:
     def _configs(self) -> list[Config]:
         """The lock does not say what was written and what was a default, so it may stand for either of two configs."""
         try:
-            config = Config.model_validate(self._lock.config)
+            config = keeping_downloads(Config.model_validate(self._lock.config), self._lock)
         except ValidationError:
             return []
         for (name, key), then in _EARLIER_DEFAULTS.items():
@@ -69,10 +83,10 @@ class Migration:
 
     def _readings(self, config: Config, step: Step, pin: Record) -> Iterator[list[InputFile]]:
         """The files that were read, and those of them that would be now: a folder's README no longer is."""
-        yield inputs_of(pin)
+        yield summarised(inputs_of(pin), "") if step.kind == "extract" else inputs_of(pin)
         if step.kind == "extract":
             context = SourceContext(config, step.argument)
-            yield context.source.select(inputs_of(pin), context)
+            yield summarised(context.source.select(inputs_of(pin), context), "")
         elif step.kind == "corpus" and config.corpus:
             yield select_inputs(config.corpus, inputs_of(pin))
 

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 from orchestrator.checkpoints.catalog import list_steps
 from orchestrator.config.schema import Config
 from orchestrator.config.validation import missing_files
+from orchestrator.corpus.sources.listing import LISTING
 from orchestrator.errors import InputError, OrchestratorError, did_you_mean
 from orchestrator.pipeline.fingerprints import Record, differences, inputs_of, record_of
 from orchestrator.pipeline.graph import steps_of
-from orchestrator.pipeline.migration import Migration
+from orchestrator.pipeline.migration import Migration, keeping_downloads
 from orchestrator.steps.step import EXTENDED, STAGES, Lock, Result, Step, step_url
 from orchestrator.store.filesystem import first_contact, redacted, retry_for, without_secrets
 from orchestrator.store.folder import Folder
@@ -86,7 +87,10 @@ class Plan:
         if planned.step.adopted_from:
             return [f"{name}.from names another result"]
         found = differences(
-            *(_unextended(record) if planned.extended else record for record in (before, planned.record))
+            *(
+                _unextended(record) if planned.extended or planned.step.grows else record
+                for record in (before, planned.record)
+            )
         )
         found += [cause for need in planned.step.needs for cause in self.causes(need.name)]
         return list(dict.fromkeys(found)) or ["corpus.sources changed"]
@@ -121,6 +125,7 @@ def make_plan(config: Config, until: str | None = None, restart: bool = False, e
         raise InputError(f"--until: '{until}' is no stage; {did_you_mean(until, STAGES)}")
     with blaming(config), first_contact(f"{config.store} cannot be read", "store"):
         earlier = Lock.read(config.run_url)
+    config = keeping_downloads(config, earlier)
     if not restart:
         plan, spared = _plan(config, until, earlier, keep=True, extend=extend)
         needs_spared = any(planned.step.name in spared for planned in plan.missing)
@@ -147,7 +152,10 @@ def _plan(config: Config, until: str | None, earlier: Lock, keep: bool, extend: 
                 else None
             )
             steps[step.name] = _plan_step(config, step, needs, pin)
-            if extend and step.name in earlier.steps:
+            if extend and step.grows and step.name in earlier.steps:
+                grown = [bool(steps[need.name].extended) for need in step.needs if need.name in steps]
+                steps[step.name] = _growth(config, steps[step.name], earlier.steps[step.name], grown)
+            elif extend and step.name in earlier.steps:
                 steps[step.name] = _extension(config, steps[step.name], earlier.steps[step.name]) or steps[step.name]
         except InputError as error:
             problems.append(config.blame(error.key, str(error)) if error.key else str(error))
@@ -220,14 +228,19 @@ def _plan_step(config: Config, step: Step, needs: list[str], pin: _Pin | None) -
         else:
             return None
         # Only training goes on across versions. Any other half-built step would mix the shards of two.
-        return found if pin.spared or found.result or list_steps(Folder(found.url)) else None
+        is_listed = record["version"] == step.version and step.kind == "extract" and Folder(found.url).exists(LISTING)
+        return found if pin.spared or found.result or is_listed or list_steps(Folder(found.url)) else None
 
     if pin and pin.keeps_inputs and (found := as_pinned(pin, inputs_of(pin.record))):
         return replace(found, from_lock=True)
     inputs = step.find_inputs()
     if pin and pin.keeps_inputs:
         # Files that have appeared since wait for the next run, so that finished tasks stay valid.
-        recorded, present = inputs_of(pin.record), {(file.size, file.digest, file.name): file for file in inputs}
+        recorded = inputs_of(pin.record)
+        present = {
+            (file.size, file.digest, file.name): file
+            for file in inputs + [file for file in recorded if step.grows and file.name == EXTENDED]
+        }
         pinned = [present.get((file.size, file.digest, file.name)) for file in recorded]
         is_same = record_of(step, needs, recorded, pin.record["version"])["fingerprint"] == pin.record["fingerprint"]
         if pinned and None not in pinned and is_same:
@@ -271,6 +284,33 @@ def _extension(config: Config, planned: Planned, before: Record) -> Planned | No
     return branch_of(Result.open(url_of(before["fingerprint"])) or parent_of(before))
 
 
+def _growth(config: Config, planned: Planned, before: Record, grown: list[bool]) -> Planned:
+    """The step as grown from the run's last result, or from one that this grew from in its turn."""
+    step, needs, own = planned.step, planned.record["needs"], [file for file in planned.inputs if file.name != EXTENDED]
+    if planned.from_lock or step.adopted_from or planned.record["version"] != step.version:
+        return planned
+
+    def url_of(fingerprint: str) -> str:
+        return step_url(config.store, step.kind, fingerprint)
+
+    def grown_from(parents: list[str]) -> Planned:
+        inputs = own + [InputFile(url_of(parent), 0, parent, EXTENDED) for parent in parents]
+        record = record_of(step, needs, inputs, step.version)
+        return Planned(step, record, url := url_of(record["fingerprint"]), Result.open(url), inputs)
+
+    record: Record | None = before
+    while record and record["version"] == step.version:
+        parents = [file.digest for file in inputs_of(record) if file.name == EXTENDED]
+        older = Result.open(url_of(parents[0])) if parents else None
+        if (same := grown_from(parents)).fingerprint == record["fingerprint"] and (same.result or older or not parents):
+            return same
+        is_start = step.grows and step.grows(_unextended(record), _unextended(planned.record), grown)
+        if is_start and not planned.result and Result.open(url_of(record["fingerprint"])):
+            return grown_from([record["fingerprint"]])
+        record = older.manifest if older else None
+    return grown_from([])
+
+
 def _unextended(record: Record) -> Record:
     return record | {"inputs": [entry for entry in record["inputs"] if entry.get("name") != EXTENDED]}
 
@@ -310,10 +350,11 @@ def _change_in(planned: Planned) -> str | None:
             found = planned.step.find_inputs()
     except OrchestratorError as error:
         return str(error)
-    recorded, urls = {file.digest for file in planned.inputs}, {file.url for file in found}
+    own = [file for file in planned.inputs if file.name != EXTENDED]
+    recorded, urls = {file.digest for file in own}, {file.url for file in found}
     changed = [f"{file.url} is new or has changed" for file in found if file.digest not in recorded]
-    if planned.record["version"] == planned.step.version and len(found) < len(planned.inputs):
-        changed += [f"{file.url} is gone" for file in planned.inputs if file.url not in urls]
+    if planned.record["version"] == planned.step.version and len(found) < len(own):
+        changed += [f"{file.url} is gone" for file in own if file.url not in urls]
     return changed[0] if changed else None
 
 
@@ -347,6 +388,8 @@ def _reason(plan: Plan, stage: str) -> str | None:
     if stage == "train" and (step := plan.unfinished_training(plan.lock(unfinished=True))):
         return f"it resumes from step {step}"
     reason = "; ".join(plan.causes(stage)) or "it is not in the store yet"
+    if plan.steps[stage].extended and plan.steps[stage].step.grows:
+        return f"{reason}. It grows from this run's earlier {stage}, whose work and profiles are kept"
     if extended := plan.steps[stage].extended:
         return f"{reason}. It goes on from step {extended.partition('/')[2]}, where the shorter run's decay began"
     return reason

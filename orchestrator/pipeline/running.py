@@ -54,7 +54,7 @@ def build_step(
         job = Job(
             config, step, output, needs, planned.inputs, compute, progress, concurrency, planned.record["version"]
         )
-        summary = resolve_name(step.build)(job)
+        summary = _build_mending(job)
         files = {name: file for name, file in output.written.items() if not name.startswith(f"{WORK}/")}
         manifest = {
             "format": MANIFEST_FORMAT,
@@ -67,6 +67,22 @@ def build_step(
         output.write_json(MANIFEST, manifest, exclusive=True)
         output.remove(WORK)
     return Result(planned.url, output.read_json(MANIFEST)), True
+
+
+def _build_mending(job: Job) -> dict[str, Any]:
+    """A damaged file that an earlier attempt left is removed, so that its task is done again."""
+    removed = set()
+    while True:
+        try:
+            return resolve_name(job.step.build)(job)
+        except DamagedError as error:
+            if job.step.grows and (parent := job.parent) and str(error.url).startswith(f"{parent.url}/"):
+                raise InputError(f"{error}, and this run grows from it. --restart builds without it") from None
+            is_own = str(error.url).startswith(f"{job.output.url}/")
+            if job.step.stage not in ("corpus", "tokenizer", "tokens") or not is_own or error.url in removed:
+                raise
+            removed.add(error.url)
+            job.output.remove(str(error.url).removeprefix(f"{job.output.url}/"))
 
 
 def _leases(config: Config, planned: Planned) -> Folder:
@@ -147,6 +163,7 @@ class Run:
         self.config, self.restart, self._repair = config, restart, repair
         self._make_plan = partial(make_plan, config, until, restart, extend)
         self.plan: Plan = self._make_plan()
+        self.config = self.plan.config
         self._seconds: dict[str, float] = defaultdict(float)
         self._built: set[str] = set()
 

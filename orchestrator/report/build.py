@@ -116,7 +116,7 @@ def _checkpoints(run: StoredRun) -> dict[str, Any]:
 
 
 def _rejects(corpus: Result, reason: str) -> list[dict[str, Any]]:
-    file = corpus.files.get(f"rejects/{reason}.jsonl")
+    file = corpus.top_files.get(f"rejects/{reason}.jsonl")
     rejects = [json.loads(line) for line in file.read().splitlines()[:_EXAMPLES]] if file else []
     return [reject | {"text": reject["text"][:_EXAMPLE_CHARACTERS]} for reject in rejects]
 

@@ -9,7 +9,15 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from orchestrator.export.model_card import class_table, config_text, model_card, show, tables_of, title_of
+from orchestrator.export.model_card import (
+    class_table,
+    config_text,
+    model_card,
+    profile_table,
+    show,
+    tables_of,
+    title_of,
+)
 from orchestrator.store.filesystem import redacted
 from orchestrator.store.folder import to_json
 
@@ -147,6 +155,11 @@ MODEL_CARD = "model-card.md"
 
 def report_files(report: Mapping[str, Any]) -> dict[str, bytes]:
     report = redacted({"format": FORMAT, **report})
+    card = {MODEL_CARD: model_card(report).encode()} if report.get("export") else {}
+    return {"report.json": to_json(report), PAGE: render(report["kind"], report=report), **card}
+
+
+def render(template: str, **values: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.report"),
         autoescape=True,
@@ -156,8 +169,17 @@ def report_files(report: Mapping[str, Any]) -> dict[str, bytes]:
     )
     environment.filters["show"] = show
     charts = (columns, effect_axis, fitted, training_losses, against_compute)
-    helpers = (*charts, class_table, confusion_matrix, effect_name, interval, tables_of, title_of, config_text)
+    helpers = (
+        *charts,
+        class_table,
+        profile_table,
+        confusion_matrix,
+        effect_name,
+        interval,
+        tables_of,
+        title_of,
+        config_text,
+    )
     environment.globals.update({helper.__name__: helper for helper in helpers}, LEFT=LEFT, RIGHT=RIGHT)
-    page = environment.get_template(f"{report['kind']}.html").render(report=report)
-    card = {MODEL_CARD: model_card(report).encode()} if report.get("export") else {}
-    return {"report.json": to_json(report), PAGE: page.replace("\0", "\ufffd").encode(errors="replace"), **card}
+    page = environment.get_template(f"{template}.html").render(**values)
+    return page.replace("\0", "\ufffd").encode(errors="replace")

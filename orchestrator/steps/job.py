@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 import logging
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from orchestrator.errors import DamagedError, OrchestratorError, StoppedError
+from orchestrator.errors import DamagedError, InputError, OrchestratorError, StoppedError
+from orchestrator.steps import pages
 from orchestrator.steps.process import uninterruptible
-from orchestrator.steps.step import Result, Step, describe_files, locate_files
+from orchestrator.steps.step import EXTENDED, FILE_LISTS, Result, Step, describe_files, locate_files
+from orchestrator.store.folder import WORK as WORK
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile
 
@@ -35,9 +38,6 @@ class Progress:
     def stage_finished(self, stage: str, cached: bool, seconds: float) -> None:
         """All steps of a stage are in the store."""
 
-
-WORK = "work"
-"""Files under this folder of a step's output are scaffolding, and are removed when the step is finished."""
 
 _SECONDS_BETWEEN_UPDATES, _PROGRESS_UNITS = 0.5, 10_000
 
@@ -165,8 +165,7 @@ class Job:
         """
         sizes = sizes or [1] * len(tasks)
         self.progress.begin(f"{self.step.stage}: {phase}", sum(sizes), unit)
-        receipts = f"{WORK}/receipts/{phase.replace(' ', '-')}-{len(tasks)}"
-        resumable = _Resumable(function, Folder(self.output.url, self.output.fence), receipts)
+        resumable = _Resumable(function, Folder(self.output.url, self.output.fence), _receipts(phase, len(tasks)))
         outcomes: dict[int, Done] = {}
         finished = 0
         run = self.compute.map_on_devices if on_devices else self.compute.map
@@ -181,17 +180,126 @@ class Job:
         """Runs one task on a worker, because no document or tensor may pass through the driver."""
         return self.map(phase, function, [task])[0]
 
+    def spread(
+        self, phase: str, function: Callable[[int, Folder], dict[str, Any]], count: int, workers: int | None = None
+    ) -> Phase:
+        """As `map` over `range(count)`, but the driver keeps nothing of a task: its value stays in the store.
+
+        Only what values hold under `totals` comes back, added up. The tasks' files enter the manifest through `gather`.
+        """
+        self.progress.begin(f"{self.step.stage}: {phase}", count, "tasks")
+        receipts, totals = _receipts(phase, count), dict[str, Any]()
+        counted = _Counted(function, Folder(self.output.url, self.output.fence), receipts)
+        for finished, (_, found) in enumerate(self.compute.map(counted, range(count), workers), 1):
+            add_up(totals, found)
+            self.progress.update(finished)
+        return Phase(self.output.url, phase, count, totals)
+
+    def gather(self, phase: Phase, workers: int | None = None) -> dict[str, list[Any]]:
+        """Joins what the tasks' values hold under `lists`, in their order and as a tree. Returns each list's top."""
+        for level in range(phase.count):
+            merging = _Merge(phase, phase.name.replace(" ", "-"), is_first=not level)
+            phase = self.spread(f"{phase.name} merged", merging, -(-phase.count // pages.PAGE), workers)
+            if phase.count == 1:
+                self.output.written |= locate_files(self.output, (top := phase[0])["files"])
+                return top["lists"]
+        return {}
+
+    @property
+    def parent(self) -> Result | None:
+        """The earlier result that this step grows from."""
+        if not (found := next((file for file in self.inputs if file.name == EXTENDED), None)):
+            return None
+        if not (result := Result.open(url := self.output.parent.url_of(found.digest))):
+            raise InputError(f"{url}, from which this run grows, is gone. --restart builds without it")
+        return result
+
+
+def _receipts(phase: str, count: int) -> str:
+    return f"{WORK}/receipts/{phase.replace(' ', '-')}-{count}"
+
+
+KEPT_OF_A_LIST = 20
+
+
+def add_up(totals: dict[str, Any], more: Mapping[str, Any]) -> dict[str, Any]:
+    """In place, and alike in any order. Numbers add, mappings merge, and of lists the lowest few entries stay."""
+    for key, value in more.items():
+        if isinstance(value, Mapping):
+            add_up(totals.setdefault(key, {}), value)
+        elif isinstance(value, list):
+            totals[key] = sorted(totals.get(key, []) + value)[:KEPT_OF_A_LIST]
+        else:
+            totals[key] = totals.get(key, 0) + value
+    return totals
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The finished tasks of one `spread`. Later tasks look their values up by number."""
+
+    url: str
+    name: str
+    count: int
+    totals: dict[str, Any]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.receipt(index)["value"]
+
+    def receipt(self, index: int) -> dict[str, Any]:
+        name, folder = f"{_receipts(self.name, self.count)}/{index}.json", Folder(self.url)
+        if (receipt := folder.read_json(name)) is None:
+            raise DamagedError(f"{folder.url_of(name)} is missing", folder.url_of(name))
+        return receipt
+
+
+@dataclass(frozen=True)
+class _Merge:
+    below: Phase
+    name: str
+    is_first: bool
+
+    def __call__(self, index: int, output: Folder) -> dict[str, Any]:
+        lists: dict[str, list[Any]] = defaultdict(list)
+        files: dict[str, Any] = {}
+        for number in range(index * pages.PAGE, min((index + 1) * pages.PAGE, self.below.count)):
+            receipt = self.below.receipt(number)
+            for key, entries in receipt["value"].get("lists", {}).items():
+                lists[key] += entries
+            files |= (receipt if self.is_first else receipt["value"])["files"]
+        # A list with a name such as `work/documents` is scaffolding too.
+        tops = {
+            key: pages.paged(
+                entries, output, f"{key}/{self.name}-{index}" if "/" in key else f"pages/{key}-{self.name}-{index}"
+            )
+            for key, entries in lists.items()
+        }
+        files = {
+            name: file
+            for name, file in (files | describe_files(output.written)).items()
+            if not name.startswith(f"{WORK}/")
+        }
+        if len(files) > pages.PAGE:
+            name = f"{FILE_LISTS}{self.name}-{index}.json"
+            files = describe_files({name: output.write(name, json.dumps(files).encode())})
+        return {"lists": tops, "files": files}
+
 
 @dataclass(frozen=True)
 class _Resumable(Generic[Task]):
-    """Leaves a receipt for each task, and trusts an earlier receipt once it has checked the files on it."""
+    """Leaves a receipt for each task, and trusts an earlier receipt if the files on it have their sizes.
+
+    They are not read, so that a resume costs little. Whoever reads one later checks it.
+    """
 
     function: Callable[[Task, Folder], Any]
     output: Folder
     receipts: str
 
-    def __call__(self, numbered: tuple[int, Task]) -> Done:
-        index, task = numbered
+    def __call__(self, numbered: Any) -> Any:
+        return self.run(*numbered)
+
+    def run(self, index: int, task: Task) -> Done:
         receipt = f"{self.receipts}/{index}.json"
         if earlier := self._intact(receipt):
             return earlier
@@ -199,7 +307,7 @@ class _Resumable(Generic[Task]):
         # Through JSON now, so that a fresh value looks just like one read from a receipt.
         value = json.loads(json.dumps(self.function(task, output)))
         files = dict(output.written)
-        output.write_json(receipt, {"value": value, "files": describe_files(files)})
+        output.write(receipt, json.dumps({"value": value, "files": describe_files(files)}).encode())
         return Done(value, files)
 
     def _intact(self, name: str) -> Done | None:
@@ -209,11 +317,16 @@ class _Resumable(Generic[Task]):
                 return None
             files = locate_files(self.output, receipt["files"])
             for file in files.values():
-                file.read()
+                file.check_size()
         except DamagedError as error:
             logger.warning("%s; its task is done again", error)
             return None
         return Done(receipt["value"], files)
+
+
+class _Counted(_Resumable[int]):
+    def __call__(self, index: int) -> dict[str, Any]:
+        return self.run(index, index).value.get("totals", {})
 
 
 class _ThreadProgress(Progress):

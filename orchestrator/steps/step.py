@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
 from orchestrator.errors import DamagedError, InputError
+from orchestrator.steps.pages import Pages, locate
 from orchestrator.store.filesystem import absolute, first_contact
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile
@@ -51,6 +53,10 @@ class Step:
     """Takes an earlier result of the same needs and inputs. Returns the part of it that this step can go on from,
     which becomes its last input, under the name `EXTENDED`.
     """
+    grows: Callable[[Mapping[str, Any], Mapping[str, Any], list[bool]], bool] | None = None
+    """Takes an earlier record of this step, today's, and whether each need is itself grown. Says whether the earlier
+    result holds the start of today's. It then becomes the step's last input, under the name `EXTENDED`.
+    """
     head_start: str | None = None
     """`module:function`. While the step's first need is being built, this is called again and again on spare room, with
     an empty manifest for that need. It does some of the work that is possible so far, and leaves it for `build`.
@@ -62,7 +68,9 @@ class Step:
 EXTENDED = "extended"
 
 MANIFEST = "manifest.json"
-MANIFEST_FORMAT = 1
+MANIFEST_FORMAT = 2
+FILE_LISTS = "files/"
+"""A file with this prefix lists further files, as a manifest does. So a manifest is short, however many there are."""
 
 
 def check_format(url: str, found: Any, newest: int) -> None:
@@ -105,11 +113,30 @@ class Result:
 
     @cached_property
     def files(self) -> dict[str, StoredFile]:
+        files, unread = dict(self.top_files), [self.top_files]
+        while unread:
+            for name, file in unread.pop().items():
+                if name.startswith(FILE_LISTS):
+                    unread.append(locate_files(Folder(self.url), json.loads(file.read())))
+                    files |= unread[-1]
+        return files
+
+    @cached_property
+    def top_files(self) -> dict[str, StoredFile]:
+        """Those that the manifest itself lists: all but the shards of a large step."""
         return locate_files(Folder(self.url), self.manifest["files"])
 
     def folder(self, prefix: str) -> dict[str, StoredFile]:
         """The files whose names start with `prefix`, by the rest of their names."""
         return {name.removeprefix(prefix): file for name, file in self.files.items() if name.startswith(prefix)}
+
+    def shard_file(self, entry: Mapping[str, Any]) -> StoredFile:
+        """For an entry of a list in the summary. Those of format 1 have only the file's name."""
+        return locate(self.url, dict(entry)) if "checksum" in entry else self.files[entry["name"]]
+
+    @cached_property
+    def shards(self) -> Pages:
+        return Pages(self.url, self.summary["shards"])
 
     def files_under(self, prefix: str) -> list[StoredFile]:
         """The files whose names start with `prefix`, in the order of their names."""

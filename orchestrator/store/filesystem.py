@@ -6,13 +6,14 @@ import errno
 import fnmatch
 import functools
 import glob
+import itertools
 import logging
 import os
 import random
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -276,6 +277,17 @@ class Listing:
         root = self.root()
         return expand(root, [part for part in self.url[len(root.url) :].split("/") if part], root.details())
 
+    @retry
+    def holds_more_than(self, count: int) -> bool:
+        """Looks no further than that, on a disk or in S3. Elsewhere it cannot tell, and says no."""
+        if is_local(self.url):
+            return next(itertools.islice(_walk(self.url), count, None), None) is not None
+        if scheme_of(self.url) not in ("s3", "s3a"):
+            return False
+        filesystem, root = connect(self.url)
+        bucket, _, prefix = root.partition("/")
+        return filesystem.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, MaxKeys=count)["IsTruncated"]
+
     def root(self) -> Listing:
         """This URL up to its first part with a wildcard."""
         wildcard = re.search(r"[*?[]", self.url)
@@ -292,6 +304,14 @@ class Listing:
     def _skips(self, name: str, skip: Callable[[Listing], bool]) -> bool:
         parts = name.split("/")
         return any(skip(self / "/".join(parts[:end])) for end in range(1, len(parts) + 1))
+
+
+def _walk(folder: str) -> Iterator[str]:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            yield entry.path
+            if entry.is_dir():
+                yield from _walk(entry.path)
 
 
 def _by_name(entries: list[Details], root: str) -> dict[str, Details]:

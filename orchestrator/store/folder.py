@@ -22,6 +22,10 @@ from orchestrator.store.filesystem import Listing, connect, is_local, retry
 
 _PARTIAL = ".partial"
 
+WORK = "work"
+"""Files under this folder of a step's output are scaffolding, and are removed when the step is finished. What a power
+cut takes of them is made again, so no one waits for them to reach the disk."""
+
 
 def checksum(data: bytes | bytearray | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
@@ -81,6 +85,10 @@ class StoredFile:
         """Checks the content without keeping it."""
         with self._located() as (filesystem, path), filesystem.open(path, "rb") as stream:
             self.compare(checksum_of_stream(stream))
+
+    def check_size(self) -> None:
+        if (Listing(self.url).details() or {}).get("size") != self.size:
+            raise DamagedError(f"{self.url} is missing, or no longer has {self.size} bytes", self.url)
 
     def compare(self, found: str) -> None:
         if found != self.checksum:
@@ -238,7 +246,8 @@ class Folder:
                 with partial.open("wb") as stream:
                     yield stream
                     stream.flush()
-                    os.fsync(stream.fileno())
+                    if not url.startswith(self.url_of(f"{WORK}/")):
+                        os.fsync(stream.fileno())
                 if not is_local(url):
                     self._send(url, partial, exclusive)
                     return

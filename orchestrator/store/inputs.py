@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import glob
 import io
+import json
 import os
 import re
 import time
@@ -61,7 +62,7 @@ def _entries(folder: str) -> dict[str, Any]:
     return manifest["files"]
 
 
-# Smaller files are hashed faster than a cache entry is looked up and kept.
+# Smaller files are hashed faster than a cache entry of their own is looked up and kept.
 _CACHE_HASHES_FROM_BYTES = 8 << 20
 # A file system's clock ticks coarsely: a file this fresh may change again under the same time stamp.
 _SETTLED_AFTER_SECONDS = 2
@@ -102,18 +103,27 @@ def open_input(url: str, *, wait: bool = False) -> IO[bytes]:
     return io.BufferedReader(file, CHUNK_BYTES)
 
 
-def find_files(pattern: str, key: str | None = None, *, without: Collection[str] = ()) -> list[InputFile]:
+def find_files(
+    pattern: str, key: str | None = None, *, without: Collection[str] = (), hashed: bool = True
+) -> list[InputFile]:
     """The files that a file name, folder, glob or URL stands for, in sorted order. Hidden files are left out.
 
     `key` is the config key to blame when there are none. The files and folders in `without` are left out too, unless
-    the pattern itself names them or starts inside them.
+    the pattern itself names them or starts inside them. Unless `hashed`, nothing is read and digests are empty.
     """
     try:
-        if is_http(pattern):
+        if is_http(pattern) and not hashed:
+            with RemoteFile(pattern, request_bytes=1) as remote:
+                remote.connect(wait=False)
+                files = [InputFile(pattern, remote.size or 0, "")]
+        elif not hashed:
+            files = [InputFile(url, found.get("size", 0), "") for url, found in _matches(pattern, without).items()]
+        elif is_http(pattern):
             files = [_identify_on_server(pattern, wait=False)]
         else:
             matches = _matches(pattern, without)
-            files = [_identify_on_disk(Path(url)) if is_local(url) else _identify(url, matches[url]) for url in matches]
+            local = is_local(pattern)
+            files = _identify_all(pattern, matches) if local else [_identify(url, matches[url]) for url in matches]
     except FileNotFoundError as error:
         if is_local(pattern):
             raise InputError(f"{error.filename} cannot be read: it is a broken link, or has just gone", key) from error
@@ -141,6 +151,23 @@ def _matches(pattern: str, without: Collection[str]) -> dict[str, Details]:
         listing = Listing(at_commit(pattern))
         listing.root().details()
     return listing.glob(skip=lambda found: found.url in skipped)
+
+
+def _identify_all(pattern: str, urls: Collection[str]) -> list[InputFile]:
+    """The hashes of a pattern's small files are cached together, so that a resume does not read them all again."""
+    entry, known = user_cache_path("orchestrator") / "hashes" / checksum(os.fsencode(pattern)), {}
+    with suppress(OSError, ValueError):
+        known = json.loads(entry.read_bytes())
+    files, settled = [], {}
+    for url in urls:
+        status, stamp = os.stat(url), checksum(os.fsencode(_stamp(Path(url))))
+        files.append(InputFile(url, status.st_size, known[stamp]) if stamp in known else _identify_on_disk(Path(url)))
+        if time.time() - status.st_ctime > _SETTLED_AFTER_SECONDS:
+            settled[stamp] = files[-1].digest
+    if len(settled) > 1 and settled != known:
+        with suppress(OSError):
+            Folder(str(entry.parent)).write(entry.name, json.dumps(settled).encode())
+    return files
 
 
 def _identify_on_disk(path: Path) -> InputFile:

@@ -18,6 +18,7 @@ import numpy as np
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.steps.job import WORK, Job, Progress
+from orchestrator.steps.pages import spread
 from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder, StoredFile, downloaded
 from orchestrator.tokenization.conversion import ORIGIN
@@ -25,16 +26,18 @@ from orchestrator.tokenization.encoder import count_words, open_encoder
 from orchestrator.tokenization.text import SPELLINGS, Vocabulary
 
 
-def read_documents(shard: StoredFile, *columns: str) -> dict[str, list[str]]:
+def read_documents(shard: StoredFile, *columns: str) -> dict[str, list[Any]]:
     import pyarrow
     from pyarrow.parquet import ParquetFile
 
-    return ParquetFile(pyarrow.BufferReader(shard.read())).read(list(columns), use_threads=False).to_pydict()
+    file = ParquetFile(pyarrow.BufferReader(shard.read()))
+    return file.read([name for name in columns if name in file.schema_arrow.names], use_threads=False).to_pydict()
 
 
 # SentencePiece passes over long lines in silence, so they are cut, before a space where there is one.
 _LINE = re.compile(r"[^\n]{1,1000}(?= |\n|\Z)|[^\n]{1,1000}")
 _PROBE_CHARACTERS, _PROBE_DOCUMENT_CHARACTERS = 200_000, 2000
+_SAMPLED_SHARDS = 2048
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,10 @@ class Sample:
 def draw_sample(job: Job, size: int, exponent: float = 1) -> Sample:
     """About `size` bytes of lines, or as many as the corpus has."""
     corpus = job.needs["corpus"]
-    shards = corpus.summary["shards"]
+    # Of a large corpus, enough shards to hold the sample several times over.
+    shards = spread(corpus.shards, max(_SAMPLED_SHARDS, 4 * size * len(corpus.shards) // corpus.summary["bytes_out"]))
     sizes = [shard["bytes"] for shard in shards]
-    tasks = [(index, corpus.files[shard["name"]]) for index, shard in enumerate(shards)]
+    tasks = [(index, corpus.shard_file(shard)) for index, shard in enumerate(shards)]
     by_language: Counter[str] = Counter()
     if exponent != 1:
         for task in job.map("weighing languages", _weigh, tasks, sizes=sizes, unit="bytes"):

@@ -85,7 +85,7 @@ def test_the_order_of_tasks_changes_no_byte(corpus, tiny_shards):
 def test_only_the_task_of_a_damaged_file_is_done_again(corpus, tiny_shards):
     built = corpus(real_texts("en-news-reuters", 20) * 2, dedup=["minhash"])
     folder = Path(built.url)
-    keys = folder / "work/keys/0-3"
+    keys = folder / "index/keys/0-3"
     content = keys.read_bytes()
     keys.write_bytes(content[:-1])
     before = {path: path.stat().st_ino for path in folder.glob("work/documents/*")}

@@ -133,8 +133,10 @@ def test_sharded_deduplication_matches_one_pass_in_memory(corpus, tiny_shards, s
     by_id = {document["id"]: document for document in corpus(texts).documents}
     for row in built.duplicates:
         copy, survivor = by_id[row["id"]], by_id[row["survivor_id"]]
-        assert survivor in built.documents and int(survivor["url"]) < int(copy["url"])
+        assert survivor["text"] in survivors and int(survivor["url"]) < int(copy["url"])
         assert set(copy["text"].split()) & set(survivor["text"].split())
+    copies = Counter(row["survivor_id"] for row in built.duplicates)
+    assert [row["cluster_size"] for row in built.documents] == [1 + copies[row["id"]] for row in built.documents]
 
 
 def test_all_copies_of_an_earlier_corpus_go(corpus, tiny_shards):

@@ -63,12 +63,12 @@ def test_golden_fingerprints(project):
     found = fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]")
     del found["report"]  # It is made in a moment.
     assert found == {
-        "extract-0": "70612646cf5b0a6f13a4",
-        "corpus": "f4ba671cef972638fadf",
-        "tokenizer": "cd3586961736e9887c09",
-        "tokens": "2188a5f528796c3ae62e",
-        "train": "b992f4a3dfebd4ef96cc",
-        "export": "d2e38a5a4f098c71898b",
+        "extract-0": "ee2707b8ec77af12d236",
+        "corpus": "06f68a10f822573b6445",
+        "tokenizer": "c5fea8f2bcbbac473dbf",
+        "tokens": "a001fcd5f4668411aeb1",
+        "train": "7b72200dd3996d2aea42",
+        "export": "e79edd7ab0cad90e92e1",
     }
 
 
@@ -110,7 +110,7 @@ def test_a_setting_changes_its_own_step_and_those_after_it(project, override, fi
 @pytest.mark.parametrize(
     ("source", "name", "fingerprint"),
     [
-        ("{commoncrawl: CC-MAIN-2024-22, max_files: 3}", "commoncrawl-0", "9daf74decbc09aec3258"),
+        ("{commoncrawl: CC-MAIN-2024-22, max_files: 3, keep_warc: true}", "commoncrawl-0", "9daf74decbc09aec3258"),
         ("{crawl: {seeds: ['https://example.org/']}}", "crawl-0", "7567d27843092af3f024"),
     ],
 )

@@ -14,6 +14,8 @@ from orchestrator.store.inputs import InputFile, open_input
 
 ARCHIVES = "warc/"
 """Where in its output a step that fetches leaves its WARC files."""
+STREAMED = -1
+"""The size that stands for an unknown one. Such a file is read whole, by a task of its own."""
 
 
 class FileSource(Source):
@@ -31,7 +33,10 @@ class FileSource(Source):
             return format.spans(content, file.size, target) if stream.seekable() else []
 
     def records(self, file: InputFile, span: Span | None) -> Records:
+        with self.open(file) as stream:
+            yield from self.read(stream, file, span)
+
+    def read(self, stream: IO[bytes], file: InputFile, span: Span | None) -> Records:
         from orchestrator.corpus.sources.formats import read_records
 
-        with self.open(file) as stream:
-            yield from read_records(stream, Options(**self.read_options()), span, file.name)
+        return read_records(stream, Options(**self.read_options()), span, file.name)

@@ -1,4 +1,4 @@
-"""The `commoncrawl` source, and its step that downloads the wanted pages into the store.
+"""The `commoncrawl` source. It is streamed, unless a step of its own copies the wanted pages into the store first.
 
 A published crawl never changes, so its name identifies it and planning needs no network.
 """
@@ -10,11 +10,11 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from itertools import count, islice
 from typing import IO, Annotated, Any, Literal, Self
 
@@ -29,13 +29,15 @@ from orchestrator.config.corpus import (
     iso_code,
     split_tag,
 )
-from orchestrator.config.section import Location
-from orchestrator.corpus.sources import ARCHIVES, FileSource
+from orchestrator.config.section import How, Location
+from orchestrator.corpus.sources import ARCHIVES, STREAMED, FileSource
 from orchestrator.corpus.sources.records import (
     Damage,
     Drop,
     Options,
     Record,
+    Records,
+    Span,
     Tally,
     Truncated,
     Unreadable,
@@ -43,11 +45,15 @@ from orchestrator.corpus.sources.records import (
 )
 from orchestrator.errors import InputError
 from orchestrator.steps.job import WORK, Job
+from orchestrator.steps.pages import Pages, paged, spread
 from orchestrator.steps.step import Step
 from orchestrator.store.filesystem import retry_for, without_secrets
 from orchestrator.store.folder import Folder, StoredFile
-from orchestrator.store.inputs import open_input
+from orchestrator.store.inputs import InputFile, open_input
 from orchestrator.store.remote import read_range
+
+_OWN = ("https://data.commoncrawl.org", "s3://commoncrawl")
+_FIRST_LABELLED = "CC-MAIN-2018-39"
 
 
 def _check_crawl_names(names: list[str]) -> list[str]:
@@ -66,9 +72,15 @@ class CommonCrawlSource(FileSource):
     """The pages themselves, or Common Crawl's own text of them, which has the menus too."""
     max_files: Annotated[int | None, Field(ge=1)] = None
     """Use only this many files of each crawl, spread evenly over its list. With `use_index`, files of the index."""
-    use_index: bool = False
-    """Looks up the pages in `corpus.languages` in the columnar index, and downloads only those."""
-    base_url: Location = "https://data.commoncrawl.org"
+    use_index: bool | None = None
+    """Looks up the pages in `corpus.languages` in the columnar index, and downloads only those. By default it does so
+    for a whole crawl from Common Crawl's own addresses, unless English is wanted or `keep_warc` is set.
+    """
+    keep_warc: Annotated[bool | None, How] = None
+    """Copies the wanted pages into the store, so that another extractor downloads nothing again. By default only their
+    text is kept, except in a run that has such a copy already.
+    """
+    base_url: Location = _OWN[0]
     """Where `crawl-data/` is: also `s3://commoncrawl`, a mirror or a folder."""
     allow_truncated: bool = False
     """Uses what is left of a file that is cut off, or too corrupt for its lost records to be counted."""
@@ -77,26 +89,74 @@ class CommonCrawlSource(FileSource):
     def _check_combination(self) -> Self:
         if self.use_index and self.format == "wet":
             raise ValueError("has `use_index` with `format: wet`, but the index covers WARC files only")
-        if (self.max_bytes or self.sample < 1) and not self.max_files:
+        if ((self.max_bytes and self.keep_warc) or self.sample < 1) and not self.max_files:
             raise ValueError("would download a whole crawl before `sample` or `max_bytes` applies; set `max_files` too")
         return self
 
     def url_of(self, path: str) -> str:
         return f"{self.base_url.rstrip('/')}/{path}"
 
-    def listing(self, crawl: str) -> str:
-        """The path of the list of a crawl's files."""
-        return f"crawl-data/{crawl}/{'cc-index-table' if self.use_index else self.format}.paths.gz"
+    def reader(self, context: SourceContext) -> Mirror | Self:
+        return self if self.keep_warc else self._mirror(context)
+
+    def _mirror(self, context: SourceContext) -> Mirror:
+        languages = _languages(context)
+        is_whole = (
+            not (self.max_files or self.keep_warc) and self.format == "warc" and self.base_url.rstrip("/") in _OWN
+        )
+        # English is nearly half of a crawl, which is quicker to stream than to ask for page by page.
+        pays = is_whole and bool(languages) and "en" not in languages and min(self.commoncrawl) >= _FIRST_LABELLED
+        return Mirror(self, context.key(), languages, pays if self.use_index is None else self.use_index)
+
+    def find_inputs(self, context: SourceContext) -> list[InputFile]:
+        if self.use_index and not _languages(context):
+            raise InputError("needs `corpus.languages`, with only languages that CLD2 knows", context.key("use_index"))
+        return [] if self.keep_warc else [InputFile(crawl, 0, crawl) for crawl in self.commoncrawl]
+
+    def fingerprint_settings(self, context: SourceContext) -> dict[str, Any]:
+        settings = super().fingerprint_settings(context) | {"corpus.sources.use_index": self._mirror(context).use_index}
+        if not self.keep_warc:  # The crawls are its inputs, so that it can grow by one.
+            del settings["corpus.sources.commoncrawl"]
+            settings["corpus.languages"] = _languages(context)
+        return settings
+
+    def preview(self, context: SourceContext) -> tuple[Any, list[InputFile]]:
+        """The archives are streamed, since one file of the index is already too much to read."""
+        mirror, nowhere, paths = self._mirror(context), Folder(""), []
+        whole = replace(mirror, source=self.model_copy(update={"max_files": None}))
+        for crawl in enumerate(self.commoncrawl):
+            share = (
+                len(mirror.list_files(crawl, nowhere)) / len(whole.list_files(crawl, nowhere)) if self.max_files else 1
+            )
+            archives = replace(whole, use_index=False).list_files(crawl, nowhere)
+            paths += spread(archives, max(round(share * len(archives)), 1))
+        return replace(mirror, use_index=False), [InputFile(self.url_of(path), STREAMED, "") for path in paths]
+
+    def downloads(self, context: SourceContext) -> dict[str, str]:
+        return {} if self.keep_warc else self._mirror(context).downloads
+
+    def list_files(self, job: Job, inputs: list[InputFile]) -> tuple[Sequence[InputFile], list[Tally]]:
+        from orchestrator.corpus.sources.listing import PagedFiles
+
+        if self.keep_warc:
+            return inputs, []
+        context = SourceContext(job.config, job.step.argument)
+        mirror, workers = self._mirror(context), context.corpus.workers
+        paths = Pages(
+            job.output.url, job.call("listing crawls", mirror.page_files, [file.digest for file in inputs]).value
+        )
+        if not mirror.use_index:
+            return PagedFiles(self.url_of(""), paths), []
+        found = job.spread("reading the index", partial(mirror.page_pointers, paths), len(paths), workers)
+        lists = Pages(job.output.url, job.gather(found, workers).get(_POINTERS, []))
+        return PagedFiles(f"{job.output.url}/", lists), [Tally.of(found.totals)]
 
     def holds_web_pages(self, urls: list[str]) -> bool:
         return True
 
     def needs(self, context: SourceContext) -> tuple[Step, ...]:
-        def check() -> None:
-            if self.use_index and not _languages(context):
-                message = "needs `corpus.languages`, with only languages that CLD2 knows"
-                raise InputError(message, context.key("use_index"))
-
+        if not self.keep_warc:
+            return ()
         # A download takes days, so its fingerprint has only what can change it.
         unrelated = ("kind", "sample", "max_bytes", *["allow_truncated"] * (not self.allow_truncated))
         settings = self.identity("corpus.sources", without=unrelated)
@@ -105,11 +165,11 @@ class CommonCrawlSource(FileSource):
             stage="corpus",
             kind="commoncrawl",
             version=1,
-            settings=settings | {"corpus.languages": _languages(context)},
+            settings=settings
+            | {"corpus.languages": _languages(context), "corpus.sources.use_index": bool(self.use_index)},
             build="orchestrator.corpus.sources.commoncrawl:download",
-            downloads={context.key("base_url"): self.url_of(self.listing(self.commoncrawl[0]))},
+            downloads=self._mirror(context).downloads,
             argument=context.index,
-            check=check,
         )
         return (step,)
 
@@ -175,7 +235,7 @@ def matching_records(file: IO[bytes], languages: Collection[str], tally: Tally) 
 
 
 _ARCHIVE_BYTES = 64 << 20
-_POINTERS_PER_TASK = 5000
+_POINTERS, _POINTERS_PER_TASK = f"{WORK}/pointers", 5000
 _RANGE_REQUESTS_AT_ONCE = 8
 # Shorter than for the archives, because an address that fails from the start is more likely wrong than busy.
 _LISTING_RETRY_SECONDS = 60
@@ -189,13 +249,13 @@ def download(job: Job) -> dict[str, Any]:
     context = SourceContext(job.config, job.step.argument)
     source, corpus = context.source, context.corpus
     assert isinstance(source, CommonCrawlSource)
-    mirror = _Mirror(source, context.key(), _languages(context))
+    mirror = source._mirror(context)
 
     def run(phase: str, function: Any, tasks: list[Any]) -> list[Any]:
         return job.map(phase, function, list(enumerate(tasks)), workers=corpus.workers, unit="files") if tasks else []
 
     paths = [path for done in run("listing crawls", mirror.list_files, source.commoncrawl) for path in done.value]
-    if source.use_index:
+    if mirror.use_index:
         outcomes = run("reading the index", mirror.look_up, paths)
         lists = [done.files[name] for done in outcomes for name in sorted(done.files)]
         outcomes += run("downloading pages", mirror.copy_ranges, lists)
@@ -208,21 +268,59 @@ def download(job: Job) -> dict[str, Any]:
 
 
 @dataclass(frozen=True)
-class _Mirror:
+class Mirror:
     source: CommonCrawlSource
     key: str
     languages: list[str]
+    use_index: bool
+
+    @property
+    def downloads(self) -> dict[str, str]:
+        return {f"{self.key}.base_url": self.source.url_of(self._listing(self.source.commoncrawl[0]))}
+
+    def _listing(self, crawl: str) -> str:
+        """The path of the list of a crawl's files."""
+        return f"crawl-data/{crawl}/{'cc-index-table' if self.use_index else self.source.format}.paths.gz"
+
+    def page_files(self, crawls: list[str], output: Folder) -> list[Any]:
+        entries = ([path, STREAMED, ""] for crawl in crawls for path in self.list_files((0, crawl), output))
+        return paged(entries, output, f"{WORK}/plans/files")
+
+    def page_pointers(self, paths: Pages, number: int, output: Folder) -> dict[str, Any]:
+        tally = Tally.from_json(self.look_up((number, paths[number][0]), output))
+        lists = [[name, STREAMED, file.checksum] for name, file in sorted(output.written.items())]
+        return {"totals": tally.totals(number), "lists": {_POINTERS: lists}}
+
+    def records(self, file: InputFile, span: Span | None) -> Records:
+        """Of a file of the crawl, or of a list of pointers."""
+        if self.use_index:
+            yield from map(_placed, self._fetch_ranges(StoredFile(file.url, file.size, file.digest)))
+            return
+        with self.open(file) as stream:
+            yield from self.read(stream, file, span)
+
+    @contextmanager
+    def open(self, file: InputFile) -> Iterator[IO[bytes]]:
+        with self._blaming(file.url.removeprefix(self.source.url_of(""))) as url, open_input(url, wait=True) as stream:
+            yield stream
+
+    def read(self, stream: IO[bytes], file: InputFile, span: Span | None) -> Records:
+        return (self._by_label(record) for _, record in _records(stream, "", self.source.allow_truncated))
+
+    def _by_label(self, record: Record | Drop) -> Record | Drop:
+        label = self.languages and isinstance(record, Record) and label_of(record.labels)
+        return Drop(OTHER_LANGUAGE) if label and not mentions(label, self.languages) else record
 
     def list_files(self, task: tuple[int, str], output: Folder) -> list[str]:
         source, crawl = self.source, task[1]
-        with self._blaming(source.listing(crawl)) as url, retry_for(_LISTING_RETRY_SECONDS):
+        with self._blaming(self._listing(crawl)) as url, retry_for(_LISTING_RETRY_SECONDS):
             try:
                 with open_input(url, wait=True) as stream:
                     paths = gzip.decompress(stream.read()).decode().split()
             except (gzip.BadGzipFile, EOFError, zlib.error, UnicodeError) as error:
                 raise Unreadable(f"it is not a list of files: {error}", "base_url") from None
         # The index also covers robots.txt files and failed requests.
-        paths = [path for path in paths if not source.use_index or "/subset=warc/" in path]
+        paths = [path for path in paths if not self.use_index or "/subset=warc/" in path]
         wanted = min(source.max_files or len(paths), len(paths))
         return [paths[number * len(paths) // wanted] for number in range(wanted)]
 
@@ -236,16 +334,17 @@ class _Mirror:
         with self._blaming(path) as url, open_input(url, wait=True) as stream:
             pointers = matching_records(stream, self.languages, tally)
             for part, batch in enumerate(_batches(pointers, _POINTERS_PER_TASK)):
-                output.write(f"{WORK}/pointers/{number}-{part:06d}", gzip.compress(json.dumps(batch).encode(), 1))
+                output.write(f"{_POINTERS}/{number}-{part:06d}", gzip.compress(json.dumps(batch).encode(), 1, mtime=0))
         return tally.to_json()
 
     def copy_ranges(self, task: tuple[int, StoredFile], output: Folder) -> list[Any]:
-        number, pointers = task
+        return self._keep(self._fetch_ranges(task[1]), task[0], output)
+
+    def _fetch_ranges(self, pointers: StoredFile) -> Iterator[Found]:
         with ThreadPoolExecutor(_RANGE_REQUESTS_AT_ONCE) as threads:
             # In batches, so that one throttled request does not make all later answers pile up in memory.
             batches = _batches(iter(json.loads(gzip.decompress(pointers.read()))), 16 * _RANGE_REQUESTS_AT_ONCE)
-            found = (found for batch in batches for found in threads.map(self._fetch_range, batch))
-            return self._keep(found, number, output)
+            yield from (found for batch in batches for found in threads.map(self._fetch_range, batch))
 
     def _fetch_range(self, pointer: Pointer) -> Found:
         path, offset, length = pointer
@@ -275,11 +374,9 @@ class _Mirror:
         return tally.to_json()
 
     def _select(self, records: Iterable[Found], tally: Tally) -> Iterator[Record]:
-        for where, record in records:
-            if isinstance(record, Drop):
+        for where, found in records:
+            if isinstance(record := self._by_label(found), Drop):
                 tally.drop(record, f"{where}, {record.place}")
-            elif self.languages and (label := label_of(record.labels)) and not mentions(label, self.languages):
-                tally.dropped[OTHER_LANGUAGE] += 1
             else:
                 tally.kept += 1
                 yield record
@@ -299,6 +396,12 @@ class _Mirror:
         else:
             return
         raise InputError(f"{without_secrets(url)}: {cause}", f"{self.key}.{setting}")
+
+
+def _placed(found: Found) -> Record | Drop:
+    where, record = found
+    record.place = where
+    return record
 
 
 def _records(stream: IO[bytes], where: str, allow_truncated: bool) -> Iterator[Found]:

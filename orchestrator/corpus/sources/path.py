@@ -26,7 +26,7 @@ _MAY_BE_SOURCES = re.compile(
 """The settings whose files may be meant to be trained on too."""
 OWN_COLUMNS = (
     *("id", "text", "url", "web", "source", "language", "language_score"),
-    *("line_languages", "line_scores", "annotations", "quality_score"),
+    *("line_languages", "line_scores", "annotations", "quality_score", "cluster_size"),
 )
 """The columns that extraction and cleaning write."""
 
@@ -77,7 +77,14 @@ class PathSource(FileSource):
     """Uses what is left of a file that is cut off, or too corrupt for its lost records to be counted."""
 
     def find_inputs(self, context: SourceContext) -> list[InputFile]:
-        chosen = self._choose(find_files(self.path, context.key("path"), without=[context.config.store]), context)
+        return self._find(context, hashed=True)
+
+    def preview(self, context: SourceContext) -> tuple[Any, list[InputFile]]:
+        return self, self._find(context, hashed=False)
+
+    def _find(self, context: SourceContext, hashed: bool) -> list[InputFile]:
+        found = find_files(self.path, context.key("path"), without=[context.config.store], hashed=hashed)
+        chosen = self._choose(found, context)
         if not chosen.files:
             message = f"{self.path} holds no data, only {chosen.describe()}. To read such a file, name it"
             raise InputError(message, context.key("path"))
@@ -112,7 +119,7 @@ class PathSource(FileSource):
             with super().open(file) as stream:
                 yield stream
             # Before the task is recorded as done, so that no later run can resume from the wrong content.
-            is_unchanged = file.is_unchanged()
+            is_unchanged = not file.digest or file.is_unchanged()
         except (FileNotFoundError, PermissionError) as error:
             cause = f"it cannot be opened by a worker on {os.uname().nodename}: {error.strerror or error}"
             raise Unreadable(cause, "path") from None

@@ -122,6 +122,25 @@ class Tally:
     def from_json(cls, value: list[Any]) -> Tally:
         return cls(value[0], Counter(value[1]), value[2], set(*value[3:]))
 
+    def totals(self, order: int) -> dict[str, Any]:
+        """In a form that `add_up` takes. Of all tallies' examples, those of the lowest `order` stay."""
+        examples = {reason: [[order, example]] for reason, example in self.examples.items()}
+        return {
+            "kept": self.kept,
+            "dropped": self.dropped,
+            "examples": examples,
+            "fields": dict.fromkeys(self.fields, 1),
+        }
+
+    @classmethod
+    def of(cls, totals: Mapping[str, Any]) -> Tally:
+        examples = {reason: found[0][1] for reason, found in totals.get("examples", {}).items()}
+        return cls(totals.get("kept", 0), Counter(totals.get("dropped")), examples, set(totals.get("fields", ())))
+
+    @property
+    def is_mostly_damage(self) -> bool:
+        return self.dropped[DAMAGED] > max(FEW_DAMAGED, self.records / 2)
+
     @classmethod
     def sum(cls, tallies: Iterable[Tally]) -> Tally:
         total = cls()
@@ -140,7 +159,7 @@ def check_damage(source: Tally, files: Iterable[Tally], share: float | None) -> 
     if damaged > tolerated and damaged / source.records > limit:
         raise _too_much(source, "this source", f"more than the {limit * 100:g}% allowed")
     for file in files if share is None else ():
-        if file.dropped[DAMAGED] > max(FEW_DAMAGED, file.records / 2):
+        if file.is_mostly_damage:
             raise _too_much(file, "this file", "which is most of it")
 
 

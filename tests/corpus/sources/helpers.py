@@ -66,7 +66,7 @@ def extract(source, compute=None, **corpus):
             assert (len(part), sum(len(row["text"].encode()) for row in part)) == (shard["documents"], shard["bytes"])
             rows += part
     assert summary["documents_in"] - sum(summary["dropped"].values()) == summary["documents_out"] == len(rows)
-    assert len({row["id"] for row in rows}) == len(rows)
+    assert len({row["id"] for row in rows}) == len({(row["id"], row["text"]) for row in rows})
     assert all(row["text"].strip() for row in rows)
     return Extracted(summary, rows)
 

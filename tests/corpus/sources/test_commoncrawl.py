@@ -121,7 +121,7 @@ def test_from_s3_and_from_a_folder(any_store):
 
 def test_a_resumed_download_asks_for_nothing_twice(mirror, tmp_path, monkeypatch):
     monkeypatch.setattr("orchestrator.corpus.sources.commoncrawl._POINTERS_PER_TASK", 1)
-    source = {"commoncrawl": CRAWL, "base_url": mirror.url, "use_index": True}
+    source = {"commoncrawl": CRAWL, "base_url": mirror.url, "use_index": True, "keep_warc": True}
     config, compute, result = configure(source, languages=["nl", "en"]), Dying(), None
     while not result:
         with suppress(KeyboardInterrupt):
@@ -155,14 +155,47 @@ def test_labels_are_mapped_to_our_codes():
 
 def test_a_finished_download_needs_no_network(mirror, tmp_path):
     file = tmp_path / "crawl.yaml"
-    file.write_text(
-        f"corpus: {{sources: [{{commoncrawl: {CRAWL}, base_url: {mirror.url!r}}}], filters: [], dedup: []}}"
-    )
+    source = {"commoncrawl": CRAWL, "base_url": mirror.url, "keep_warc": True}
+    file.write_text(json.dumps({"corpus": {"sources": [source], "filters": [], "dedup": []}}))
     execute(orchestrator.load(file, [f"store={tmp_path}", "corpus.extractor=fast"]))
     mirror.log.clear()
-    again = execute(orchestrator.load(file, [f"store={tmp_path}", "corpus.extractor=precise"]))
+    # As in a config of the first release, which always kept them.
+    changes = ["corpus.extractor=precise", "corpus.sources.0.keep_warc=null"]
+    again = execute(orchestrator.load(file, [f"store={tmp_path}", *changes]))
     assert not mirror.log and again.result("corpus").summary["documents_out"] == len(texts())
     assert len(read_archives(tmp_path.glob("commoncrawl/*/warc/*"))) == len(texts())
+
+
+@pytest.mark.parametrize("use_index", [False, True])
+def test_only_text_is_kept_and_next_months_crawl_is_all_that_is_fetched(mirror, tmp_path, use_index):
+    def build_from(*crawls):
+        source = {"commoncrawl": crawls, "base_url": mirror.url, "use_index": use_index}
+        config = configure(source, languages=["en"], filters=[], dedup=[])
+        mirror.log.clear()
+        return execute(config.model_copy(update={"store": str(tmp_path)}), "corpus")
+
+    first = build_from(CRAWL).result("corpus").summary
+    second = build_from(CRAWL, LATER).result("corpus").summary
+    assert mirror.paths and all(LATER in path for path in mirror.paths)
+    assert [second[key] for key in ("documents_in", "documents_out")] == [40, 2 * first["documents_out"]]
+    assert not list(tmp_path.glob("**/*.gz"))
+
+
+@pytest.mark.parametrize(
+    ("source", "languages", "expected"),
+    [
+        ({}, ["nl"], True),
+        ({"base_url": "s3://commoncrawl"}, ["nl", "de"], True),
+        ({}, ["en"], False),
+        ({}, [], False),
+        ({"max_files": 9}, ["nl"], False),
+        ({"commoncrawl": "CC-MAIN-2017-04"}, ["nl"], False),
+        ({"base_url": "/mirror"}, ["nl"], False),
+    ],
+)
+def test_the_index_is_used_by_default_where_it_exists_and_pays(source, languages, expected):
+    (step,) = source_steps(configure({"commoncrawl": CRAWL} | source, languages=languages))
+    assert step.settings["corpus.sources.use_index"] is expected
 
 
 @pytest.mark.parametrize(
@@ -187,9 +220,9 @@ def test_config_errors():
         ({"commoncrawl": "2024-22"}, "not the name of a crawl"),
         ({"commoncrawl": []}, "not the name of a crawl"),
         ({"format": "wet", "use_index": True}, "WARC files only"),
-        ({"max_bytes": "1GB"}, "set `max_files` too"),
+        ({"max_bytes": "1GB", "keep_warc": True}, "set `max_files` too"),
     ]:
         with pytest.raises(ValidationError, match=message):
             configure({"commoncrawl": CRAWL} | source)
     with pytest.raises(InputError, match=r"needs `corpus\.languages`"):
-        source_steps(configure({"commoncrawl": CRAWL, "use_index": True}))[0].needs[0].check()
+        source_steps(configure({"commoncrawl": CRAWL, "use_index": True}))[0].find_inputs()

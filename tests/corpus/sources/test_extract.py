@@ -64,7 +64,7 @@ def test_ids_are_unique_and_do_not_depend_on_the_path(tmp_path):
         (tmp_path / name).write_bytes(jsonl(["same", "same"]))
     one = extract(tmp_path / "one")
     assert one == extract(tmp_path / "two")
-    assert (len(one.rows), len(one.summary["shards"])) == (4, 1)
+    assert (len({row["id"] for row in one.rows}), len(one.summary["shards"])) == (4, 1)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +101,7 @@ def test_a_file_that_changes_leaves_nothing_to_resume_from(tmp_path):
     config = configure(str(path))
     with pytest.raises(InputError, match="changed while it was being read"):
         build(source_steps(config)[0], config, tmp_path / "store", Changing())
-    assert not list(tmp_path.glob("store/**/*.*"))
+    assert not list(tmp_path.glob("store/**/receipts/reading*/*"))
 
 
 def as_parquet(rows_in_group):
@@ -126,7 +126,7 @@ HUGE = {
 
 @pytest.fixture
 def small_tasks(monkeypatch):
-    monkeypatch.setattr("orchestrator.corpus.sources.extract.task_bytes", lambda files: 40_000)
+    monkeypatch.setattr("orchestrator.corpus.sources.extract.task_bytes", lambda total: 40_000)
 
 
 @pytest.mark.parametrize("name", HUGE)
