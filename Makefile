@@ -82,6 +82,7 @@ bench-corpus: install
 	$(BIN)/python -m benchmarks.corpus_growth
 	for kind in files shards resume; do $(BIN)/python -m benchmarks.corpus_driver $$kind || exit; done
 	$(BIN)/python -m benchmarks.extraction
+	$(BIN)/python -m benchmarks.encoding
 	$(BIN)/python -m benchmarks.crawler
 
 reference: install

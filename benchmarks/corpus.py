@@ -80,7 +80,7 @@ def compare(folder, scratch):
     pages, text = str(folder / PAGES), f"{scratch}/peer/extracted"
     few_pages, from_warc = {"path": pages, "sample": 0.03}, peer["extraction"] + peer["cleaning"]
     rows = [
-        ("WARC, fast", from_warc, *timed(pages, few_pages, scratch, extractor="fast")),
+        ("WARC", from_warc, *timed(pages, few_pages, scratch)),
         ("WARC, precise", from_warc, *timed(pages, few_pages, scratch, extractor="precise")),
         ("text, CLD2", peer["cleaning"], *timed(text, text, scratch)),
         ("text, lid.176", peer["cleaning"], *timed(text, text, scratch, language_model=lid176())),

@@ -6,7 +6,6 @@ corpus:
   sources:                                         # State of the Union addresses, which come with the package
     - {path: "demo://pages.warc", name: pages}     # as a crawl, with menus, copies and junk
     - {path: "demo://speeches.jsonl", name: text}  # as clean text
-  extractor: fast
   languages: [en]
 
 tokenizer:

@@ -5,7 +5,6 @@ store: s3://my-bucket/models
 corpus:
   sources:
     - commoncrawl: CC-MAIN-2024-22
-  extractor: fast
   languages: [nl]
 
 train:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from statistics import median
 from typing import Any
 
 import ray
@@ -22,6 +24,7 @@ from orchestrator.steps.job import Capacity, RanksLostError, RanksOutOfMemoryErr
 from orchestrator.steps.process import heavy_imports
 
 _RETRIES = 3
+_PATIENCE, _LEAST_PATIENCE_SECONDS = 3, 60
 _SECONDS_BETWEEN_POLLS = 0.5
 
 
@@ -144,18 +147,36 @@ class Pool:
         phase, reference = uuid.uuid4().hex, ray.put(function)
         waiting, unfinished = iter(range(len(tasks))), len(tasks)
         # An actor gets work only once it has answered: on a busy cluster some never find a CPU.
-        calls: dict[Any, tuple[Any, int | None]] = {
-            actor.ready.remote(): (actor, None) for actor in self._actors[:workers]
+        calls: dict[Any, tuple[Any, int | None, float]] = {
+            actor.ready.remote(): (actor, None, 0) for actor in self._actors[:workers]
         }
+        idle, repeated, usual = list[Any](), set[int](), deque[float](maxlen=100)
+
+        def start(actor: Any, index: int) -> None:
+            calls[actor.run.remote(phase, [reference], tasks[index])] = (actor, index, time.monotonic())
+
         while unfinished:
             for call in ray.wait(list(calls), timeout=1)[0]:
-                actor, index = calls.pop(call)
+                actor, index, began = calls.pop(call)
                 outcome = _outcome_of(call)
                 if (following := next(waiting, None)) is not None:
-                    calls[actor.run.remote(phase, [reference], tasks[following])] = (actor, following)
+                    start(actor, following)
+                else:
+                    idle.append(actor)
                 if index is not None:
+                    for other in [other for other in calls if calls[other][1] == index] if index in repeated else ():
+                        ray.kill(slower := calls.pop(other)[0])
+                        self._actors.remove(slower)
+                    usual.append(time.monotonic() - began)
                     unfinished -= 1
                     yield index, outcome
+            # A task on a sick machine or a stalled connection starts again elsewhere. The first to end counts.
+            if idle and usual and getattr(function, "may_run_twice", False):
+                overdue = time.monotonic() - max(_LEAST_PATIENCE_SECONDS, _PATIENCE * median(usual))
+                for _, index, began in list(calls.values()):
+                    if idle and index is not None and index not in repeated and began < overdue:
+                        repeated.add(index)
+                        start(idle.pop(), index)
 
 
 def _outcome_of(call: Any) -> Any:

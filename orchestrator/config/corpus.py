@@ -428,8 +428,8 @@ class CorpusConfig(Section):
     """The URL of a finished corpus, to use in place of building one."""
     sources: list[SourceEntry] = []
     """Where the text comes from."""
-    extractor: Literal["precise", "fast"] = "precise"
-    """How the main text is taken from a web page: with trafilatura, or about four times faster with our own rules."""
+    extractor: Literal["precise", "fast"] = "fast"
+    """How the main text is taken from a web page: by our own rules, or many times more slowly by trafilatura."""
     language_model: Annotated[LanguageModel | None, How] = None
     """A fastText model to identify languages with: a path, a URL or a hub name. By default, the embedded CLD2."""
     language_samples: Annotated[dict[Annotated[LanguageCode, AfterValidator(_check_tag)], Files], How] = {}

@@ -79,6 +79,7 @@ _REFUSED_BY_CLD2 = regex.compile(r"[\p{Cc}\p{Cs}\p{Noncharacter_Code_Point}]")
 # lid.176 has Wikipedia's codes, and in ISO 639 `als` is Tosk Albanian.
 _WIKIPEDIA_CODES = {"als": "gsw", "eml": "egl"}
 _STRETCHES, _STRETCH_CHARACTERS = 12, 250
+_FIRST_STRETCHES, _SURE = 4, 0.98
 _GUESSES = 3
 
 Identifier = Callable[[str, Sequence[str]], list[Label]]
@@ -87,7 +88,15 @@ Identifier = Callable[[str, Sequence[str]], list[Label]]
 
 def guess_with_cld2(text: str, expected: Sequence[str] = ()) -> list[Label]:
     """A score is the share of the text that is in the language. Expected languages win where it is a close call."""
-    text, hint = excerpt(text), {"hintLanguageHTTPHeaders": ",".join(expected)} if expected else {}
+    # Most long texts are in one language throughout, and a third of the stretches shows that.
+    is_long = len(text) > 2 * _FIRST_STRETCHES * _STRETCH_CHARACTERS
+    if is_long and (guesses := _ask_cld2(excerpt(text, _FIRST_STRETCHES), expected))[0].score >= _SURE:
+        return guesses
+    return _ask_cld2(excerpt(text), expected)
+
+
+def _ask_cld2(text: str, expected: Sequence[str]) -> list[Label]:
+    hint = {"hintLanguageHTTPHeaders": ",".join(expected)} if expected else {}
     try:
         _, _, guesses = pycld2.detect(text, isPlainText=True, **hint)
     except (pycld2.error, ValueError):
@@ -141,11 +150,11 @@ def code_of_label(label: str) -> str:
     return UNKNOWN if code in ("und", "zxx") else shortest_code(code)  # GlotLID's labels for what is no language.
 
 
-def excerpt(text: str) -> str:
+def excerpt(text: str, stretches: int = _STRETCHES) -> str:
     """Stretches from all over a long text, which tell as much as the whole in a fraction of the time."""
-    if len(text) <= _STRETCHES * _STRETCH_CHARACTERS:
+    if len(text) <= stretches * _STRETCH_CHARACTERS:
         return text
-    starts = (len(text) * index // _STRETCHES for index in range(_STRETCHES))
+    starts = ((len(text) - _STRETCH_CHARACTERS) * index // (stretches - 1) for index in range(stretches))
     return " ".join(text[start : start + _STRETCH_CHARACTERS] for start in starts)
 
 

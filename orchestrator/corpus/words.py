@@ -278,6 +278,7 @@ _TERMINAL_MARK = regex.compile(f"[{_TERMINAL}]")
 _SENTENCE_END = regex.compile(rf"[{_TERMINAL}…]\s?[{_CLOSING}]*\s*$")
 
 
+@cache
 def is_terminal(character: str) -> bool:
     return _TERMINAL_MARK.match(character) is not None
 

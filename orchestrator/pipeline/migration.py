@@ -29,7 +29,7 @@ _FILTERS_SINCE_VERSION_1: list[tuple[list[object], list[object]]] = [
     ([{"c4": {"word_blocklist": {"lists": []}}}], ["c4"]),
 ]
 """What the default and the recipes gave for `corpus.filters` then, and what the same config file gives now."""
-_EARLIER_DEFAULTS = {("tokens", "word_segmenter"): "none"}
+_EARLIER_DEFAULTS = {("corpus", "extractor"): "precise", ("tokens", "word_segmenter"): "none"}
 """By section and key."""
 
 

@@ -325,6 +325,8 @@ class _Resumable(Generic[Task]):
 
 
 class _Counted(_Resumable[int]):
+    may_run_twice = True  # Both runs write the same bytes.
+
     def __call__(self, index: int) -> dict[str, Any]:
         return self.run(index, index).value.get("totals", {})
 

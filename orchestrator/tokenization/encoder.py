@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, models
 from orchestrator.store.folder import StoredFile
 from orchestrator.tokenization.conversion import ORIGIN
 from orchestrator.tokenization.text import CJK, JOINERS, SPACE, Vocabulary
+from orchestrator.tokenization.word_cache import WordCache, encodes_words_apart
 
 # SentencePiece's 32-bit sums stay exact over this much text. No piece spans a line break, so cuts there are free.
 _PASSAGE = re.compile(r"(?:[^\n]*\n){1,20}|[^\n]+")
@@ -82,8 +83,12 @@ class HuggingFaceEncoder:
         mark = tokenizer.model.continuing_subword_prefix if isinstance(tokenizer.model, models.WordPiece) else None
         self.continues_word = np.array([bool(mark) and piece.startswith(str(mark)) for piece in self.pieces])
         self._unknown, self._special = vocabulary.unk, set(vocabulary.special)
+        self._encode = WordCache(self._encode_whole) if encodes_words_apart(description) else self._encode_whole
 
     def __call__(self, text: str) -> EncodedText:
+        return EncodedText(*self._encode(text))
+
+    def _encode_whole(self, text: str) -> EncodedText:
         encoded = self._tokenizer.encode(text, add_special_tokens=False)
         found = ids = encoded.ids
         offsets = encoded.offsets
@@ -319,7 +324,7 @@ class Marker:
             words = np.append(word_starts(text, cut, self.encoder.continues_word, self.segmenter), True)
         sentences = np.append(sentence_starts(text, language, cut, words[:-1]), not len(cut.ids))
         if spelt is not None and not self._boundaries:
-            np.add.at(spelt, cut.ids, _bytes_of(text, cut))
+            np.add.at(spelt, cut.ids, _bytes_of(text, cut).astype(spelt.dtype))  # Of one type, it is much faster.
         return Marked(tokens.astype(np.uint16 if self.vocabulary.size <= 1 << 16 else np.uint32), words, sentences)
 
     def piece_bytes(self, counts: np.ndarray, spelt: np.ndarray) -> np.ndarray:

@@ -108,7 +108,7 @@ def _character_map(settings: TokenizerConfig) -> bytes:
 
 _INSIDE, _END = "##", "</w>"
 # GPT-2's own pattern ends a word at each mark, so that no piece could span a vowel sign of Hindi or Thai.
-_GPT2_WORD = rf"'(?:s|t|re|ve|m|ll|d)| ?[\p{{L}}\p{{M}}{JOINERS}]+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
+GPT2_WORD = rf"'(?:s|t|re|ve|m|ll|d)| ?[\p{{L}}\p{{M}}{JOINERS}]+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
 # WordPiece gives up on a word of over 100 characters, which in Thai is a sentence. A letter keeps its marks.
 _AT_MOST_100 = r".{1,100}(?!\p{M})|.{1,100}"
 
@@ -120,7 +120,7 @@ def _room(settings: TokenizerConfig) -> int:
 
 
 def train_byte_bpe(text: str, settings: TokenizerConfig) -> Tokenizer:
-    patterns = [f"[{CJK}]"] * settings.splits_cjk + [_GPT2_WORD]
+    patterns = [f"[{CJK}]"] * settings.splits_cjk + [GPT2_WORD]
     cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
     cutting = pre_tokenizers.Sequence([*cuts, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
     symbols = sorted(pre_tokenizers.ByteLevel.alphabet())

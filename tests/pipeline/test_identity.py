@@ -63,19 +63,19 @@ def test_golden_fingerprints(project):
     found = fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]")
     del found["report"]  # It is made in a moment.
     assert found == {
-        "extract-0": "ee2707b8ec77af12d236",
-        "corpus": "06f68a10f822573b6445",
-        "tokenizer": "c5fea8f2bcbbac473dbf",
-        "tokens": "a001fcd5f4668411aeb1",
-        "train": "7b72200dd3996d2aea42",
-        "export": "e79edd7ab0cad90e92e1",
+        "extract-0": "fb22f424098a9d27cdcc",
+        "corpus": "32a37dd923bc6b3e79a6",
+        "tokenizer": "fcbc23a5cb75085b9baa",
+        "tokens": "f5e5a2c3229355eecde6",
+        "train": "9c4aa69d6d52ccfa7450",
+        "export": "1f6e69847a4364e7598d",
     }
 
 
 @pytest.mark.parametrize(
     ("override", "first_changed"),
     [
-        ("corpus.extractor=fast", "extract-0"),
+        ("corpus.extractor=precise", "extract-0"),
         ("corpus.sources.0.text_field=body", "extract-0"),
         ("corpus.filters=[gopher]", "corpus"),
         ("corpus.languages=[en]", "corpus"),

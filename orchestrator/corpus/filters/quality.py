@@ -147,11 +147,12 @@ class GopherQuality(Filter):
         yield at_least("min_word_length", mean_length, lowest and lowest * profile.word_length[0])
         yield at_most("max_word_length", mean_length, highest and highest * profile.word_length[1])
         yield at_most("max_hashes", text.count("#") / tokens, self.max_hashes)
-        yield at_most("max_ellipses", (text.count("...") + text.count("…")) / tokens, self.max_ellipses)
+        ellipses = text.count("...") + text.count("…")
+        yield at_most("max_ellipses", ellipses / tokens, self.max_ellipses)
         lines = [line.strip() for line in text.splitlines()]
-        bullets = sum(line.startswith(("•", "-")) for line in lines)
+        bullets = len([line for line in lines if line.startswith(("•", "-"))])
         yield at_most("max_bullet_lines", bullets / len(lines), self.max_bullet_lines)
-        unfinished = sum(line.endswith(("...", "…")) for line in lines)
+        unfinished = ellipses and sum(line.endswith(("...", "…")) for line in lines)
         yield at_most("max_ellipsis_lines", unfinished / len(lines), self.max_ellipsis_lines)
         alphabetic = int(np.count_nonzero(kinds == LETTER)) / (tokens if profile.as_in_fineweb else words or 1)
         yield at_least("min_alphabetic_words", alphabetic, self.min_alphabetic_words)
@@ -198,6 +199,7 @@ class C4Quality(Filter):
         profile = document.profile
         whole = document.text.lower()
         phrases = [phrase for phrase in map(str.lower, self.remove_lines_with) if phrase in whole]
+        has_phrase = bool(phrases) or "lorem ipsum" in whole or "javascript" in whole or "[" in whole
         kept, sentences = [], 0
         for raw in document.text.splitlines():
             line = raw.strip()
@@ -207,7 +209,7 @@ class C4Quality(Filter):
                 line = _CITATION.sub("", line)
             if self.sentence_lines_only and profile.punctuated and not _ends_sentence(line):
                 continue
-            lowered = line.lower()
+            lowered = line.lower() if has_phrase else ""
             if "lorem ipsum" in lowered:
                 yield Check("lorem_ipsum", False, line)
             if "javascript" in lowered:

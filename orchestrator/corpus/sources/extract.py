@@ -6,7 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -73,7 +73,19 @@ def _page(record: Record) -> str:
 
 def _markup(converter: Converter, record: Record) -> ExtractedText:
     extractor = converter.extractor if record.media == "html" else record.media
-    return ExtractedText(extract_in_sandbox(extractor, _page(record)), record.url)
+    return ExtractedText(
+        _fast(record) if extractor == "fast" else extract_in_sandbox(extractor, _page(record)), record.url
+    )
+
+
+def _fast(record: Record) -> str:
+    from orchestrator.corpus.sources.main_text import extract_fast  # It imports numba.
+
+    check_size(page := record.body)
+    if not (is_binary(page) or marked_charset(page) or b"\x1b" in page):  # ISO-2022 has escapes, and passes for UTF-8.
+        with suppress(UnicodeError):
+            return extract_fast(page)
+    return extract_fast(_page(record))
 
 
 CONVERTERS: dict[str, Callable[[Converter, Record], ExtractedText]] = {

@@ -18,7 +18,6 @@ from typing import IO
 from orchestrator.corpus.sources.records import Drop
 
 EXTRACTORS = {
-    "fast": "orchestrator.corpus.sources.html:extract_fast",
     "precise": "orchestrator.corpus.sources.html:extract_precise",
     "wikitext": "orchestrator.corpus.sources.wikitext:extract",
 }

@@ -1,5 +1,6 @@
 import os
 import signal
+from contextlib import nullcontext, suppress
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from benchmarks import extraction
 from orchestrator.corpus.sources import wikitext
+from orchestrator.corpus.sources.main_text import extract_fast
 from orchestrator.corpus.sources.records import Drop
 from orchestrator.corpus.sources.sandbox import Sandbox
 from tests.corpus.sources.helpers import extract_bytes, page, response, sentence
@@ -101,6 +103,34 @@ def test_caps_decide(extractor, html):
 def test_an_absurd_column_span(extractor):
     table = f'</p><table><tr><td colspan="9007199254740991">{STORY[1]}</td></tr><tr><td>a</td><td>b</td></tr></table>'
     assert STORY[0] in extract_bytes(page(STORY[0] + table), {"extractor": extractor}).texts[0]
+
+
+@pytest.mark.parametrize(
+    ("html", "text"),
+    [
+        (
+            "<P TITLE='a>b'>1 < 2 &amp &lt;&notin;&#x41;&#150;&bogus;&nbsp; x<!-- <p>no --> é😀.",
+            "1 < 2 & <∉A–&bogus; x é😀.",
+        ),
+        ("<ul><li>One<li>Two<br>lines</ul><table><tr><td>a<td>b<tr><td>c</table>", "One\nTwo\nlines\na b\nc"),
+        ("<p>Seen.<script>'</p><p>'</SCRIPT><p style='color:red; display : none'>Not.<svg/><p hidden>No.", "Seen."),
+    ],
+)
+def test_markup_is_read_as_a_browser_reads_it(html, text):
+    assert extract_fast(html) == text
+
+
+MARKUP = "< </ > /> <p <td <tr <table <ul <a <pre <br <nav <script <!-- --> href= class=ad & &# 9 ' word é \xff"
+
+
+@settings(max_examples=2000)
+@given(
+    st.lists(st.sampled_from([*MARKUP.split(), " ", "<td>", "</td>", "<br>", "<b>", "<td>x"]), max_size=40),
+    st.booleans(),
+)
+def test_no_markup_breaks_the_fast_extractor(parts, is_utf8):
+    with suppress(UnicodeError) if not is_utf8 else nullcontext():
+        assert "\0" not in extract_fast("".join(parts).encode("utf-8" if is_utf8 else "latin-1"))
 
 
 @pytest.fixture
