@@ -146,8 +146,13 @@ class Predictor(nn.Module):
         return hidden
 
     def head_loss(self, hidden: Tensor, labels: Tensor, look: Look | None = None) -> Tensor:
-        """The summed cross-entropy of `logits(hidden)`, which are never all in memory."""
+        """The summed cross-entropy of `logits(hidden)`, which a linear output layer makes in chunks."""
         layer = self.model.get_output_embeddings()
+        if not isinstance(layer, nn.Linear):
+            logits = self.logits(hidden)
+            if look:
+                look(logits.detach(), slice(None))
+            return summed_cross_entropy(logits, labels)
         # In the layer's place, since only there has ZeRO 3 gathered its weight.
         layer.forward = partial(linear_cross_entropy, layer, labels=labels, compiled=self._runs_compiled, look=look)
         try:

@@ -147,6 +147,9 @@ class EntityBertForPreTraining(_EntityBert):
         self.bert, self.cls = EntityBertModel(config), BertPreTrainingHeads(config)
         self.post_init()
 
+    def get_output_embeddings(self) -> nn.Linear:
+        return self.cls.predictions.decoder
+
     def forward(self, input_ids: Tensor, **inputs: Any) -> MaskedLMOutput:
         return MaskedLMOutput(logits=self.cls.predictions(self.bert(input_ids, **inputs).last_hidden_state))
 
