@@ -154,7 +154,8 @@ class Predictor(nn.Module):
                 look(logits.detach(), slice(None))
             return summed_cross_entropy(logits, labels)
         # In the layer's place, since only there has ZeRO 3 gathered its weight.
-        layer.forward = partial(linear_cross_entropy, layer, labels=labels, compiled=self._runs_compiled, look=look)
+        loss_of = partial(linear_cross_entropy, layer, labels=labels, compiled=self._runs_compiled, look=look)
+        layer.forward = loss_of  # type: ignore[method-assign]
         try:
             return self.logits(hidden)
         finally:

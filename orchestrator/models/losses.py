@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -107,8 +107,10 @@ class _LinearCrossEntropy(torch.autograd.Function):
             loss.new_zeros(shape) if wanted else None for shape, wanted in zip(shapes, learns, strict=True)
         ]
         context.dtypes, most = (hidden.dtype, weight.dtype, weight.dtype), chunk_rows(len(weight), hidden.device.type)
+        room = hidden.new_empty(min(most, len(hidden)), len(weight))  # Once, or the holes in the heap would add up.
         for rows in (slice(start, start + most) for start in range(0, len(hidden), most)):
-            summed, gradient = score(nn.functional.linear(hidden[rows], weight, bias), rows)
+            product = torch.mm if bias is None else partial(torch.addmm, bias)
+            summed, gradient = score(product(hidden[rows], weight.T, out=room[: len(hidden[rows])]), rows)
             loss += summed
             if of_hidden is not None:
                 of_hidden[rows] = gradient @ weight
