@@ -24,7 +24,7 @@ from orchestrator.store.folder import Folder, StoredFile
 
 # Tasks grow with the input, between what is worth a receipt and what a worker should hold or lose to a kill.
 _TASK_BYTES, _MOST_TASK_ROWS = (32 << 10, 2 << 20), 8192
-_BATCH_ON_CPU, _BATCH_ON_GPU = 32, 256
+_BATCH_ON_GPU = 256
 _NOWHERE = RowLocation("", 0)
 
 
