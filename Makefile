@@ -69,6 +69,10 @@ bench-training: install
 	$(BIN)/python -m benchmarks.memory --logits
 	$(BIN)/python -m benchmarks.batches
 	$(BIN)/python -m benchmarks.fine_tuning
+	$(BIN)/python -m benchmarks.embeddings
+	$(BIN)/python -m benchmarks.predicting
+	$(BIN)/python -m benchmarks.predicting --memory
+	$(BIN)/python -m benchmarks.predicting --model dslim/bert-base-NER --documents 2000
 	$(BIN)/python -m benchmarks.effects
 	$(MAKE) $(SERVICES_BIN)/kube-apiserver
 	$(BIN)/python -m benchmarks.checkpoints

@@ -1,6 +1,6 @@
 """Runs the manual's commands, for a few steps and with the ranks on gloo in place of Ray.
 
-The tutorial runs as it is written, with one override. The other pages' commands then take its run and its files for
+The tutorial runs as it is written, with less to train on. The other pages' commands then take its run and its files for
 the ones that they name, and `submit` stops at a dry run. tests/cluster takes `submit` and `doctor` to real clusters.
 """
 
@@ -23,7 +23,7 @@ TUTORIAL, README = ROOT / "docs/tutorial.md", ROOT / "README.md"
 STAND_INS = {
     r".*/runs/[\w-]+": "store/runs/mine",
     r"(dutch|corpus|scores)\.yaml": "mine.yaml",
-    r"sample\.jsonl": "text/first.txt",
+    r"(sample|notes)\.jsonl": "text/first.txt",
     r"corpus\.sources=.*": "corpus.sources=[text/]",
     r".*?(slurm|kubernetes|ray)\.yaml": rf"{ROOT}/cluster/\1.yaml",
     r"~/model": "model",
@@ -34,9 +34,10 @@ ADDED = {"submit": ["store=s3://models/demo", "--dry-run"], "sweep": ["seeds=[0]
 
 
 def in_fewer_steps(words):
-    """A thousandth of the steps that a command names, or else 2."""
+    """A thousandth of the steps that a command names, or else 2. And few pairs for the tutorial's search."""
     named = [int(word.partition("=")[2]) // 1000 for word in words if word.startswith("train.steps=")]
-    return [*words, f"train.steps={max([2, *named])}"] if words[0] in ("run", "sweep") else words
+    fewer = ["evaluate.tasks.search.corpus_pairs=64"] * (words[:2] == ["run", "mine.yaml"])
+    return [*words, f"train.steps={max([2, *named])}", *fewer] if words[0] in ("run", "sweep") else words
 
 
 @pytest.fixture(scope="module")
@@ -64,13 +65,15 @@ def test_the_tutorial(folder, capfd):
     for words in (words for page, words in commands() if page == TUTORIAL):
         assert status_of(in_fewer_steps(words)) == 0
         printed.append("".join(capfd.readouterr()))
-    planned, explained, ran, filled, classified, longer = printed
+    planned, explained, ran, filled, classified, over_file, pulled, longer, embedded, found = printed
     assert "parameters" in planned
     assert "kept" in explained
     assert all(word in ran for word in ("documents read", "unigram loss", "topic", "Model: ", "Report: "))
     assert "[MASK]" not in filled and filled.strip()
     assert re.search(r"\b[01]\b", classified)
     assert longer.count("already in the store") == 3
+    assert "10 documents" in over_file and "topic-model" in pulled and "25 documents" in embedded
+    assert len(re.findall(r"^0\.\d+  \w+\.txt, characters", found, re.MULTILINE)) == 5
 
 
 @pytest.mark.parametrize(
@@ -84,6 +87,8 @@ def test_a_command_of_another_page(folder, capfd, words):
         status_of(in_fewer_steps(["run", "mine.yaml"]))
     for pattern, stand_in in STAND_INS.items():
         words = [match.expand(stand_in) if (match := re.fullmatch(pattern, word)) else word for word in words]
+    if words[0] == "search" and not (folder / words[2]).exists():
+        status_of(["predict", words[1], "--task", "search", "--input", "text/first.txt", "--output", words[2]])
     shutil.rmtree(folder / "model", ignore_errors=True)
     assert status_of(in_fewer_steps([*words, *ADDED.get(words[0], [])])) == 0
     assert capfd.readouterr().out.strip()

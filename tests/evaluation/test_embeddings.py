@@ -19,9 +19,11 @@ from orchestrator.config.evaluate import Task
 from orchestrator.errors import InputError
 from orchestrator.evaluation import metrics
 from orchestrator.evaluation.corpus_pairs import pairs_in
-from orchestrator.evaluation.encoding import InputBuilder
+from orchestrator.evaluation.encoding import InputBuilder, batch_of
 from orchestrator.evaluation.models import open_device
 from orchestrator.evaluation.stored import Models
+from orchestrator.evaluation.tasks.embedding import unit
+from orchestrator.training import devices
 from tests.evaluation import sentence_peer
 from tests.evaluation.helpers import config_for, dataset, evaluate, task_file, tiny_model
 from tests.support.hub import hub_model
@@ -236,3 +238,10 @@ def test_a_model_that_the_hub_cannot_be_asked_about_is_not_taken_to_have_no_pool
     config = config_for(tmp_path, hub_model("distilbert/distilgpt2"), {"a": {"kind": "retrieval", "test": "pairs.csv"}})
     with pytest.raises(InputError, match="with what says how it pools"):
         orchestrator.run(config)
+
+
+def test_large_products_on_a_cpu_give_the_vectors_of_plain_torch(tmp_path):
+    folder = tiny_model(tmp_path, "bert", hub_model("google-bert/bert-base-cased"), hidden_size=256)
+    model, texts = opened(folder), ["a long text " * 40, "The river rises in France."] * 4
+    plain = model.network.eval()(devices.moved(batch_of(model.rows(texts), 0), model.device)).detach().cpu()
+    np.testing.assert_allclose(model.embed(texts)[0], unit(plain.numpy()), atol=1e-3)
