@@ -66,6 +66,7 @@ def on_devices(job: Job, title: str, trial: Callable[..., Outcome | None], most:
     """On as many as the cluster has, up to `most`. Ranks that are lost start again, from the trial's checkpoint."""
     losses = 0
     while most > 1 and (workers := min(most, job.compute.capacity().ranks)) > 1:
+        job.compute.make_room(0)  # A part cannot free the CPUs that the whole's idle actors hold.
         compute, on_rank = job.compute.part(job.concurrency, workers), partial(_on_rank, trial, job.output)
         try:
             compute.run_ranks(on_rank, workers, _following(job, title), RANK_TIMEOUT_SECONDS)
