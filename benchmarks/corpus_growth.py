@@ -26,12 +26,14 @@ def build(store, sources, **settings):
     return time.process_time() - began, url
 
 
-def main(megabytes="100"):
+def main(megabytes="80"):
     with tempfile.TemporaryDirectory() as scratch:
         old, new = Path(scratch, "old.jsonl"), Path(scratch, "new.jsonl")
         lines = write_input(old, int(megabytes) * 1_050_000).read_text().splitlines(keepends=True)
-        added, lines = lines[-len(lines) // 21 :], lines[: -len(lines) // 21]
-        added[::10] = random.Random(0).sample(lines, len(added[::10]))
+        added, draw, size = [], random.Random(0), 0
+        while size < int(megabytes) * 50_000:
+            added.append(draw.choice(lines) if len(added) % 10 == 0 else lines.pop())
+            size += len(added[-1])
         old.write_text("".join(lines))
         new.write_text("".join(added))
         build(f"{scratch}/grown", [old])
