@@ -30,7 +30,7 @@ SPEED_CASES: dict[str, tuple[int, dict[str, Any]]] = {  # The vocabulary's size,
     "Llama 1.3b": (32_000, {"model": {"architecture": "llama", "size": "1.3b"}, "train": {"sequence_length": 2048}}),
 }
 _STEP_TOKENS = 1 << 18
-_ON_CPU = {"model": {"size": "tiny"}, "train": {"sequence_length": 32}}
+_ON_CPU = {"model": {"size": "tiny"}, "train": {"sequence_length": 128}}
 
 
 class GpuChecks:
@@ -101,7 +101,7 @@ class GpuChecks:
 
     def speed_trial(self, name: str) -> Trial:
         vocabulary_size, sections = SPEED_CASES[name]
-        rows = self.group.size * (_STEP_TOKENS // sections["train"]["sequence_length"] if self.is_gpu else 2)
+        rows = self.group.size * (_STEP_TOKENS // sections["train"]["sequence_length"] if self.is_gpu else 8)
         compiles = self.is_gpu and not self.compile_fault
         every = 1 if "Llama" in name else 2
         train = {"steps": 3 * every, "log_every": every, "precision": self.precision, "compile": compiles}
