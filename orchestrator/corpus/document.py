@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pydantic import ConfigDict, PositiveFloat
 
 from orchestrator.config.corpus import UNKNOWN
 from orchestrator.corpus.scripts import script_of
@@ -22,11 +23,13 @@ from orchestrator.store.folder import StoredFile
 
 @dataclass(frozen=True)
 class Profile:
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)  # For reading a file that was edited.
+
     stop_words: str = ""
     """Words that almost any prose holds, set apart by spaces. Without them the stop word rule does not apply."""
     word_length: tuple[float, float] = (1 / 3, 2)
     """Factors on the lowest and the highest mean word length that are allowed in English."""
-    density: float = 1
+    density: PositiveFloat = 1
     """How many characters of English say as much as one character of this language."""
     spaced: bool = True
     """Whether spaces set words apart."""

@@ -99,7 +99,7 @@ def test_a_threshold_that_the_user_sets_wins_and_a_stored_profile_can_be_edited(
         ("{", "not valid JSON"),
         ("[]", "no corpus's profiles.json"),
         ('{"format": 2, "languages": {}}', "upgrade orchestrator"),
-        ('{"format": 1, "languages": {"tr_Latn": {"profile": {"density": "x"}}}}', "tr_Latn.density"),
+        ('{"format": 1, "languages": {"tr_Latn": {"profile": {"density": NaN}}}}', "tr_Latn.density"),
         ('{"format": 1, "languages": {"tr": {"profile": {}}}}', "such as sr_Latn"),
         ('{"format": 1, "languages": {"tr_Latn": {"profile": {"thresholds": {"keywords": {"x": 1}}}}}}', "keywords.x"),
     ],
