@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+from itertools import chain
 from pathlib import Path
 
 from tests.support.training import Workshop
@@ -51,5 +52,5 @@ def processor():
 
 def print_table(title, header, rows):
     print(f"\n{title} ({processor()})\n")
-    for row in (header, ["---"] + ["--:"] * (len(header) - 1), *rows):
+    for row in chain([header, ["---"] + ["--:"] * (len(header) - 1)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -65,6 +65,7 @@ def trainer_seconds(config, tokens, tuned_malloc):
             learning_rate=train.learning_rate,
             weight_decay=train.weight_decay,
             optim="adamw_torch_fused",
+            ddp_find_unused_parameters=False,
             logging_strategy="no",
             save_strategy="no",
             report_to="none",
@@ -111,9 +112,9 @@ def main():
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         workshop = workshop_in(folder)
-        rows = [measure(workshop, case) for case in arguments.cases]
-    header = ["Model", "Cores", "Batch", "Ours", "Trainer", "Trainer, our malloc", "Waiting for data"]
-    print_table(f"Tokens per second in fp32, length {LENGTH}", header, rows)
+        header = ["Model", "Cores", "Batch", "Ours", "Trainer", "Trainer, our malloc", "Waiting for data"]
+        rows = (measure(workshop, case) for case in arguments.cases)
+        print_table(f"Tokens per second in fp32, length {LENGTH}", header, rows)
 
 
 if __name__ == "__main__":
