@@ -106,6 +106,10 @@ class Architecture(Component):
     """Whether it takes the attention masks and position ids that `train.isolate_documents` needs."""
     compiles: ClassVar[bool] = True
     """Whether each of its layers compiles into one graph, so that `train.compile: auto` gains by it."""
+    gathers_by_layer: ClassVar[bool] = False
+    """Whether ZeRO 3 may gather a layer as a whole, which compiling needs for one graph. The layer must run once in a
+    pass, and return a tensor or a tuple that nothing changes in place. Otherwise its gradient can be lost in silence.
+    """
     highest_zero_stage: ClassVar[tuple[int, str]] = (3, "")
     """With the reason, if it is below 3."""
     has_limits: ClassVar[bool] = False
@@ -187,6 +191,7 @@ class Bert(Architecture):
     """BERT (Devlin et al. 2019)."""
 
     model_class, model_type = "BertForMaskedLM", "bert"
+    gathers_by_layer = True
     head = ("cls.predictions",)
     pointwise_from = _AFTER_ATTENTION
     sentence_head = SentenceHead("BertForPreTraining", "cls.seq_relationship")
@@ -199,6 +204,7 @@ class Roberta(Architecture):
     """RoBERTa (Liu et al. 2019): BERT with no segment embeddings."""
 
     model_class, model_type = "RobertaForMaskedLM", "roberta"
+    gathers_by_layer = True
     positions, counts_from_padding = 514, True
     pointwise_from = _AFTER_ATTENTION
 
@@ -256,6 +262,7 @@ class ModernBert(Architecture):
     """ModernBERT (Warner et al. 2024): rotary positions, gated layers, and local attention in most layers."""
 
     model_class, model_type = "ModernBertForMaskedLM", "modernbert"
+    gathers_by_layer = True
     head = ("head", "decoder")
     dropouts = ("attention_dropout", "embedding_dropout", "mlp_dropout")
     positions = 8192
@@ -272,6 +279,7 @@ class DistilBert(Architecture):
     """DistilBERT (Sanh et al. 2019): BERT with half the layers, and no pooler or segment embeddings."""
 
     model_class, model_type = "DistilBertForMaskedLM", "distilbert"
+    gathers_by_layer = True
     head = ("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector")
     dropouts = ("dropout", "attention_dropout")
     sizes = {"base": Shape(6, 768, 12), "large": Shape(12, 1024, 16)}
@@ -284,6 +292,7 @@ class Electra(Architecture):
     """ELECTRA's discriminator (Clark et al. 2020)."""
 
     model_class, model_type = "ElectraForPreTraining", "electra"
+    gathers_by_layer = True
     objective = "replaced_tokens"
     head, has_output_bias = ("discriminator_predictions",), False
     sizes = {"small": Shape(12, 256, 4)}
@@ -324,6 +333,7 @@ class Gpt2(Decoder):
     """GPT-2 (Radford et al. 2019)."""
 
     model_class, model_type = "GPT2LMHeadModel", "gpt2"
+    gathers_by_layer = True
     positions = 1024
     sizes = {"large": Shape(36, 1280, 20), "xlarge": Shape(48, 1600, 25)}
 
@@ -347,6 +357,7 @@ class Llama(Decoder):
     """Llama 2 (Touvron et al. 2023)."""
 
     model_class, model_type = "LlamaForCausalLM", "llama"
+    gathers_by_layer = True
     dropouts = ("attention_dropout",)
     positions = 4096
 
@@ -411,6 +422,7 @@ class T5(Architecture):
     """T5's encoder and decoder (Raffel et al. 2020)."""
 
     model_class, model_type = "T5ForConditionalGeneration", "t5"
+    gathers_by_layer = True
     objective = "span_corruption"
     dropouts = ("dropout_rate",)
     positions = None
@@ -431,6 +443,7 @@ class XLNet(Architecture):
     """XLNet (Yang et al. 2019): Transformer-XL with two-stream attention."""
 
     model_class, model_type = "XLNetLMHeadModel", "xlnet"
+    gathers_by_layer = True
     objective = "permutation"
     head = ("lm_loss",)
     dropouts = ("dropout",)

@@ -54,7 +54,9 @@ def has_flex(device: torch.device, head_width: int, dtype: torch.dtype) -> bool:
     if device.type != "cuda":  # On a CPU it has no backward pass.
         return False
     try:
-        if (error := error_of(as_block_mask, device, head_width, dtype)) < MOST_ERROR:
+        with torch._dynamo.config.patch(suppress_errors=False):  # Or torch's unfused reference would pass for it.
+            error = error_of(as_block_mask, device, head_width, dtype)
+        if error < MOST_ERROR:
             return True
         fault = f"is off by {error:.2g}"
     except Exception as failure:  # It does not compile for every card and width.

@@ -78,8 +78,9 @@ class Predictor(nn.Module):
         self._positions: Tensor | None = None
         self.rows = 0
         """The number of sequences in the latest batch."""
-        self.compiled_layers: list[nn.Module] = []
-        self._compiled = self._padding_is_rare = self._is_irregular = False
+        self.whole_layers: list[nn.Module] = []
+        """Those within which ZeRO 3 should have no hooks, since they would break a compiled graph."""
+        self._compiled = self._skips_padded = self._is_irregular = False
         architecture.adapt(model)
         if dropping := self._dropping_module:
             dropping.register_forward_pre_hook(self._drop_unpredicted)
@@ -90,17 +91,17 @@ class Predictor(nn.Module):
             return None
         return self.model.base_model.get_submodule(path.format(last=self.model.config.num_hidden_layers - 1))
 
-    def compile_layers(self, padding_is_rare: bool) -> None:
+    def compile_layers(self, skips_padded: bool) -> None:
         """Layer by layer: they share one compilation, and ZeRO's hooks stay outside it.
 
-        Validation and a rare batch with padding run as they are, which is quicker than compiling for them.
+        Validation runs uncompiled, and with `skips_padded` a batch with padding: that is quicker where it is rare.
         """
-        self._compiled, self._padding_is_rare = True, padding_is_rare
+        self._compiled, self._skips_padded = True, skips_padded
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_COMPILATIONS)
         for layer in layers_of(self.model):
             if self._dropping_module not in set(layer.modules()):  # There, shapes change with every batch.
                 layer.forward = partial(self._run_layer, layer.forward, torch.compile(layer.forward))
-                self.compiled_layers.append(layer)
+                self.whole_layers += [layer] * self.architecture.gathers_by_layer
 
     @property
     def _runs_compiled(self) -> bool:
@@ -186,7 +187,7 @@ class Predictor(nn.Module):
     ) -> dict[str, Any]:
         if attention_mask is not None and not self.head:
             attention_mask = attention_mask.long()  # As a tokenizer gives it. Older models do arithmetic on it.
-        self._is_irregular = self._padding_is_rare and attention_mask is not None
+        self._is_irregular = self._skips_padded and attention_mask is not None
         inputs: dict[str, Any] = {"attention_mask": attention_mask}
         if documents is not None:
             spans = attention.document_spans(documents)
@@ -270,12 +271,13 @@ class Learner(Predictor):
         """`cross_entropy(predict(batch), labels)`, in memory that does not grow with tokens × vocabulary."""
         return self.head_loss(self.encode(**inputs_of(batch))[0], batch["labels"])
 
-    def prepare_for(self, device: torch.device, recomputes: bool, compiles: bool) -> None:
+    def prepare_for(self, device: torch.device, recomputes: bool, compiles: bool, in_step: bool = False) -> None:
+        """With `in_step` no rank may leave the compiled code alone, since the gradients would come in another order."""
         for model in models_in(self):
             attention.use_own_attention(model, device)
         for module in self.modules() if compiles else ():
             if isinstance(module, Predictor):
-                module.compile_layers(padding_is_rare=self.objective.format == "packed")
+                module.compile_layers(skips_padded=self.objective.format == "packed" and not in_step)
         for model in models_in(self) if recomputes else ():
             recompute_activations(model, compiles)
 

@@ -48,6 +48,11 @@ class Layout:
     ranks_per_copy: int = 0
     """At ZeRO 3, each so many ranks keep a copy of the weights between them for the backward pass (hpZ)."""
 
+    @property
+    def sums_in_arrival_order(self) -> bool:
+        """ZeRO 2 adds up the ranks' gradients by the order in which each rank's backward pass has made them."""
+        return self.zero_stage == 2 and distributed.get_world_size() > 1
+
 
 class DeepSpeedEngine:
     def __init__(self, make_learner: Callable[[], nn.Module], train: TrainConfig, layout: Layout) -> None:
@@ -57,8 +62,8 @@ class DeepSpeedEngine:
         try:
             with deepspeed.zero.Init(config_dict_or_path=config) if layout.zero_stage == 3 else nullcontext():
                 self.learner = make_learner()
-            for layer in (one for module in self.learner.modules() for one in getattr(module, "compiled_layers", ())):
-                deepspeed.utils.set_z3_leaf_module(layer, True)  # Gathered whole: a hook within would break the graph.
+            for layer in (one for module in self.learner.modules() for one in getattr(module, "whole_layers", ())):
+                deepspeed.utils.set_z3_leaf_module(layer, True)
             self._parameters: dict[str, Any] = {
                 name: weight for name, weight in self.learner.named_parameters() if weight.requires_grad
             }

@@ -277,13 +277,14 @@ class Trainer:
             raise InputError(f"does not work on these workers: {fault}", "train.compile")
         if fault:
             self.status.notes.append(f"going on at a lower speed, since torch.compile does not work here: {fault}")
-        if self.train.compile == "auto" and not fault:
+        if self.train.compile == "auto" and not fault and not self.layout.sums_in_arrival_order:
             torch._dynamo.config.suppress_errors = True  # A layer that does not compile is logged, and runs as it is.
         return not fault
 
     def _make_learner(self) -> nn.Module:
         learner = self.objective.spec.learner()
-        learner.prepare_for(self.layout.device, self.memory_plan.activation_checkpointing, self.compiles)
+        recomputes, in_step = self.memory_plan.activation_checkpointing, self.layout.sums_in_arrival_order
+        learner.prepare_for(self.layout.device, recomputes, self.compiles, in_step)
         return learner
 
     def _load(self, note: Callable[[str], None]) -> TrainState:

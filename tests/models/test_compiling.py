@@ -78,3 +78,25 @@ def test_zero_3_breaks_no_graph_and_changes_no_result(workshop, recomputes):
     outcome = workshop.train(*what, how, compute=InProcess(wrap=lambda task: partial(without_breaks, task)))
     assert outcome.result("train").summary["compiled"]
     assert outcome.column("grad_norm") == pytest.approx(workshop.train(*what).column("grad_norm"), rel=1e-4)
+
+
+def test_zero_2_sums_the_right_gradients_when_one_rank_has_padding(workshop):
+    what = ("model.architecture=modernbert", "train={steps: 3, batch_size: 3}")
+    how = "train={workers: 2, zero_stage: 2, compile: true, micro_batch_size: 1}"  # So one pass has an empty row.
+    outcome = workshop.train(*what, how, compute=InProcess(wrap=lambda task: partial(without_breaks, task)))
+    assert outcome.column("grad_norm") == pytest.approx(workshop.train(*what).column("grad_norm"), rel=1e-4)
+
+
+def without_tracing(rank_task):
+    torch.compile = lambda function: function
+    rank_task()
+
+
+@pytest.mark.parametrize("architecture", [name for name, one in ARCHITECTURES.items() if one.compiles])
+def test_zero_3_loses_no_gradient_of_a_layer_that_is_to_be_compiled(workshop, architecture):
+    what = (f"model.architecture={architecture}", "train={steps: 1, zero_stage: 3}")
+    what += ("tokenizer={vocab_size: 620, sentinels: 20}",) * (architecture == "t5")
+    outcome = workshop.train(
+        *what, "train.compile=true", compute=InProcess(wrap=lambda task: partial(without_tracing, task))
+    )
+    assert outcome.column("grad_norm") == pytest.approx(workshop.train(*what).column("grad_norm"), rel=1e-4)

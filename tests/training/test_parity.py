@@ -143,6 +143,7 @@ def test_a_rank_with_no_row_at_all(workshop):
         ("train.zero_stage=3", "train.offload=all"),
         ("train.zero_stage=3", "train.workers=4", "train.deepspeed.zero_optimization.zero_hpz_partition_size=2"),
         ("train.zero_stage=3", "train.deepspeed.zero_optimization.overlap_comm=true"),
+        ("train.zero_stage=2", "train.deepspeed.zero_optimization={overlap_comm: true, reduce_scatter: true}"),
         pytest.param(("train.zero_stage=3", "train.deepspeed=null"), marks=pytest.mark.exhaustive),
     ],
     ids=" ".join,
