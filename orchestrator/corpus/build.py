@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -133,6 +134,10 @@ def _sum(reports: Iterable[Report], key: str) -> dict[str, int]:
 def build(job: Job) -> dict[str, Any]:
     corpus = job.config.corpus
     assert corpus
+    origins = [result.summary.get("origin") for result in job.needs.values()]
+    if job.parent and origins[: len(before := job.parent.summary["origins"])] != before:
+        # A file was changed or removed, and nothing of it may stay in the rejects or in what was learnt.
+        job = replace(job, inputs=[file for file in job.inputs if file.name != EXTENDED])
     cleaning, workers = _prepare(job, corpus), corpus.workers
     written, logged = cleaning.run(job, workers)
     lists, totals = job.gather(written, workers), written.totals
@@ -150,7 +155,7 @@ def build(job: Job) -> dict[str, Any]:
     job.output.write(CARD, dataset_card(corpus, stats).encode())
     if can_grow(corpus):
         job.output.write(INDEX, json.dumps({"format": INDEX_FORMAT, "shards": lists[cleaning.index_folder]}).encode())
-    return stats | {"shards": shards}
+    return stats | {"shards": shards, "origins": origins}
 
 
 def _prepare(job: Job, corpus: CorpusConfig) -> Cleaning:

@@ -56,6 +56,7 @@ class Migration:
         unmoved = [found for need, found in zip(step.needs, needs, strict=False) if need.kind != EMBEDDINGS]
         if pin["version"] >= step.version or pin["needs"] not in (needs, unmoved):
             return False
+        inputs = summarised(inputs, "") if step.kind == "extract" else inputs  # As `_readings` has them.
         return any(
             then.settings == step.settings and _contents(inputs) in map(_contents, self._readings(config, then, pin))
             for config in self._configs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import inf
@@ -14,6 +14,7 @@ from orchestrator.config.schema import Config
 from orchestrator.config.validation import missing_files
 from orchestrator.corpus.sources.listing import LISTING
 from orchestrator.errors import InputError, OrchestratorError, did_you_mean
+from orchestrator.evaluation.steps import TRIAL_KIND
 from orchestrator.pipeline.fingerprints import Record, differences, inputs_of, record_of
 from orchestrator.pipeline.graph import steps_of
 from orchestrator.pipeline.migration import Migration, keeping_downloads
@@ -134,11 +135,14 @@ def make_plan(config: Config, until: str | None = None, restart: bool = False, e
     return _plan(config, until, earlier, keep=False, extend=extend and not restart)[0]
 
 
-def _plan(config: Config, until: str | None, earlier: Lock, keep: bool, extend: bool) -> tuple[Plan, set[str]]:
+def _plan(
+    config: Config, until: str | None, earlier: Lock, keep: bool, extend: bool, redone: Collection[str] = ()
+) -> tuple[Plan, set[str]]:
     """With `keep`, an unfinished run keeps to its lock, and a finished one to what an earlier release built for it."""
     wanted = steps_of(config, until)
     outdated = {step.name for step in wanted if earlier.steps.get(step.name, {}).get("version", inf) < step.version}
     pins = {name: pin for name, pin in earlier.steps.items() if keep and (earlier.unfinished or name in outdated)}
+    pins = {name: pin for name, pin in pins.items() if name not in redone}
     spared, migration = _spared(config, earlier.steps) if pins else set(), Migration(earlier, config)
     steps: dict[str, Planned] = {}
     problems = []
@@ -161,7 +165,17 @@ def _plan(config: Config, until: str | None, earlier: Lock, keep: bool, extend: 
             problems.append(config.blame(error.key, str(error)) if error.key else str(error))
     if problems:
         raise InputError("\n".join(dict.fromkeys(problems)))
-    return Plan(config, earlier, steps, until), spared & pins.keys()
+    plan = Plan(config, earlier, steps, until)
+    if mixed := _old_trials_beside_new(plan):
+        return _plan(config, until, earlier, keep, extend, {*redone, *mixed})
+    return plan, spared & pins.keys()
+
+
+def _old_trials_beside_new(plan: Plan) -> list[str]:
+    """A task's scores are averaged and compared, so one release must have measured them all."""
+    tasks = {planned.step.config_key for planned in plan.missing if planned.step.kind == TRIAL_KIND}
+    old = (planned.step for planned in plan.steps.values() if planned.record["version"] < planned.step.version)
+    return [step.name for step in old if step.kind == TRIAL_KIND and step.config_key in tasks]
 
 
 def plan_alone(config: Config, step: Step, needs: list[str]) -> Planned:

@@ -5,8 +5,10 @@ The work lies in a store of its own inside the run's folder, so it resumes as an
 
 from __future__ import annotations
 
+import hashlib
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -49,25 +51,42 @@ class Predicting:
     def execute(self, progress: Progress, cluster: Callable[[], AbstractContextManager[Compute]]) -> dict[str, Any]:
         """Returns the numbers of `documents`, of those that were `cut` or have `errors`, and of the `skipped`."""
         target = self._target()
-        work = (
-            Folder(self.run) / f"predicting/{checksum((target or repr([self.source, self.model.trial.url])).encode())}"
-        )
-        try:
-            with first_contact(f"{self.run} cannot be written, and the work is kept there until it is done"):
-                work.write("output", (target or STANDARD_STREAM).encode())
-            first, *others = self._attempts(self._stored_source(work), work)
-            if any(file.url == target for file in first[1].needs[0].find_inputs()):
-                raise InputError(f"--output: {target} is one of the input's files")
-            progress.begin("starting Ray")
-            with cluster() as compute, interruptible():
-                result = _build_any([first, *others], compute, progress)
-        except InputError:
-            work.remove("")
-            raise
+        with tempfile.TemporaryFile() as piped:
+            if self.source.get("path") == STANDARD_STREAM:
+                shutil.copyfileobj(sys.stdin.buffer, piped)
+            piped.seek(0)
+            # Jobs that print have no file of their own to be told apart by.
+            job = [self.source, self.model.trial.url, self.model.setup, self.texts, self.fields, self.keep]
+            name = target or repr([*job, hashlib.file_digest(piped, "sha256").hexdigest()])
+            work = Folder(self.run) / f"predicting/{checksum(name.encode())}"
+            result = self._predict(target, piped, work, progress, cluster)
         with self._writing(target) as stream:
             join_parts(result, stream)
         work.remove("")
         return {"output": target} | result.summary
+
+    def _predict(
+        self,
+        target: str | None,
+        piped: IO[bytes],
+        work: Folder,
+        progress: Progress,
+        cluster: Callable[[], AbstractContextManager[Compute]],
+    ) -> Result:
+        is_resumed = work.exists("output")
+        try:
+            with first_contact(f"{self.run} cannot be written, and the work is kept there until it is done"):
+                work.write("output", (target or STANDARD_STREAM).encode())
+            first, *others = self._attempts(self._stored_source(piped, work), work)
+            if any(file.url == target for file in first[1].needs[0].find_inputs()):
+                raise InputError(f"--output: {target} is one of the input's files")
+            progress.begin("starting Ray")
+            with cluster() as compute, interruptible():
+                return _build_any([first, *others], compute, progress)
+        except InputError:
+            if not is_resumed:  # A mistyped command must not cost the work of days.
+                work.remove("")
+            raise
 
     def _target(self) -> str | None:
         if self.output == STANDARD_STREAM:
@@ -80,11 +99,12 @@ class Predicting:
             target.parent.remove(probe)
         return target.url
 
-    def _stored_source(self, work: Folder) -> Mapping[str, Any]:
+    def _stored_source(self, piped: IO[bytes], work: Folder) -> Mapping[str, Any]:
         if self.source.get("path") != STANDARD_STREAM:
             return self.source
         with work.writing("standard-input") as copy:
-            shutil.copyfileobj(sys.stdin.buffer, copy)
+            piped.seek(0)
+            shutil.copyfileobj(piped, copy)
         return {"split": "line", **self.source, "path": work.url_of("standard-input")}
 
     def _attempts(self, source: Mapping[str, Any], work: Folder) -> Iterator[tuple[Config, Step]]:

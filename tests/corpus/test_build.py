@@ -24,7 +24,7 @@ def test_the_result_describes_itself(corpus):
         [ENGLISH, "", "too short", DUTCH, ENGLISH], real_texts("de-news", 5), languages=["en", "de"], **DEFAULTS
     )
     stats = json.loads(built.result.files["stats.json"].read())
-    assert stats | {"shards": built.stats["shards"]} == built.stats
+    assert stats | {key: built.stats[key] for key in ("shards", "origins")} == built.stats
     assert list(stats["dropped"].items()) == [("empty", 1), ("language.other", 2), ("duplicate.exact", 1)]
     assert stats["languages"] == {"de": 5, "en": 1}
     assert [(shard["source"], shard["documents"]) for shard in built.stats["shards"]] == [(0, 1), (1, 5)]

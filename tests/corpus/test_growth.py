@@ -159,3 +159,18 @@ def test_a_source_of_many_files_is_one_input_and_grows_too(project, tiny_shards,
     project.assert_as_rebuilt(grown, "many")
     project.add("many/03.jsonl", ["changed"])
     assert "changed" in [row["text"] for row in rows(project.build("many"), "documents/")]
+
+
+@pytest.mark.slow
+def test_nothing_stays_of_a_file_that_is_removed_from_many(project, monkeypatch):
+    def rejects():
+        result = project.build("many", filters=["gopher"], languages=[])
+        return b"".join(file.read() for file in result.files_under("rejects/"))
+
+    monkeypatch.setattr(listing, "MANY_FILES", 5)
+    for number in range(7):
+        project.add(f"many/{number}.jsonl", real_texts("en-news-abc", 35)[number::7])
+    project.add("many/0-private.jsonl", ["a secret"])
+    assert b"a secret" in rejects()
+    (project.folder / "many/0-private.jsonl").unlink()
+    assert b"a secret" not in rejects()

@@ -7,6 +7,7 @@ import re
 import signal
 import sys
 from contextlib import chdir, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -176,6 +177,8 @@ def test_a_stopped_job_goes_on_where_it_was(done, tmp_path):
     (part,) = Path(done.config.run_url).glob("predicting/*/predictions/*/parts/*")
     assert not (tmp_path / "out.jsonl").exists()
     (tmp_path / "kept").hardlink_to(part)
+    with pytest.raises(InputError, match="no file matches"):
+        replace(work, source={"path": str(tmp_path / "mistyped.jsonl")}).execute(Progress(), nullcontext)
 
     class Watching(Progress):
         def update(self, done, detail=""):
@@ -183,6 +186,20 @@ def test_a_stopped_job_goes_on_where_it_was(done, tmp_path):
 
     work.execute(Watching(), lambda: nullcontext(InProcess()))
     assert [line["id"] for line in lines_in((tmp_path / "out.jsonl").read_text())] == list(map(str, range(400)))
+
+
+def test_two_jobs_in_pipes_keep_to_their_own_documents(done, monkeypatch, capfd):
+    def predict(text, cluster):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
+        run = done.config.run_url
+        Predicting(Models(run).model("tags"), run, {"path": "-"}, "-").execute(Progress(), cluster)
+
+    def start_slowly():
+        predict("the second text", lambda: nullcontext(InProcess()))
+        return nullcontext(InProcess())
+
+    predict("the first text", start_slowly)
+    assert [line["text"] for line in lines_in(capfd.readouterr().out)] == ["the second text", "the first text"]
 
 
 @pytest.mark.cluster

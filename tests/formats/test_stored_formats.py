@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import orchestrator
+from orchestrator.corpus.sources import listing
 from orchestrator.pipeline.planning import make_plan
 from orchestrator.steps.step import Result, StoredRun
 from orchestrator.training.metrics import read_metrics
@@ -62,6 +63,7 @@ def test_an_unfinished_run_resumes_with_the_losses_that_it_would_have_had(defaul
     ("change", "first_built"),
     [
         ("evaluate.tasks.article.epochs=1", "evaluate.model.article.0"),
+        ("evaluate.seeds=2", "evaluate.model.article.0"),  # Or two releases' metrics would share a mean.
         ("corpus.filters=[gopher]", "extract-0"),
         ("train.steps=3", "extract-0"),
         ("name=new", "extract-0"),
@@ -69,6 +71,15 @@ def test_an_unfinished_run_resumes_with_the_losses_that_it_would_have_had(defaul
 )
 def test_a_new_training_starts_from_todays_corpus_and_a_new_task_from_the_old_model(defaults, change, first_built):
     assert make_plan(orchestrator.load(defaults / "finished.yaml", [change])).missing[0].step.name == first_built
+
+
+def test_an_unfinished_run_over_many_files_keeps_to_its_lock(defaults, monkeypatch):
+    monkeypatch.setattr(listing, "MANY_FILES", 5)
+    assert len(list((defaults / "text").iterdir())) > 5
+    lock = defaults / "store/runs/unfinished/lock.json"
+    lock.write_text(lock.read_text().replace('"/project/', f'"{defaults}/'))  # As if it had been begun here.
+    shutil.rmtree(defaults / "text")
+    assert make_plan(orchestrator.load(defaults / "unfinished.yaml")).missing[0].step.name == "train"
 
 
 def test_an_old_corpus_is_not_kept_once_its_text_has_changed_or_with_restart(defaults):

@@ -63,6 +63,7 @@ def build(job: Job) -> dict[str, Any]:
         "web": sizes["web"],
         "files": earlier["files"] + len(files),
         "tasks": reading.tasks,
+        "origin": earlier.get("origin", job.output.name),  # The same for as long as files are only added.
         "shards": shards,
     }
 

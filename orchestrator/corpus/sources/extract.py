@@ -168,7 +168,7 @@ class ShardWriter:
         self._bytes = 0
 
     def add(self, document: ExtractedText, file: int, seen: Counter[str]) -> None:
-        """`seen` counts the ids so far. An id depends on no task, so a grown corpus has those of a rebuilt one."""
+        """`seen` counts the copies of each text in this piece of the file. Otherwise an id depends on no task."""
         text = utf8(document.text)
         values = (document.url or None, *map(document.fields.get, self._metadata))
         url, own_id, *kept = (None if value is None else utf8(value) for value in values)
