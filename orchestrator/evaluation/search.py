@@ -52,10 +52,16 @@ def _text_of(document: Hit, passage: Hit) -> str:
 
 def _documents(url: str) -> Iterator[tuple[Hit, list[Hit]]]:
     """Each document's fields, and its passages. A short one is its own only passage."""
+    width = None
     try:
-        for row in _rows(url):
+        for number, row in enumerate(_rows(url), 1):
             whole = {"start": 0, "end": len(row["text"]), "embedding": row.pop("embedding")}
-            yield row, row.pop("passages") or [whole]
+            passages = row.pop("passages") or [whole]
+            for passage in passages:
+                vector = passage["embedding"] = np.asarray(passage["embedding"], np.float32)
+                if vector.shape != (width := width or (len(vector),)) or not np.isfinite(vector).all():
+                    raise InputError(f"{url}, document {number}: its vector should be {width[0]} finite numbers")
+            yield row, passages
     except OSError as error:
         raise InputError(f"{url} cannot be read: {error.strerror or error}") from None
     except (KeyError, TypeError, ValueError):

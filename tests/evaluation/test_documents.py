@@ -18,6 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError, StoppedError
+from orchestrator.evaluation import search
 from orchestrator.evaluation.examples import Example
 from orchestrator.evaluation.models import open_device
 from orchestrator.evaluation.stored import Models
@@ -232,6 +233,13 @@ def test_a_search_finds_the_passages_that_sentence_transformers_would(command, t
     assert [hit["score"] for hit in hits] == pytest.approx(sorted(expected, reverse=True), abs=2e-3)
     typed = json.loads(command("predict", "who is 3?", "--task", "find", "--queries", "--json"))
     np.testing.assert_allclose(typed["embedding"], theirs.encode_query("who is 3?"), atol=2e-3)
+
+
+@pytest.mark.parametrize("vector", [[1, float("nan")], [1, None], [1, 2, 3]])
+def test_a_search_refuses_a_vector_that_it_cannot_rank(tmp_path, vector):
+    rows = [{"text": "a", "embedding": values, "passages": []} for values in ([0, 1], vector)]
+    with pytest.raises(InputError, match="document 2: its vector should be 2 finite numbers"):
+        list(search._documents(str(write_lines(tmp_path / "vectors.jsonl", rows))))
 
 
 def run_the_card(folder):
