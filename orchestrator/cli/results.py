@@ -70,13 +70,13 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Fetch a checkpoint's weights, or a fine-tuned model with its card, as a folder that transformers loads."""
-    from orchestrator.evaluation.stored import Models
-
     if task and step is not None:
         raise InputError("--task and --step exclude each other")
     target = folder.absolute()
     try:
         if task:
+            from orchestrator.evaluation.stored import Models
+
             Models(run).pull(task, target)
         else:
             step = _pull_step(run, step, str(target))

@@ -112,7 +112,8 @@ def test_an_example(folder, site, capfd, name):
 def test_a_command_of_the_readme(folder, capfd, words):
     overrides = [*FEW_STEPS, *TINY, *MIRROR, f"evaluate.baseline={hub_model(PUBLISHED)}", *few_examples("names")]
     assert status_of([*words, *overrides, *["--dry-run"] * (words[0] == "submit")]) == 0
-    assert {"plan": "parameters", "run": "baseline", "submit": "#SBATCH"}[words[0]] in capfd.readouterr().out
+    printed = {"plan": "parameters", "preview": ".html", "run": "baseline", "submit": "#SBATCH"}
+    assert printed[words[0]] in capfd.readouterr().out
 
 
 def test_ci_runs_the_readmes_first_commands_as_they_are_written():
