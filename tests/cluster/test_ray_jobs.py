@@ -152,7 +152,7 @@ def test_doctor_checks_both_nodes(cluster, laptop):
     report = orchestrator("doctor", "text.yaml", "--cluster", "ray.yaml", "--json", cwd=laptop).json
     found = {entry["check"]: entry["found"] for entry in report["checks"]}
     assert list(found) == ["versions", "devices", "store", "shared memory", "all-reduce"]
-    assert found["all-reduce"] == "2 ranks on 2 nodes, over gloo"
+    assert found["all-reduce"].startswith("2 ranks on 2 nodes, over gloo, at ")
 
 
 @pytest.mark.exhaustive
