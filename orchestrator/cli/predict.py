@@ -166,7 +166,7 @@ def _predict_files(work: Predicting, as_json: bool) -> None:
     ]
     text = "; ".join([f"{result['documents']:,} documents", *remarks])
     if result["output"]:
-        show(result, printable(f"{text}\nPredictions: {result['output']}"), as_json)
+        show(result, f"{text}\nPredictions: {printable(result['output'])}", as_json)
     else:
         print(text, file=sys.stderr)
 
