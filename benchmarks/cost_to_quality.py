@@ -25,7 +25,7 @@ import xxhash
 import orchestrator
 from benchmarks.common import leave_process_group, print_table
 from orchestrator.config.loading import choices_of
-from orchestrator.launch.trials import for_transformers
+from orchestrator.launch.trials import FASTEST_TRAINER, for_transformers
 from tests.support.jobs import InProcess
 from tests.support.ranks import run_on_ranks
 from tests.support.training import Workshop, execute
@@ -126,21 +126,14 @@ def train_with_trainer(config, stages):
             use_cpu=device.type == "cpu",
             bf16=devices.has_fast_bf16(device),
             max_steps=len(batches),
-            per_device_train_batch_size=1,
             learning_rate=train.learning_rate,
             lr_scheduler_type="warmup_stable_decay",
             lr_scheduler_kwargs={"num_decay_steps": round(0.4 * len(batches)), "decay_type": "linear"},
             warmup_steps=0.06,
             weight_decay=0.01,
             adam_beta2=0.98,
-            optim="adamw_torch_fused",
-            remove_unused_columns=False,
-            logging_strategy="no",
-            logging_nan_inf_filter=False,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
             seed=config.seed,
+            **FASTEST_TRAINER,
         )
         model = getattr(transformers, model_config.architectures[0])(model_config)
         trainer = transformers.Trainer(model, arguments, data_collator=lambda rows: rows[0], train_dataset=batches)

@@ -33,6 +33,17 @@ from orchestrator.training.single_device import NoCheckpoints
 from orchestrator.training.status import Request
 
 _DOCUMENTS_IN_A_SEQUENCE = 2
+FASTEST_TRAINER = {
+    "per_device_train_batch_size": 1,
+    "remove_unused_columns": False,
+    "optim": "adamw_torch_fused",
+    "logging_strategy": "no",
+    "logging_nan_inf_filter": False,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
+"""Arguments for a Trainer whose examples are whole batches from `for_transformers`, and that only trains."""
 
 
 @dataclass
@@ -178,18 +189,11 @@ class Trial:
                 use_cpu=device.type == "cpu",
                 bf16=train.precision == "bf16",
                 max_steps=len(steps),
-                per_device_train_batch_size=1,
                 gradient_accumulation_steps=len(steps[0]),
                 train_sampling_strategy="sequential",
                 learning_rate=train.learning_rate,
-                optim="adamw_torch_fused",
                 ddp_find_unused_parameters=False,
-                remove_unused_columns=False,
-                logging_strategy="no",
-                logging_nan_inf_filter=False,
-                save_strategy="no",
-                report_to="none",
-                disable_tqdm=True,
+                **FASTEST_TRAINER,
             )
             trainer = transformers.Trainer(model, arguments, lambda given: given[0], batches, callbacks=[Clock()])
             trainer.remove_callback(transformers.PrinterCallback)

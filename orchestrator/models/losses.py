@@ -108,8 +108,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         ]
         context.dtypes, most = (hidden.dtype, weight.dtype, weight.dtype), chunk_rows(len(weight), hidden.device.type)
         room = hidden.new_empty(min(most, len(hidden)), len(weight))  # Once, or the holes in the heap would add up.
+        product = torch.mm if bias is None else partial(torch.addmm, bias)
         for rows in (slice(start, start + most) for start in range(0, len(hidden), most)):
-            product = torch.mm if bias is None else partial(torch.addmm, bias)
             summed, gradient = score(product(hidden[rows], weight.T, out=room[: len(hidden[rows])]), rows)
             loss += summed
             if of_hidden is not None:

@@ -226,7 +226,9 @@ class MaskedLM(MaskingObjective):
         """The terms for tokens and sentences, and the backbone's output."""
         import torch
 
-        inputs = {name: value for name, value in batch.items() if not name.endswith("labels")}
+        from orchestrator.models.forward import inputs_of
+
+        inputs = inputs_of(batch)
         rows, width = batch["input_ids"].shape
         firsts = torch.arange(rows, device=batch["input_ids"].device) * width
         positions = torch.cat([firsts, inputs.pop("positions")])

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from orchestrator.data.loader import DataLoader
+from orchestrator.launch.trials import for_transformers
 from orchestrator.objectives.base import objective_of
 from orchestrator.store.cache import FileCache
 from orchestrator.tokenization.text import Vocabulary
@@ -73,13 +74,7 @@ def plain_pytorch(workshop, *overrides):
     for step in range(1, train.steps + 1):
         _, rows, length, _ = schedule.at(step)
         (batch,) = loader.micro_batches(schedule.tokens_after(step - 1), rows, length)
-        batch = {name: torch.from_numpy(values) for name, values in batch.items()}
-        labels = torch.full((rows * length,), -100)
-        labels[batch.get("positions", slice(None))] = batch["labels"]
-        targets = {"labels": labels.view(rows, length)}
-        if config.objective_kind == "clm":
-            targets["shift_labels"] = targets["labels"]
-        loss = model(input_ids=batch["input_ids"], attention_mask=batch.get("attention_mask"), **targets).loss
+        loss = model(**for_transformers(batch, config.objective_kind == "clm")).loss
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), train.max_grad_norm or float("inf")).item())
         for group in optimizer.param_groups:
