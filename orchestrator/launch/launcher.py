@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, Literal
@@ -103,11 +103,17 @@ class RefusedError(OrchestratorError):
     """A scheduler's command ended with an error."""
 
 
-def call(*command: str, text: str = "") -> str:
+def call(*command: str, text: str = "", environment: Mapping[str, str] | None = None) -> str:
     """Runs a scheduler's command, without a shell, and returns what it prints."""
     try:
         done = subprocess.run(
-            command, input=text, capture_output=True, encoding="utf-8", errors="replace", timeout=_SECONDS_TO_ANSWER
+            command,
+            input=text,
+            env=environment,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+            timeout=_SECONDS_TO_ANSWER,
         )
     except FileNotFoundError:
         raise InputError(f"{command[0]} is not on this machine's PATH. `submit --dry-run` needs none") from None

@@ -169,13 +169,13 @@ class SlurmLauncher(Launcher):
         ids: list[str] = []
         try:
             for text in texts:  # A GPU job that would be refused must not be found out after the CPU job has started.
-                call("sbatch", "--test-only", text=text)
+                _slurm("sbatch", "--test-only", script=text)
             for text in texts:
                 after = [f"--dependency=afterok:{ids[-1]}", "--kill-on-invalid-dep=yes"] if ids else []
-                ids.append(call("sbatch", "--parsable", *after, text=text).split()[-1].partition(";")[0])
+                ids.append(_slurm("sbatch", "--parsable", *after, script=text).split()[-1].partition(";")[0])
         except RefusedError as error:
             if ids:
-                call("scancel", *ids)
+                _slurm("scancel", *ids)
             raise InputError(f"SLURM refuses the job: {error}") from None
         output = os.path.join(os.getcwd(), f"{job.job_name}-*.out")
         return Handle(self.kind, ids, {"cluster": cluster, "name": job.job_name}, output)
@@ -190,7 +190,7 @@ class SlurmLauncher(Launcher):
     @classmethod
     def stop(cls, handle: Handle) -> None:
         if jobs := _live_jobs(handle):
-            call("scancel", *(job for job, _, _ in jobs))
+            _slurm("scancel", *(job for job, _, _ in jobs))
 
     @classmethod
     @contextmanager
@@ -221,16 +221,35 @@ class SlurmLauncher(Launcher):
                         time.sleep(1)
 
 
+_OPTION_VARIABLE = re.compile(r"(SLURMD?|SBATCH|SRUN|SQUEUE|SCANCEL|SCONTROL)_\w+")
+_FINDS_THE_CLUSTER = re.compile(r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|SACK_\w+)")
+_SITE_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint", "wckey")
+
+
+def _slurm(*command: str, script: str = "") -> str:
+    """Runs one of SLURM's commands without the variables that it would take for options.
+
+    Those beat a script's directives, and a shell inside another job is full of them. The job inherits what is left.
+    """
+    defaults = {f"SBATCH_{name.upper()}" for name in _SITE_DEFAULTS if f"\n#SBATCH --{name}=" not in script}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not _OPTION_VARIABLE.fullmatch(name) or _FINDS_THE_CLUSTER.fullmatch(name) or name in defaults
+    }
+    return call(*command, text=script, environment=environment)
+
+
 def _live_jobs(handle: Handle) -> list[list[str]]:
     # By name too, since job numbers are used again.
     if _cluster_name() != handle.where["cluster"]:
         raise OrchestratorError(f"this machine is not on the SLURM cluster {handle.where['cluster']}")
-    lines = call("squeue", "--noheader", "--all", f"--name={handle.where['name']}", "--format=%i %T %r").splitlines()
+    lines = _slurm("squeue", "--noheader", "--all", f"--name={handle.where['name']}", "--format=%i %T %r").splitlines()
     return sorted(job for line in lines if (job := line.split(maxsplit=2))[0] in handle.ids)
 
 
 def _cluster_name() -> str:
-    match = re.search(r"^ClusterName *= *(\S+)", call("scontrol", "show", "config"), re.MULTILINE)
+    match = re.search(r"^ClusterName *= *(\S+)", _slurm("scontrol", "show", "config"), re.MULTILINE)
     return match[1] if match else ""
 
 
@@ -284,6 +303,10 @@ def batch_script(profile: SlurmLauncher, allocation: Allocation, job: JobSpec) -
         variables = (
             dict.fromkeys((INTERFACE, "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"), profile.interface) | variables
         )
+    if profile.container and profile.container.runtime == "pyxis":
+        # enroot mounts the driver only where these ask for it, and fails on a node that has none.
+        devices = "all" if _gpus(allocation) else "void"
+        variables = {"NVIDIA_VISIBLE_DEVICES": devices, "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} | variables
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {_directive(option)}" for option in _options(profile, allocation, job)),

@@ -1,10 +1,13 @@
 """Real SLURM on two machines that share one folder."""
 
 import json
+import re
 import subprocess
 
 import pytest
 
+from orchestrator.launch.launcher import JobSpec
+from orchestrator.launch.slurm import SlurmLauncher, share_of
 from orchestrator.launch.status import status_of
 from orchestrator.steps.step import StoredRun
 from orchestrator.store.folder import Folder
@@ -62,6 +65,56 @@ def test_cancel_takes_both_queued_jobs_away(slurm):
     assert orchestrator("cancel", submitted["run"], cwd=shared).returncode == 0
     assert tool("squeue", "--noheader") == ""
     assert status_of(Folder(submitted["run"]))["state"] == "cancelled"
+
+
+def submitted_with(variables, folder, **keys):
+    """Submits a job whose step only writes down its environment. Returns the handle and that file."""
+    step, seen = folder / "step", folder / "environment"
+    seen.unlink(missing_ok=True)
+    step.write_text(f"#!/bin/sh\nenv >{seen}.part && mv {seen}.part {seen}\n")
+    step.chmod(0o755)
+    launcher = SlurmLauncher(kind="slurm", python=str(step), env={"TMPDIR": "/tmp"}, **keys)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        for pair in variables.split():
+            patch.setenv(*pair.split("="))
+        return launcher.start(JobSpec("run", {}, "runs/inherited", "slurm", "0"), {"corpus"}), seen
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "SLURM_MEM_PER_CPU=100",
+        "SLURM_CPUS_PER_TASK=1 SRUN_CPUS_PER_TASK=1 SLURM_GPUS_ON_NODE=4 SLURM_JOB_GPUS=0",
+        "SBATCH_PARTITION=urgent SBATCH_MEM_PER_NODE=100 SBATCH_EXPORT=NONE",
+    ],
+)
+def test_a_job_gets_what_the_profile_says_whatever_the_shell_has_set(slurm, variables):
+    shared, _ = slurm
+    handle, seen = submitted_with(f"{variables} CREDENTIAL=a", shared, cpu={"partition": "normal", "memory": "3G"})
+    until(lambda: SlurmLauncher.poll(handle).state == "ended")
+    assert seen.exists(), (shared / f"inherited-0-{handle.ids[0]}.out").read_text()
+    environment = dict(re.findall(r"^(\w+)=(.*)", seen.read_text(), re.MULTILINE))
+    share = share_of(environment)
+    assert (share.cpus, share.gpus, share.memory_bytes) == (2, 0, 3 << 30)
+    assert (environment["SLURM_JOB_PARTITION"], environment["CREDENTIAL"]) == ("normal", "a")
+
+
+def test_a_sites_default_fills_a_gap_and_no_variable_hides_a_job(slurm, monkeypatch):
+    shared, _ = slurm
+    variables = "SBATCH_PARTITION=urgent SBATCH_TIMELIMIT=7 SBATCH_NO_REQUEUE=1"
+    handle, _ = submitted_with(variables, shared, cpu={"time": "20:00"}, options=["--hold"])
+    try:
+        shown = set(tool("scontrol", "show", "job", *handle.ids).split())
+        with monkeypatch.context() as patch:
+            for name in ("SQUEUE_PARTITION", "SCANCEL_PARTITION"):
+                patch.setenv(name, "normal")
+            state = SlurmLauncher.poll(handle).state
+            SlurmLauncher.stop(handle)
+        assert (state, tool("squeue", "--noheader")) == ("queued", "")
+        assert {"Partition=urgent", "TimeLimit=00:20:00", "Requeue=1"} <= shown
+    finally:
+        tool("scancel", *handle.ids)
 
 
 def test_a_job_saves_and_is_requeued_at_its_time_limit_and_on_preemption(slurm, workshop):

@@ -126,6 +126,16 @@ def test_each_node_starts_in_the_container(container, words):
     assert words in SlurmLauncher(kind="slurm", gpu={}, container=container).render(ORDER, EVERYTHING)
 
 
+def test_pyxis_is_asked_for_the_driver_in_the_gpu_job_alone():
+    profile = SlurmLauncher(kind="slurm", cpu={}, gpu={}, container={"runtime": "pyxis", "image": "any"})
+    report = "\nprintenv NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES"
+    seen = [
+        subprocess.run(["bash", "-c", script[: script.rindex("\nstopped=")] + report], capture_output=True).stdout
+        for script in profile.scripts(ORDER, EVERYTHING)
+    ]
+    assert seen == [b"void\ncompute,utility\n", b"all\ncompute,utility\n"]
+
+
 @pytest.mark.parametrize(
     ("variables", "expected"),
     [
