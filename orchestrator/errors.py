@@ -34,6 +34,14 @@ class StoppedError(OrchestratorError):
     exit_status = 75
 
 
+class BadNodesError(StoppedError):
+    """These nodes cannot do the work. The run resumes on others."""
+
+    def __init__(self, message: str, nodes: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.nodes = nodes
+
+
 class DamagedError(OrchestratorError):
     """A file in the store is missing or no longer what was written. `url` is that file, where it is known."""
 
@@ -51,6 +59,10 @@ def did_you_mean(word: object, choices: Iterable[str]) -> str:
     names = list(choices)
     nearest = difflib.get_close_matches(str(word).lower(), names, n=1, cutoff=0.55)
     return f"did you mean '{nearest[0]}'?" if nearest else f"the choices are {', '.join(names)}"
+
+
+def some_of(nodes: Sequence[str]) -> str:
+    return ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more nodes" if len(nodes) > 3 else "")
 
 
 def mistakes_in(what: str, problems: Sequence[str]) -> InputError:

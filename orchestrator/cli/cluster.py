@@ -7,7 +7,7 @@ import secrets
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -104,7 +104,7 @@ def status(run: RunArgument, as_json: Json = False) -> None:
     from orchestrator.launch.status import open_run, status_of
 
     result = status_of(open_run(run))
-    show(result, "\n".join(f"{label:<16}{printable(text)}" for label, text in _describe(result)), as_json)
+    show(result, "\n".join(f"{label:<17}{printable(text)}" for label, text in _describe(result)), as_json)
 
 
 def logs(run: RunArgument, follow: Follow = False) -> None:
@@ -152,9 +152,18 @@ def _describe(result: dict[str, Any]) -> Iterator[tuple[str, str]]:
             doing += f", {progress['done'] / progress['total']:.0%}"
             doing += f" of {amount(progress['total'], progress['unit'])}" * bool(progress["unit"])
         yield "Stage", doing
-    shown = {
+    shown: dict[str, tuple[Any, Callable[[Any], str]]] = {
         "Step": (result["step"], "{:,}".format),
         "Loss": (result["loss"], "{:.3f}".format),
+        "Validation loss": (
+            result["validation_loss"],
+            lambda loss: f"{loss:.3f} at step {result['validation_step']:,}",
+        ),
+        "Throughput": (result["tokens_per_second"], "{:,.0f} tokens/s".format),
+        "Restarts": (
+            result["restarts"] or None,
+            lambda count: f"{count}, which took {result['share_lost_to_restarts'] or 0:.0%} of the time",
+        ),
         "Time left": (result["seconds_left"], duration),
         "Last checkpoint": (result["last_checkpoint"], "step {:,}".format),
     }

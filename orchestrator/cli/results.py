@@ -29,18 +29,22 @@ def _open(run: str, needed: bool = True) -> tuple[Folder, dict[int, Folder]]:
 
 @app.command("list")
 def list_(run: RunArgument, as_json: Json = False) -> None:
-    """Show the kept checkpoints, oldest first, and why each is kept."""
+    """Show the kept checkpoints, oldest first, with their validation loss and why each is kept."""
     from orchestrator.checkpoints.catalog import reason_to_keep
     from orchestrator.checkpoints.reader import state_of
+    from orchestrator.training.metrics import last_validation, read_metrics
 
     training, kept = _open(run, needed=False)
     best = state_of(kept[max(kept)]).get("best_step") if kept else None
-    entries, lines = [], []
+    metrics, entries, lines = read_metrics(training), [], []
     for step, folder in kept.items():
         marked = reason_to_keep(training, step)
         reasons = [*(marked.split(", ") if marked else ()), *["best"] * (step == best), *["last"] * (step == max(kept))]
-        entries.append({"step": step, "url": folder.url, "reasons": reasons or ["recent"]})
-        lines.append(printable(f"{step:>8}  {folder.url}  {', '.join(reasons) or 'recent'}"))
+        validation = last_validation(metrics, up_to=step)
+        entries.append({"step": step, "url": folder.url, "reasons": reasons or ["recent"], **validation})
+        loss, at = validation["validation_loss"], validation["validation_step"]
+        scored = "" if loss is None else f"  validation loss {loss:.3f}" + f" at step {at}" * (at != step)
+        lines.append(printable(f"{step:>8}  {folder.url}  {', '.join(reasons) or 'recent'}{scored}"))
     show(entries, "\n".join(lines) or "no checkpoint yet", as_json)
 
 

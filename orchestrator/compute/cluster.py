@@ -189,6 +189,15 @@ def count_nodes() -> int:
     return len(staying_nodes())
 
 
+def suspect_nodes() -> set[str]:
+    """Those that the run has found slow or faulty, and those that have died."""
+    import ray
+
+    from orchestrator.compute.nodes import suspects
+
+    return suspects | {node["NodeManagerHostname"] for node in ray.nodes() if not node["Alive"]}
+
+
 @contextmanager
 def _ignoring_scheduler_signals() -> Iterator[None]:
     """A scheduler's warning goes to every process of the job, and Ray must outlive it for the ranks to save.

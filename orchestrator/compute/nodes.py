@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import subprocess
+import sys
 from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +15,9 @@ import ray
 from orchestrator.compute import ray_internals
 from orchestrator.errors import InputError
 from orchestrator.steps.job import Capacity
+
+suspects: set[str] = set()
+"""The nodes that this driver has found slow or faulty."""
 
 
 class Node(NamedTuple):
@@ -30,10 +35,17 @@ def total_cpus() -> int:
     return sum(int(node["Resources"].get("CPU", 0)) for node in staying_nodes())
 
 
-def own_gpus() -> int:
-    """On a worker: the GPUs that Ray has on this node."""
+def own_gpus_and_fault() -> tuple[int, str | None]:
+    """On a worker: the GPUs that Ray has on this node, and why torch cannot use them all."""
     here = ray.get_runtime_context().get_node_id()
-    return next(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["NodeID"] == here)
+    gpus = next(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["NodeID"] == here)
+    if not gpus:
+        return 0, None
+    # In a process of its own, since Ray hides the GPUs from a task that has reserved none.
+    variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    script = f"from torch import cuda; cuda.init(); n = cuda.device_count(); exit(n < {gpus} and f'only {{n}} found')"
+    tried = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+    return gpus, (tried.stderr.strip() or "it crashed").splitlines()[-1][:300] if tried.returncode else None
 
 
 def oom_kills() -> int:

@@ -88,23 +88,22 @@ def _call(function: Callable[[], Any]) -> Any:
     return function()
 
 
-def _start_on_every_node(function: Callable[[], Any]) -> dict[str, Any]:
-    calls = {}
+def on_every_node(function: Callable[[], Any], within: float | None = None) -> dict[str, Any]:
+    calls, answers = {}, {}
     for node in staying_nodes():
-        there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+        there, name = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False), node["NodeManagerHostname"]
+        name += f" ({node['NodeID'][:8]})" * (name in calls)
         calls[name] = _call.options(scheduling_strategy=there).remote(function)
-    return calls
-
-
-def on_every_node(function: Callable[[], Any]) -> dict[str, Any]:
-    answers = {}
-    for name, call in sorted(_start_on_every_node(function).items()):
-        try:
-            with suppress(*_GONE):
-                answers[name] = ray.get(call, timeout=_SECONDS_TO_ANSWER)
-        except ray.exceptions.GetTimeoutError:
-            raise StoppedError(f"the node {name} has not answered for {_SECONDS_TO_ANSWER} seconds") from None
+    ready = set(ray.wait(list(calls.values()), num_returns=len(calls), timeout=within or _SECONDS_TO_ANSWER)[0])
+    for name, call in sorted(calls.items()):
+        if call in ready:
+            with suppress(*[ray.exceptions.RayError] if within else _GONE):
+                answers[name] = ray.get(call)
+        elif within:
+            ray.cancel(call, force=True)
+        else:
+            nodes.suspects.add(name)
+            raise StoppedError(f"the node {name} has not answered for {_SECONDS_TO_ANSWER} seconds")
     return answers
 
 
@@ -258,8 +257,11 @@ class RayCompute:
             self._demand = self._demand or AutoscalerRequest()
             self._demand.set("GPU" if self.capacity().gpus else "CPU", ranks)
 
-    def on_every_node(self, function: Callable[[], Any]) -> dict[str, Any]:
-        return on_every_node(function)
+    def on_every_node(self, function: Callable[[], Any], within: float | None = None) -> dict[str, Any]:
+        return on_every_node(function, within)
+
+    def suspect(self, node: str) -> None:
+        nodes.suspects.add(node)
 
     def run_ranks(
         self, function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float, spread: bool = False
@@ -286,14 +288,7 @@ class RayCompute:
 
     def _oom_kills(self) -> dict[str, int]:
         """By node, of those that answer soon."""
-        if not self._shared:
-            return {"": nodes.oom_kills()}
-        calls, found = _start_on_every_node(nodes.oom_kills), {}
-        ray.wait(list(calls.values()), num_returns=len(calls), timeout=_SECONDS_TO_COUNT_KILLS)
-        for name, call in calls.items():
-            with suppress(ray.exceptions.RayError):
-                found[name] = ray.get(call, timeout=0)
-        return found
+        return on_every_node(nodes.oom_kills, _SECONDS_TO_COUNT_KILLS) if self._shared else {"": nodes.oom_kills()}
 
     def close(self) -> None:
         for view in self._views:

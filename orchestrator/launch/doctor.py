@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import glob
 import os
 import platform
 import shutil
-import socket
-import subprocess
-import sys
 import time
 import uuid
 from collections import defaultdict
@@ -23,16 +19,15 @@ from orchestrator.steps.process import heavy_imports, release_of
 from orchestrator.store.filesystem import first_contact
 from orchestrator.store.folder import Folder
 from orchestrator.store.reachability import Probe, marked
+from orchestrator.training.preflight import GPU_REMEDY, NETWORK_REMEDY, SECONDS_FOR_ALL_REDUCE
 
 if TYPE_CHECKING:
     from orchestrator.compute.ray_compute import RayCompute
 
 _LIBRARIES = ("ray", "torch", "deepspeed", "transformers")
 _SHARED_MEMORY = "/dev/shm"
-_SECONDS_FOR_GPUS, _SECONDS_FOR_ALL_REDUCE, _SECONDS_FOR_TRAINING = 900, 120, 1200
+_SECONDS_FOR_GPUS, _SECONDS_FOR_TRAINING = 900, 1200
 _FINDINGS = "findings.json"
-_FASTEST_TCP = 4e9
-"""In bytes per second. InfiniBand of 100 Gb/s reaches three times as much."""
 
 Nodes = dict[str, dict[str, Any]]
 
@@ -55,7 +50,7 @@ def examine(compute: RayCompute, store: str, gpu: bool = False) -> Iterator[Find
         yield (of_store := _check_store(compute, store))
         yield check_shared_memory(nodes)
         scratch = None if of_store.remedy else Folder(store) / f"doctor-{uuid.uuid4().hex}"
-        yield from (of_ranks := _check_all_reduce(compute, nodes, scratch))
+        yield from (of_ranks := _check_all_reduce(compute, scratch))
         if gpu and scratch and not any(finding.remedy for finding in of_ranks):
             capacity = compute.capacity()
             ranks = capacity.ranks if capacity.gpus else min(2, capacity.ranks)
@@ -76,24 +71,16 @@ def _wait_for_workers(compute: RayCompute) -> None:
 
 
 def _facts() -> dict[str, Any]:
-    from orchestrator.compute.nodes import own_gpus
+    from orchestrator.compute.nodes import own_gpus_and_fault
 
     versions = {"python": platform.python_version()} | {name: release_of(name) for name in _LIBRARIES}
+    gpus, cuda_fault = own_gpus_and_fault()
     return {
         "versions": {name: version.partition("+")[0] for name, version in versions.items()},
-        "gpus": own_gpus(),
-        "cuda_fault": _cuda_fault() if own_gpus() else None,
-        "infiniband": bool(glob.glob("/sys/class/infiniband/*")),
+        "gpus": gpus,
+        "cuda_fault": cuda_fault,
         "shared_memory": shutil.disk_usage(_SHARED_MEMORY).total if os.path.isdir(_SHARED_MEMORY) else None,
     }
-
-
-def _cuda_fault() -> str | None:
-    """In a process of its own, since Ray hides the GPUs from a task that has reserved none."""
-    variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    command = [sys.executable, "-c", "import torch; torch.cuda.init()"]
-    tried = subprocess.run(command, env=variables, capture_output=True, text=True)
-    return (tried.stderr.strip() or "it crashed").splitlines()[-1][:300] if tried.returncode else None
 
 
 def check_versions(nodes: Nodes) -> Finding:
@@ -112,8 +99,7 @@ def check_devices(nodes: Nodes, promised: int) -> Finding:
     gpus = sum(facts["gpus"] for facts in nodes.values())
     found = f"{gpus or 'no'} GPUs on {len(nodes)} node{'s' * (len(nodes) > 1)}"
     if blind := [name for name, facts in nodes.items() if facts["cuda_fault"]]:
-        remedy = "Install torch with CUDA and a driver that is new enough for it, and let containers see the driver"
-        return Finding("devices", f"{found}, but torch on {blind[0]} says: {nodes[blind[0]]['cuda_fault']}", remedy)
+        return Finding("devices", f"{found}, but torch on {blind[0]} says: {nodes[blind[0]]['cuda_fault']}", GPU_REMEDY)
     if gpus < promised:
         remedy = "Look at why the GPU workers do not start: quota, node selectors, tolerations or the image"
         return Finding("devices", f"{found}, where {promised} were asked for", remedy)
@@ -149,7 +135,7 @@ def _check_store(compute: RayCompute, store: str) -> Finding:
     return Finding("store", f"every node reads and writes {store}")
 
 
-def _check_all_reduce(compute: RayCompute, facts: Nodes, scratch: Folder | None) -> list[Finding]:
+def _check_all_reduce(compute: RayCompute, scratch: Folder | None) -> list[Finding]:
     from orchestrator.compute.nodes import room
 
     capacity = compute.capacity()
@@ -158,13 +144,8 @@ def _check_all_reduce(compute: RayCompute, facts: Nodes, scratch: Folder | None)
     if not ranks:
         return [Finding("all-reduce", "no node has a free device", "Start the workers, or wait for other jobs to end")]
     found = f"{ranks} ranks on {nodes} node{'s' * (nodes > 1)}, over {'NCCL' if capacity.gpus else 'gloo'}"
-    has_infiniband = capacity.gpus and nodes > 1 and sum(node["infiniband"] for node in facts.values()) >= nodes
-    remedy = (
-        "Open all ports between the nodes, and name the interface that joins them: `interface` in a SLURM "
-        "profile, or else NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME. NCCL_DEBUG=INFO tells more"
-    )
-    check = partial(_all_reduce, found, has_infiniband)
-    findings = _on_ranks(compute, "all-reduce", check, ranks, scratch, remedy, _SECONDS_FOR_ALL_REDUCE, ranks == nodes)
+    check, spread = partial(_all_reduce, found), ranks == nodes
+    findings = _on_ranks(compute, "all-reduce", check, ranks, scratch, NETWORK_REMEDY, SECONDS_FOR_ALL_REDUCE, spread)
     return findings or [Finding("all-reduce", found)]
 
 
@@ -206,25 +187,10 @@ def _train(scratch: Folder) -> Iterable[Finding]:
     return GpuChecks(scratch)
 
 
-def _all_reduce(found: str, has_infiniband: bool, scratch: Folder | None) -> Iterator[Finding]:
-    import torch
+def _all_reduce(found: str, scratch: Folder | None) -> Iterator[Finding]:
+    from orchestrator.training import devices, interconnect
 
-    from orchestrator.training.devices import own_device
-
-    rank, size, device = torch.distributed.get_rank(), torch.distributed.get_world_size(), own_device()
-    values, seconds = torch.empty(1 << (26 if device.type == "cuda" else 20), device=device), []
-    for _ in range(4):
-        started = time.perf_counter()
-        torch.distributed.all_reduce(values.fill_(rank + 1))
-        values[0].item()  # Reading a value waits for the device.
-        seconds.append(time.perf_counter() - started)
-    if not (values == size * (size + 1) / 2).all():
-        raise OrchestratorError(f"the sum is wrong on {socket.gethostname()}")
-    yield check_bandwidth(found, 2 * (size - 1) / size * values.nbytes / min(seconds), has_infiniband)
-
-
-def check_bandwidth(found: str, rate: float, has_infiniband: bool) -> Finding:
-    """`rate` is NCCL's bus bandwidth, in bytes per second."""
-    remedy = "The nodes have InfiniBand, and this is the speed of TCP. NCCL_DEBUG=INFO tells why NCCL does not use it"
-    found += f", at {rate / 1e9:.3g} GB/s" if rate else ""
-    return Finding("all-reduce", found, remedy if has_infiniband and rate < _FASTEST_TCP else None)
+    devices.prepare(device := devices.own_device())
+    rate, faults = interconnect.check(devices.ProcessGroup(SECONDS_FOR_ALL_REDUCE), device)
+    remedy = "; ".join(fault.text for fault in faults) or None
+    yield Finding("all-reduce", found + (f", at {rate / 1e9:.3g} GB/s" if rate else ""), remedy)

@@ -14,15 +14,16 @@ import time
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Literal, Self
 
 import psutil
 from pydantic import AfterValidator, Field, model_validator
 
-from orchestrator.compute.cluster import Share, connect, count_nodes, started_node
+from orchestrator.compute.cluster import Share, connect, count_nodes, started_node, suspect_nodes
 from orchestrator.compute.ray_internals import add_ray_train_defaults
 from orchestrator.config.section import Section
-from orchestrator.errors import InputError, OrchestratorError, StoppedError
+from orchestrator.errors import BadNodesError, InputError, OrchestratorError, StoppedError, some_of
 from orchestrator.launch.launcher import (
     COMMAND,
     CPU_STAGES,
@@ -47,6 +48,9 @@ from orchestrator.steps.process import interruptible, uninterruptible
 INTERFACE = "ORCHESTRATOR_INTERFACE"
 ANNOUNCEMENT = "RAY_HEAD="
 """The batch script waits for a line that starts with this, and then starts the other nodes."""
+_SUSPECTS, _BROKEN = "SUSPECT_NODES=", "BROKEN_NODES="
+"""As the head stops, it tells the script which nodes to leave out, and on which of them the run cannot go on."""
+_NODES = "ORCHESTRATOR_NODES"
 _SECONDS_FOR_NODES_TO_JOIN = 600
 
 
@@ -201,14 +205,17 @@ class SlurmLauncher(Launcher):
         add_ray_train_defaults()  # `connect` would add them too late, since the node starts Ray first.
         with started_node(share) as head:
             print(f"{ANNOUNCEMENT}{head.head_address}", flush=True)
-            with connect(head.head_address), interruptible():
+            with connect(head.head_address) as compute, interruptible():
                 deadline = time.monotonic() + _SECONDS_FOR_NODES_TO_JOIN
-                while (joined := count_nodes()) < nodes:
-                    if time.monotonic() > deadline:
-                        raise StoppedError(f"only {joined} of {nodes} nodes have joined Ray at {head.head_address}")
+                while count_nodes() < nodes and time.monotonic() < deadline:
                     time.sleep(0.25)
+                slurm_names = compute.on_every_node(partial(os.getenv, "SLURMD_NODENAME"))
+                if absent := [name for name in os.environ[_NODES].split() if name not in slurm_names.values()]:
+                    print(_SUSPECTS + ",".join(absent), flush=True)
+                    raise StoppedError(f"{some_of(absent)} did not join Ray at {head.head_address}")
                 print(f"Ray is up on {nodes} × {share.cpus} CPUs and {share.gpus} GPUs", file=sys.stderr, flush=True)
-                yield
+                with _naming_bad_nodes(slurm_names):
+                    yield
 
     @classmethod
     def join(cls, head_address: str) -> None:
@@ -219,6 +226,18 @@ class SlurmLauncher(Launcher):
                         if not worker.is_alive():
                             raise OrchestratorError(f"Ray has died on {socket.gethostname()}")
                         time.sleep(1)
+
+
+@contextmanager
+def _naming_bad_nodes(slurm_names: Mapping[str, str]) -> Iterator[None]:
+    try:
+        yield
+    except (StoppedError, KeyboardInterrupt) as stop:
+        broken = set(stop.nodes if isinstance(stop, BadNodesError) else ())
+        for label, hosts in ((_SUSPECTS, broken | suspect_nodes()), (_BROKEN, broken)):
+            if hosts:
+                print(label + ",".join(sorted(slurm_names.get(host, host) for host in hosts)), flush=True)
+        raise
 
 
 _OPTION_VARIABLE = re.compile(r"(SLURMD?|SBATCH|SRUN|SQUEUE|SCANCEL|SCONTROL)_\w+")
@@ -259,6 +278,8 @@ unset RAY_ADDRESS RAY_AUTH_TOKEN_PATH
 RAY_AUTH_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 set +e
+ORCHESTRATOR_NODES=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export ORCHESTRATOR_NODES
 
 # The first node starts Ray, prints its address, and then drives the run.
 pipe=$(mktemp -d)/head
@@ -279,7 +300,9 @@ if [[ $line == "$announcement"* ]] && ((SLURM_JOB_NUM_NODES > 1)); then
             kill -USR1 "$head" 2>/dev/null
     } &
 fi
-cat <&3 &
+said=$(mktemp)
+trap 'rm "$said"' EXIT
+tee "$said" <&3 &
 
 # A signal ends `wait` too, so this asks again once the head is really gone.
 while kill -0 "$head" 2>/dev/null; do wait "$head"; done
@@ -291,7 +314,20 @@ if ((status > 128)) && [[ -n ${warned-} ]]; then status=$stopped; fi
 # A job that is no longer RUNNING has been cancelled, or SLURM is requeueing it already.
 if ((status == stopped && ${SLURM_RESTART_COUNT:-0} < max_requeues)) &&
     [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
+    # Bad nodes are left out, unless the job could then never start.
+    excluded=$(sed -n "s/^$suspects//p" "$said")
+    if [[ $excluded ]]; then
+        before=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%x)
+        excluded+=${before:+,$before}
+        if ! sbatch --test-only --exclude="$excluded" "$0" &>/dev/null; then
+            echo "SLURM has no room for this job without $excluded"
+            grep -q "^$broken" "$said" && exit "$status"
+            excluded=
+        fi
+    fi
+    trap '' TERM # Requeueing ends this script, and only a job that is pending can be changed.
     scontrol requeue "$SLURM_JOB_ID"
+    if [[ $excluded ]]; then scontrol update "JobId=$SLURM_JOB_ID" "ExcNodeList=$excluded"; fi
 fi
 exit "$status"
 """
@@ -316,7 +352,8 @@ def batch_script(profile: SlurmLauncher, allocation: Allocation, job: JobSpec) -
         "",
         *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
         f"step=({shlex.join(_step(profile, allocation))})",
-        f"stopped={StoppedError.exit_status} max_requeues={profile.max_requeues} announcement={ANNOUNCEMENT}",
+        f"stopped={StoppedError.exit_status} max_requeues={profile.max_requeues}",
+        f"announcement={ANNOUNCEMENT} suspects={_SUSPECTS} broken={_BROKEN}",
     ]
     return "\n".join(lines) + "\n" + _BODY
 

@@ -17,12 +17,13 @@ from orchestrator.checkpoints.catalog import list_steps
 from orchestrator.errors import InputError, OrchestratorError, StoppedError
 from orchestrator.launch.launcher import Handle, JobState, launcher_of
 from orchestrator.steps.job import Progress
-from orchestrator.steps.step import STAGES, Lock, StoredRun, check_format
+from orchestrator.steps.step import STAGES, Lock, Result, StoredRun, check_format
 from orchestrator.store.filesystem import absolute, first_contact, redacted, retry_for, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import open_input
 from orchestrator.store.lease import EXPIRY_SECONDS
-from orchestrator.training.metrics import read_metrics
+from orchestrator.training.downtime import Downtime
+from orchestrator.training.metrics import last_validation, read_metrics
 
 BEAT_SECONDS = 3.0
 LOGS = "logs"
@@ -259,11 +260,13 @@ def status_of(run: Folder) -> dict[str, Any]:
     """What `status --json` prints."""
     seen = observe(run)
     record, running = seen.record, seen.state == "running"
-    line: dict[str, Any] = {}
-    checkpoint = None
+    lines: list[dict[str, Any]] = []
+    checkpoint, times = None, dict[str, Any]()
     if "train" in Lock.read(run.url).steps:
         training = StoredRun.open(run.url).training
-        checkpoint, line = max(list_steps(training), default=None), (read_metrics(training) or [{}])[-1]
+        checkpoint, lines = max(list_steps(training), default=None), read_metrics(training)
+        times = finished.summary if (finished := Result.open(training.url)) else Downtime.read(training).summary()
+    line = lines[-1] if lines else {}
     usual = _SLOW_AFTER_ADVANCES * (record.seconds_per_advance or 0)
     handle = seen.handle
     return {
@@ -275,6 +278,10 @@ def status_of(run: Folder) -> dict[str, Any]:
         "progress": {"done": record.done, "total": record.total, "unit": record.unit} if record.total else None,
         "step": record.done if record.activity == "train" else line.get("step", checkpoint),
         "loss": line.get("loss"),
+        **last_validation(lines),
+        "tokens_per_second": line.get("tokens_per_second"),
+        "restarts": times.get("restarts"),
+        "share_lost_to_restarts": times["seconds_lost"] / times["seconds"] if times.get("seconds") else None,
         "seconds_left": record.seconds_left if running else None,
         "last_checkpoint": checkpoint,
         "seconds_since_progress": round(record.seconds_since_advance) if running else None,

@@ -7,28 +7,44 @@ from collections.abc import Callable
 from functools import partial
 
 from orchestrator.checkpoints.catalog import list_steps
-from orchestrator.errors import DamagedError, InputError, StoppedError
+from orchestrator.errors import BadNodesError, DamagedError, InputError, StoppedError, some_of
 from orchestrator.pipeline.planning import Plan, Planned
-from orchestrator.steps.job import Compute
+from orchestrator.steps.job import Compute, Progress
 from orchestrator.steps.step import MANIFEST
 from orchestrator.store.filesystem import is_local
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.reachability import Fault, Probe, Target, marked
+from orchestrator.training.preflight import check_gpus, check_interconnect
+from orchestrator.training.supervisor import workers_that_fit
 
 _FILES_PER_PLACE = 3
 
 
-def check_cluster(plan: Plan, compute: Compute) -> None:
+def check_cluster(plan: Plan, compute: Compute, progress: Progress) -> None:
+    """The preflight. A fault of a few nodes stops the run, so that it resumes on others; one of all is a mistake."""
     capacity, ranks = compute.capacity(), max(planned.step.ranks for planned in plan.missing)
+    stages, nodes = [planned.step.stage for planned in plan.missing], 1
     if capacity.can_grow:  # Training will wait for the machines that are missing.
-        _check_reach(plan, compute)
+        progress.begin("preflight")
+        nodes = _check_reach(plan, compute)
     elif ranks > capacity.ranks:
         devices = "GPU" if capacity.gpus else "CPU"
         message = f"asks for {ranks} workers, and each needs a {devices}, but the cluster has {capacity.ranks}"
         raise InputError(message, "train.workers")
+    if {"train", "evaluate"} & set(stages):
+        check_gpus(compute)
+    # The ranks check the interconnect as they start, so this is only for a training that has to wait for its data.
+    if (
+        nodes > 1
+        and "train" in stages
+        and stages[0] != "train"
+        and (workers := workers_that_fit(plan.config, compute)) > 1
+    ):
+        check_interconnect(compute, workers, Folder(plan.config.run_url), progress)
 
 
-def _check_reach(plan: Plan, compute: Compute) -> None:
+def _check_reach(plan: Plan, compute: Compute) -> int:
+    """Returns the number of nodes."""
     config = plan.config
     if is_local(config.store) and "/runtime_resources/working_dir_files/" in config.store:
         cause = "is in Ray's copy of the working directory, which only the head can see and which goes with the job"
@@ -43,8 +59,19 @@ def _check_reach(plan: Plan, compute: Compute) -> None:
     # What is wrong for good comes first, so that no launcher retries it.
     for fault, nodes in sorted(nodes_by_fault.items(), key=lambda pair: pair[0].may_pass):
         url = config.store if fault.target == mark else fault.target.url
-        message = fault.explain(url, nodes)
-        raise StoppedError(message) if fault.may_pass else InputError(message, fault.target.key)
+        is_of_few = sum(map(bool, faults.values())) < len(faults) - 1  # The head always sees what it has looked up.
+        is_unmounted = is_of_few and fault.unseen and is_local(url)
+        message = (
+            f"{url} is not on {some_of(nodes)}, though other nodes have it"
+            if is_unmounted
+            else fault.explain(url, nodes)
+        )
+        for node in nodes if is_of_few else ():
+            compute.suspect(node)
+        if fault.may_pass:
+            raise StoppedError(message)
+        raise BadNodesError(message, nodes) if is_of_few else InputError(message, fault.target.key)
+    return len(faults)
 
 
 def _reads(plan: Plan, planned: Planned) -> list[Target]:

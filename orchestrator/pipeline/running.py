@@ -229,7 +229,7 @@ class Run:
         try:
             progress.begin("starting Ray")
             with cluster() as compute, interruptible():
-                check_cluster(self.plan, compute)
+                check_cluster(self.plan, compute, progress)
                 self._build_waves(compute, progress)
         except InputError:
             self._final_lock().write(folder)  # The user will mend the input, and the next run must see that.

@@ -110,8 +110,11 @@ class Compute(Protocol):
     def spare(self) -> Compute | None:
         """A view whose `call` starts now, beside ranks that are at work. None where it would have to wait for them."""
 
-    def on_every_node(self, function: Callable[[], Any]) -> dict[str, Any]:
-        """What `function` returns on each node, by the node's name."""
+    def on_every_node(self, function: Callable[[], Any], within: float | None = None) -> dict[str, Any]:
+        """What `function` returns on each node, by its name. With `within`, on those that take so many seconds."""
+
+    def suspect(self, node: str) -> None:
+        """Has the launcher leave this node out, if it starts the job again."""
 
     def run_ranks(self, function: Callable[[], None], workers: int, poll: Callable[[], None], timeout: float) -> None:
         """Runs `function` once on each rank of a torch.distributed group, and calls `poll` here while they work.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from orchestrator.errors import StoppedError
+from orchestrator.errors import StoppedError, some_of
 from orchestrator.store.filesystem import is_local, retry_for, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.remote import RemoteFile
@@ -33,7 +33,7 @@ class Fault:
     may_pass: bool = False
 
     def explain(self, url: str, nodes: Sequence[str]) -> str:
-        where = ", ".join(nodes[:3]) + (f" and {len(nodes) - 3} more nodes" if len(nodes) > 3 else "")
+        where = some_of(nodes)
         if self.unseen and is_local(url):
             remedy = "Use a bucket or a folder that every node mounts"
             also = "" if self.target.key == "store" else ", or `orchestrator submit`, which uploads small inputs"

@@ -19,6 +19,7 @@ from orchestrator.training.status import Request, Status, StatusChannel
 
 if TYPE_CHECKING:
     from orchestrator.training.checkpointing import TrainState
+    from orchestrator.training.stragglers import StragglerDetector
 
 
 METRICS = "metrics.jsonl"
@@ -29,6 +30,12 @@ Line = dict[str, Any]
 
 def read_metrics(training: Folder) -> list[Line]:
     return [json.loads(line) for line in training.read(METRICS).splitlines()] if training.exists(METRICS) else []
+
+
+def last_validation(lines: list[Line], up_to: float = math.inf) -> Line:
+    """The latest validation loss, and its step. Both are None before the first."""
+    line = next((line for line in reversed(lines) if line["step"] <= up_to and "validation_loss" in line), {})
+    return {"validation_loss": line.get("validation_loss"), "validation_step": line.get("step")}
 
 
 class MetricsWriter:
@@ -60,6 +67,7 @@ class MetricsWriter:
         self._text, self._events = bytearray(), bytearray(_event(file_version="brain.Event:2"))
         self._flushed = -1
         self.last: Line = {}
+        self.validation_loss: float | None = None
         for line in lines:
             if line["step"] <= last_step:
                 self._append(line)
@@ -68,7 +76,7 @@ class MetricsWriter:
         values = [{"tag": key, "simple_value": value} for key, value in _numbers(line).items()]
         self._text += json.dumps(line, allow_nan=False).encode() + b"\n"
         self._events += _event(step=line["step"], wall_time=line.get("time", time.time()), summary={"value": values})
-        self.last = line
+        self.last, self.validation_loss = line, line.get("validation_loss", self.validation_loss)
 
     def flush(self) -> None:
         with self._flushing:
@@ -115,11 +123,13 @@ class MetricsLogger:
         status: Status,
         token_flops: Callable[[int], float],
         peak: float | None,
+        stragglers: StragglerDetector | None,
     ) -> None:
         """`token_flops` takes a sequence length. `peak` is the FLOP/s of all ranks' devices, if it is known."""
         self._train, self._status, self._token_flops, self._peak = train_settings(config), status, token_flops, peak
         self._metrics = MetricsWriter(config, training, status.first_step) if training else None
         self._channel = StatusChannel(training, status, self.flush) if training else None
+        self._stragglers = stragglers
         self._since, self._tokens, self._flops, self._waited = time.monotonic(), 0, 0.0, 0.0
 
     @property
@@ -149,13 +159,18 @@ class MetricsLogger:
         self._tokens += segment.tokens_per_step
         token_flops = self._token_flops(segment.sequence_length)
         self._flops += segment.tokens_per_step * token_flops
-        if self._metrics is None or (scores is None and state.step % self._train.log_every):
+        if scores is None and state.step % self._train.log_every:
             return
         now = time.monotonic()
-        seconds = now - self._since
+        seconds, tokens, own_flops, waited = now - self._since, self._tokens, self._flops, self._waited
+        self._since, self._tokens, self._flops, self._waited = now, 0, 0.0, 0.0
+        if self._stragglers:
+            self._status.findings += self._stragglers.compare(waited, seconds, segment.batch_size)
+        if self._metrics is None:
+            return
         # The steps before this start of the ranks that have no line are taken to be like this one.
         before = self._metrics.last if "flops" in self._metrics.last else {"tokens": 0, "flops": 0}
-        flops = before["flops"] + (state.tokens - self._tokens - before["tokens"]) * token_flops + self._flops
+        flops = before["flops"] + (state.tokens - tokens - before["tokens"]) * token_flops + own_flops
         self._metrics.add(
             {
                 "step": state.step,
@@ -164,16 +179,17 @@ class MetricsLogger:
                 "learning_rate": rate,
                 "tokens": state.tokens,
                 "flops": flops,
-                "tokens_per_second": self._tokens / seconds,
-                "mfu": self._peak and self._flops / self._peak / seconds,
-                "data_wait_share": self._waited / seconds,
+                "tokens_per_second": tokens / seconds,
+                "mfu": self._peak and own_flops / self._peak / seconds,
+                "data_wait_share": waited / seconds,
                 "non_finite_steps": state.non_finite_steps,
                 "time": round(time.time(), 3),
                 **{name: score if math.isfinite(score) else None for name, score in (scores or {}).items()},
             }
         )
-        self._status.detail = f"loss {loss:.3f}, {self._tokens / seconds:,.0f} tokens/s"
-        self._since, self._tokens, self._flops, self._waited = now, 0, 0.0, 0.0
+        validation = self._metrics.validation_loss
+        validated = "" if validation is None else f", validation loss {validation:.3f}"
+        self._status.detail = f"loss {loss:.3f}{validated}, {tokens / seconds:,.0f} tokens/s"
 
     def note(self, message: str) -> None:
         self._status.notes.append(message)

@@ -1,4 +1,4 @@
-"""How the driver and the first rank talk: two small files in the store, since they may share nothing else."""
+"""How the driver and the first rank talk: small files in the store, since they may share nothing else."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
 from orchestrator.steps.job import WORK
 from orchestrator.store.filesystem import retry_for
 from orchestrator.store.folder import Folder
 
-_STATUS, _REQUEST = f"{WORK}/status.json", f"{WORK}/request.json"
+_STATUS, _REQUEST, _RANKS = f"{WORK}/status.json", f"{WORK}/request.json", f"{WORK}/ranks.json"
 # A slow store is asked less often, but a request to leave must be heard well within a spot node's notice.
 _SHORTEST_REST_SECONDS, _LONGEST_REST_SECONDS, _REST_PER_LOOK = 0.25, 2, 20
 # The metrics grow with the run. This keeps rewriting them to a fiftieth of the time.
@@ -29,6 +30,21 @@ class Request(IntEnum):
     """Save after the step that is under way, and leave."""
 
 
+class RankProcess(NamedTuple):
+    rank: int
+    node: str
+    pid: int
+    started: float
+
+
+class Finding(NamedTuple):
+    """About the machines, with the node and the rank that are to blame."""
+
+    text: str
+    node: str | None = None
+    rank: int | None = None
+
+
 @dataclass
 class Status:
     attempt: str
@@ -39,13 +55,25 @@ class Status:
     steps: int = 0
     detail: str = ""
     notes: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     summary: dict[str, object] | None = None
     """Set when training is finished."""
 
 
 def read_status(training: Folder, attempt: str) -> Status | None:
     stored = training.read_json(_STATUS)
-    return Status(**stored) if stored and stored["attempt"] == attempt else None
+    if not stored or stored["attempt"] != attempt:
+        return None
+    return Status(**stored | {"findings": [Finding(*finding) for finding in stored["findings"]]})
+
+
+def write_ranks(training: Folder, attempt: str, ranks: list[RankProcess]) -> None:
+    training.write_json(_RANKS, {"attempt": attempt, "ranks": ranks})
+
+
+def read_ranks(training: Folder, attempt: str) -> list[RankProcess]:
+    stored = training.read_json(_RANKS)
+    return [RankProcess(*rank) for rank in stored["ranks"]] if stored and stored["attempt"] == attempt else []
 
 
 def send_request(training: Folder, attempt: str, request: Request) -> None:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import threading
 import time
 import uuid
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from orchestrator.checkpoints import catalog
 from orchestrator.config.schema import Config, train_settings
-from orchestrator.errors import DamagedError, InputError, OrchestratorError, StoppedError
-from orchestrator.steps.job import Job, RanksLostError, RanksNotPlacedError, RanksOutOfMemoryError
+from orchestrator.errors import BadNodesError, InputError, OrchestratorError, StoppedError, some_of
+from orchestrator.steps.job import Compute, Job, RanksLostError, RanksNotPlacedError, RanksOutOfMemoryError
 from orchestrator.steps.process import deferred_stop, heavy_imports
 from orchestrator.steps.step import EXTENDED, MANIFEST, Result
-from orchestrator.store.filesystem import retry_for
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile
+from orchestrator.training.downtime import Downtime
 from orchestrator.training.metrics import METRICS
-from orchestrator.training.status import Request, read_status, send_request
+from orchestrator.training.monitor import SECONDS_TO_SETTLE, Monitor
+from orchestrator.training.preflight import check_gpus
+from orchestrator.training.status import read_status
 from orchestrator.training.steps import as_of_version
 
 
@@ -46,8 +47,6 @@ class RankTask:
 
 # Machines that were asked for together arrive one by one, and a start with the first would soon be a restart.
 _SECONDS_FOR_THE_NEXT_GPU = 120
-# What is free lags behind what has happened, so a change must last before it counts.
-_SECONDS_TO_SETTLE = 2
 # The ranks say when they have nothing left to try, but they may be killed before they get that far.
 _MOST_MEMORY_RETRIES = 20
 
@@ -69,27 +68,31 @@ def _supervise(job: Job) -> dict[str, Any]:
     if parent and parent.name == EXTENDED and not best:
         job.progress.note("train: going on from where the shorter run's decay began; --restart trains from nothing")
         output.write(METRICS, catalog.training_of(Folder(parent.url)).read(METRICS))
-    linger = _SECONDS_FOR_THE_NEXT_GPU if job.compute.capacity().promised else _SECONDS_TO_SETTLE
+    linger = _SECONDS_FOR_THE_NEXT_GPU if job.compute.capacity().promised else SECONDS_TO_SETTLE
     out_of_memory: list[str] = []
+    downtime = Downtime.read(output)
     while True:
         workers, attempt = _wait_for_workers(job, linger), uuid.uuid4().hex[:8]
-        linger = _SECONDS_TO_SETTLE
+        linger = SECONDS_TO_SETTLE
         device = "GPU" if job.compute.capacity().gpus else "CPU"
         job.progress.begin(f"train: starting {workers} {device} worker{'s' * (workers > 1)}")
         assignment = RankTask(config, job.needs, output, attempt, parent, tuple(out_of_memory))
         lost = None
         with deferred_stop() as stop:
+            monitor = Monitor(job, attempt, partial(_has_grown, job, workers), stop, downtime)
             try:
-                job.compute.run_ranks(
-                    assignment, workers, _Watch(job, attempt, workers, stop), 60 * train.timeout_minutes
-                )
+                job.compute.run_ranks(assignment, workers, monitor, 60 * train.timeout_minutes)
             except RanksLostError as error:
                 lost = error
         status, latest = read_status(output, attempt), _latest_checkpoint(output)
+        blamed = sorted({state.process.node for state in monitor.culprits}) if lost else []
+        for node in blamed:
+            job.compute.suspect(node)
+        downtime.write(output)
         if stop.is_set():
             raise StoppedError(f"stopped with a checkpoint at step {latest}" if latest else "stopped")
         if status and status.summary:
-            return _finish(output, status.summary)
+            return _finish(output, status.summary | downtime.summary())
         if latest > best:
             failures, best = 0, latest
         if isinstance(lost, RanksNotPlacedError):
@@ -104,8 +107,18 @@ def _supervise(job: Job) -> dict[str, Any]:
         elif lost:
             failures += 1
             if failures > train.max_restarts:
-                raise OrchestratorError(f"the workers failed {failures} times with no new checkpoint between: {lost}")
+                _give_up(
+                    job.compute, f"the workers failed {failures} times with no new checkpoint between", lost, blamed
+                )
             job.progress.note(f"train: a worker failed, and training goes on from step {latest}. {lost}")
+
+
+def _give_up(compute: Compute, failures: str, last: RanksLostError, blamed: list[str]) -> NoReturn:
+    """Where a node is at fault, the run is only stopped, so that its launcher tries other machines."""
+    if blamed and compute.capacity().can_grow:
+        raise BadNodesError(f"{failures}, the last time because a rank on {some_of(blamed)} hung", blamed)
+    check_gpus(compute)
+    raise OrchestratorError(f"{failures}: {last}")
 
 
 def _latest_checkpoint(output: Folder) -> int:
@@ -124,72 +137,32 @@ def _wait_for_workers(job: Job, linger: float) -> int:
     """Waits for the fewest workers that will do, and then for more until none has come for `linger` seconds."""
     train, capacity = train_settings(job.config), job.compute.capacity()
     least = train.workers.min if train.workers else 1
-    most = train.workers.max if train.workers else capacity.promised or max(1, _workers_that_fit(job))
+    most = (
+        train.workers.max if train.workers else capacity.promised or max(1, workers_that_fit(job.config, job.compute))
+    )
     job.compute.make_room(most)
     began = changed = time.monotonic()
-    workers, told = _workers_that_fit(job), False
+    workers, told = workers_that_fit(job.config, job.compute), False
     while workers < least or (workers < most and capacity.can_grow and time.monotonic() - changed < linger):
         waited = time.monotonic() - began
         if workers < least and waited > 60 * train.timeout_minutes:
             raise StoppedError(f"the cluster has held fewer than {least} workers for {train.timeout_minutes:g} minutes")
-        if not told and waited > 2 * _SECONDS_TO_SETTLE:
+        if not told and waited > 2 * SECONDS_TO_SETTLE:
             told, device = True, "GPU" if capacity.gpus else "CPU"
             job.progress.begin(f"train: waiting for {device} workers: there is room for {workers} of {most}")
         if told:
             job.progress.update(0)  # This is where an arm of a sweep hears that it should stop.
         time.sleep(0.25)
-        if (now := _workers_that_fit(job)) != workers:
+        if (now := workers_that_fit(job.config, job.compute)) != workers:
             workers, changed = now, time.monotonic()
     job.compute.make_room(most - workers)  # Ranks that run ask for their own machines.
     return workers
 
 
-def _workers_that_fit(job: Job) -> int:
-    capacity, wanted = job.compute.capacity(), train_settings(job.config).workers
+def _has_grown(job: Job, workers: int) -> bool:
+    return workers_that_fit(job.config, job.compute) > workers
+
+
+def workers_that_fit(config: Config, compute: Compute) -> int:
+    capacity, wanted = compute.capacity(), train_settings(config).workers
     return min(capacity.ranks, wanted.max if wanted else capacity.ranks if capacity.gpus else 1)
-
-
-class _Watch:
-    """Called while the ranks work. It shows their progress, and asks them to leave when there is a reason."""
-
-    def __init__(self, job: Job, attempt: str, workers: int, stop: threading.Event) -> None:
-        self.job, self.attempt, self.workers, self.stop = job, attempt, workers, stop
-        self.sent, self.notes, self.training = Request.NONE, 0, False
-        self.last_full = time.monotonic()
-
-    def __call__(self) -> None:
-        # Trouble with the store is the ranks' to ride out or to report.
-        with retry_for(0), suppress(StoppedError, DamagedError, OSError):
-            self._show_progress()
-            if self.stop.is_set() and not self.training:
-                raise KeyboardInterrupt  # There is nothing to save yet.
-            request, reason = self._request()
-            if request > self.sent:
-                send_request(self.job.output, self.attempt, request)
-                self.sent = request
-                self.job.progress.note(f"train: {reason}")
-
-    def _request(self) -> tuple[Request, str]:
-        if self.stop.is_set():
-            return Request.LEAVE_NOW, "saving a checkpoint before stopping; Ctrl-C again stops at once"
-        if self.job.compute.capacity().leaving:
-            return Request.LEAVE_NOW, "a node is being drained: saving, to go on without it"
-        if _workers_that_fit(self.job) <= self.workers:
-            self.last_full = time.monotonic()
-        elif time.monotonic() - self.last_full > _SECONDS_TO_SETTLE:
-            return Request.LEAVE_AT_CHECKPOINT, "the cluster has grown: more workers join at the next checkpoint"
-        return Request.NONE, ""
-
-    def _show_progress(self) -> None:
-        status, progress = read_status(self.job.output, self.attempt), self.job.progress
-        if status is None:
-            return
-        for note in status.notes[self.notes :]:
-            progress.note(f"train: {note}")
-        self.notes = len(status.notes)
-        if not self.training:
-            self.training = True
-            if status.first_step:
-                progress.note(f"train: resuming from step {status.first_step}")
-            progress.begin("train", status.steps, "steps", done=status.first_step)
-        progress.update(status.step, status.detail)

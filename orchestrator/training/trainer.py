@@ -33,7 +33,7 @@ from orchestrator.steps.job import RanksOutOfMemoryError
 from orchestrator.steps.step import EXTENDED
 from orchestrator.store.cache import FileCache, view_tensors
 from orchestrator.store.folder import Folder, StoredFile
-from orchestrator.training import devices
+from orchestrator.training import devices, hangs, interconnect
 from orchestrator.training.checkpointing import CheckpointSaver, TrainState, restore, resume, start_fresh
 from orchestrator.training.deepspeed_engine import DeepSpeedEngine, Layout
 from orchestrator.training.devices import ProcessGroup
@@ -42,7 +42,8 @@ from orchestrator.training.loop import DivergedError, TrainingLoop
 from orchestrator.training.metrics import Line, MetricsLogger, reset_watchdog
 from orchestrator.training.schedule import Schedule
 from orchestrator.training.spikes import next_rollback
-from orchestrator.training.status import Status
+from orchestrator.training.status import Status, write_ranks
+from orchestrator.training.stragglers import StragglerDetector
 
 if TYPE_CHECKING:
     from orchestrator.training.supervisor import RankTask
@@ -113,11 +114,17 @@ class Trainer:
         self.train = train_settings(self.config)
         reset_watchdog(max(self.train.timeout_minutes, _LEAST_MINUTES_TO_START))
         self.group = ProcessGroup(60 * self.train.timeout_minutes)
+        ranks = self.group.gather(hangs.own_process(self.group.rank))
+        if self.group.rank == 0:
+            write_ranks(assignment.output, assignment.attempt, ranks)
+        self.nodes = [rank.node for rank in ranks]
         self.objective = planned_objective(self.config, assignment.needs)
         self.model_config = self.objective.spec.model_config
         self.estimates = Estimates(self.objective, self.train)
         self.status = Status(assignment.attempt)
         self.layout, self.memory_plan = self._agree_on_layout()
+        if len(set(self.nodes)) > 1:
+            self.status.findings += interconnect.report(self.group, self.layout.device)
         self.compiles = self._agree_on_compiling()
         devices.tune_allocator(self.layout.device, self.layout.zero_stage)
         self.engine = DeepSpeedEngine(self._make_learner, self.train, self.layout)
@@ -142,7 +149,8 @@ class Trainer:
             self._write_model_files()
         peaks: list[Any] = self.group.gather(devices.peak_flops(devices.name_of(self.layout.device)))
         peak = sum(peaks) if all(peaks) else None
-        logger = MetricsLogger(config, output if first else None, self.status, self.estimates.flops_per_token, peak)
+        flops, stragglers = self.estimates.flops_per_token, self._straggler_detector()
+        logger = MetricsLogger(config, output if first else None, self.status, flops, peak, stragglers)
         uploads, permanent = ProcessGroup(60 * self.train.timeout_minutes), self._permanent_checkpoints(schedule)
         saver = CheckpointSaver(self.engine, uploads, output, config.checkpoint, permanent, self.assignment.attempt)
         try:
@@ -163,6 +171,12 @@ class Trainer:
             logger.close()
         self.group.gather(None)
         self.cache.clear()
+
+    def _straggler_detector(self) -> StragglerDetector | None:
+        """None where all ranks share one machine's CPUs, and so none has hardware of its own to blame."""
+        if len(set(self.nodes)) == 1 and (self.group.size == 1 or self.layout.device.type == "cpu"):
+            return None
+        return StragglerDetector(self.engine.learner, self.layout.device, self.group, self.nodes)
 
     def _loop(self, state: TrainState, steps: int, saver: CheckpointSaver, logger: MetricsLogger) -> TrainingLoop:
         schedule = Schedule(self.train, steps, state.origin, state.rollbacks)

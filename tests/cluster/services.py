@@ -75,14 +75,16 @@ ReturnToService=2
 KillWait=5
 NodeName=n1 NodeAddr={first.ip} CPUs=2 RealMemory=8000
 NodeName=n2 NodeAddr={second.ip} CPUs=2 RealMemory=8000
-PartitionName=normal Nodes=ALL Default=YES PriorityTier=1 GraceTime=180
-PartitionName=urgent Nodes=ALL PriorityTier=2
+NodeName=n3 NodeAddr={spare.ip} CPUs=2 RealMemory=8000 Weight=2
+PartitionName=normal Nodes=n[1-2] Default=YES PriorityTier=1 GraceTime=180
+PartitionName=urgent Nodes=n[1-2] PriorityTier=2
+PartitionName=wide Nodes=ALL PriorityTier=1
 """
 
 
-def start_slurm(folder, first, second):
-    """`folder` is shared by both machines, and `SLURM_CONF` must name the file `slurm.conf` in it."""
-    (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder, first=first, second=second))
+def start_slurm(folder, first, second, spare):
+    """`folder` is shared by the machines, and `SLURM_CONF` must name the file `slurm.conf` in it."""
+    (folder / "slurm.conf").write_text(SLURM_CONF.format(folder=folder, first=first, second=second, spare=spare))
     (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
     first.run("mungekey", "--create", "--keyfile=/tmp/munge.key")
     files = [f"--{name}-file=/tmp/munge.{name}" for name in ("key", "pid", "seed")]
@@ -90,12 +92,12 @@ def start_slurm(folder, first, second):
     until((folder / "munge.socket").exists, 30, (first.disk / "munge.log").read_text)
     (first.disk / "state").mkdir()
     first.start("slurmctld.log", "slurmctld", "-D")
-    for machine in (first, second):
+    for machine in (first, second, spare):
         (machine.disk / "spool").mkdir()
         machine.start("slurmd.log", "slurmd", "-D")
 
     def are_idle():
-        return subprocess.run(["sinfo", "-h", "-p", "normal", "-o", "%D %t"], capture_output=True).stdout == b"2 idle\n"
+        return subprocess.run(["sinfo", "-h", "-p", "wide", "-o", "%D %t"], capture_output=True).stdout == b"3 idle\n"
 
     until(are_idle, 60, lambda: (first.disk / "slurmctld.log").read_text() + (first.disk / "slurmd.log").read_text())
 

@@ -1,8 +1,9 @@
-"""Real SLURM on two machines that share one folder."""
+"""Real SLURM on three machines that share one folder. The third is only in the partition `wide`."""
 
 import json
 import re
 import subprocess
+from functools import partial
 
 import pytest
 
@@ -27,12 +28,12 @@ STEPS = 400  # Enough to outlast two signals that are each heard late.
 
 @pytest.fixture(scope="module")
 def slurm(network, tmp_path_factory):
-    """The shared folder, and the two machines."""
+    """The shared folder, and the machines."""
     need("slurmctld", "slurmd", "sbatch", "munged")
     shared = tmp_path_factory.mktemp("shared")
     network.setenv("SLURM_CONF", str(shared / "slurm.conf"))
     with machines(tmp_path_factory.mktemp("machines"), [shared]) as add_machine:
-        nodes = [add_machine(), add_machine()]
+        nodes = [add_machine() for _ in range(3)]
         start_slurm(shared, *nodes)
         yield shared, nodes
 
@@ -118,7 +119,7 @@ def test_a_sites_default_fills_a_gap_and_no_variable_hides_a_job(slurm, monkeypa
 
 
 def test_a_job_saves_and_is_requeued_at_its_time_limit_and_on_preemption(slurm, workshop):
-    shared, nodes = slurm
+    shared, (*nodes, _) = slurm
     (shared / "small.yaml").write_text(SMALL)
     settings = (f"train={{steps: {STEPS}, workers: 2, zero_stage: 2}}", "model.dropout=0.1")
     one_cpu = {"cpus": 1, "memory": "3G", "time": "20:00"}
@@ -126,8 +127,7 @@ def test_a_job_saves_and_is_requeued_at_its_time_limit_and_on_preemption(slurm, 
     run = Folder(f"{shared}/store/runs/{AWKWARD}")
     arguments = ("submit", "small.yaml", *settings, f"name={json.dumps(AWKWARD)}", *cluster, "--wait", "--json")
 
-    def output():
-        return "".join(path.read_text() for path in sorted(shared.glob("it-s-*.out")))
+    output = partial(output_of, shared, "it-s")
 
     def training_after(starts):
         until(lambda: waiting.process.poll() is not None or output().count("\ntrain\n") == starts, 600, output)
@@ -171,3 +171,60 @@ def test_a_job_saves_and_is_requeued_at_its_time_limit_and_on_preemption(slurm, 
     assert not (shared / "hacked").exists()
     losses = [line["loss"] for line in read_metrics(StoredRun.open(run.url).training)]
     assert losses == workshop.train(*settings).column("loss")
+
+
+def output_of(shared, name):
+    return "".join(path.read_text() for path in sorted(shared.glob(f"{name}-*.out")))
+
+
+def test_a_frozen_rank_is_named_and_restarted_and_its_node_is_left_out(slurm, workshop):
+    shared, (_, bad, spare) = slurm
+    (shared / "small.yaml").write_text(SMALL)
+    settings = (f"train={{steps: {STEPS}, workers: 2, zero_stage: 2}}", "model.dropout=0.1")
+    how = ("name=frozen", "store=frozen", "train.max_restarts=1", "checkpoint.every_steps=10")
+    cluster = profile(shared, gpu={"partition": "wide", "nodes": 2, "gpus": 0, "cpus": 1, "memory": "3G"})
+    run, output = Folder(f"{shared}/frozen/runs/frozen"), partial(output_of, shared, "frozen")
+
+    with Started("submit", "small.yaml", *settings, *how, *cluster, "--wait", cwd=shared) as waiting:
+        waiting.wait_until(lambda: "\ntrain\n" in output() and status_of(run)["last_checkpoint"])
+        (rank,) = bad.processes("RayTrainWorker")
+        rank.suspend()
+        waiting.wait_until(lambda: output().count("\ntrain\n") == 2, 180)
+        assert not rank.is_running()
+        job = status_of(run)["job"]["ids"][-1]
+        tool("scancel", "--batch", "--signal=USR1", job)
+        waiting.wait_until(lambda: spare.processes("RayTrainWorker"))
+        assert {"ExcNodeList=n2", "NodeList=n[1,3]"} <= set(tool("scontrol", "show", "job", job).split())
+        assert waiting.wait() == 0, waiting.stderr + output()
+
+    assert re.search(r"train: rank \d on n2 is frozen\n(    \S+:\d+ in \S+\n){3}", waiting.stderr), waiting.stderr
+    assert output().index("preflight: an all-reduce over 2 ranks reaches") < output().index("corpus: done")
+    status = status_of(run)
+    assert status["restarts"] == 2
+    assert 0.3 < status["share_lost_to_restarts"] < 1
+    losses = [line["loss"] for line in read_metrics(StoredRun.open(run.url).training)]
+    assert losses == workshop.train(*settings).column("loss")
+
+
+def test_the_preflight_names_a_node_without_the_store_and_no_requeue_meets_it_again(slurm):
+    shared, (*_, blind) = slurm
+    (store := shared / "unmounted").mkdir()
+    blind.run("mount", "-t", "tmpfs", "none", store)
+    cluster = profile(shared, cpu={"partition": "wide", "nodes": 3, "cpus": 1, "memory": "3G"})
+    arguments = (*QUICK_TO_PLAN, "name=blind", f"store={store}", "--until", "corpus", *cluster, "--wait", "--json")
+    done = orchestrator("submit", *arguments, cwd=shared)
+    assert (done.returncode, f"{store} is not on n3" in done.stderr) == (75, True), done.stderr
+    assert output_of(shared, "blind").count("SLURM has no room for this job without n3") == 1
+
+
+def test_a_node_with_a_slow_link_is_named(slurm):
+    shared, (*_, slow) = slurm
+    cluster = profile(shared, gpu={"partition": "wide", "nodes": 3, "gpus": 0, "cpus": 1, "memory": "3G"})
+    slow.run("sh", "-c", "tc qdisc add dev eth0 root tbf rate 200mbit burst 256kb latency 50ms")
+    try:
+        done = orchestrator("doctor", "--store", "links", *cluster, "--json", cwd=shared)
+    finally:
+        slow.run("sh", "-c", "tc qdisc delete dev eth0 root")
+    assert done.returncode == 1, done.stderr
+    remedy = json.loads(done.stdout)["checks"][-1]["remedy"]
+    assert re.fullmatch(r"n3 reaches its neighbours at 0.02\d* GB/s, and other nodes at [\d.]+", remedy)

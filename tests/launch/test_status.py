@@ -98,7 +98,7 @@ def test_the_state_follows_from_the_record_and_the_scheduler(
     assert ((seen := observe(run)).state, seen.is_over) == (expected, over)
 
 
-def test_status_shows_the_step_the_loss_the_time_left_and_the_checkpoint(workshop, tmp_path):
+def test_status_shows_the_losses_the_speed_the_time_left_and_the_checkpoint(workshop, tmp_path):
     outcome = workshop.train("train.steps=4", "train.zero_stage=0")
     run, beat = open_run(outcome.report["run"]), Heartbeat()
     assert status_of(run)["state"] == "finished"
@@ -110,8 +110,15 @@ def test_status_shows_the_step_the_loss_the_time_left_and_the_checkpoint(worksho
     assert [status[key] for key in ("state", "stage", "step", "last_checkpoint")] == ["running", "train", 14, 4]
     assert (status["loss"], status["seconds_left"]) == (outcome.column("loss")[-1], pytest.approx(9860, rel=0.1))
     shown = orchestrator("status", run.url, cwd=tmp_path).stdout
-    for line in ("Step            14", f"Loss            {status['loss']:.3f}", "Time left       2 h", "step 4"):
-        assert line in shown
+    for line in (
+        "Step 14",
+        f"Loss {status['loss']:.3f}",
+        f"Validation loss {outcome.column('validation_loss')[-1]:.3f} at step 4",
+        f"Throughput {outcome.column('tokens_per_second')[-1]:,.0f} tokens/s",
+        "Time left 2 h",
+        "Last checkpoint step 4",
+    ):
+        assert line in " ".join(shown.split())
 
 
 def test_cancel_stops_a_driver_through_the_store_alone_and_not_the_next_one(run):

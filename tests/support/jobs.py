@@ -20,6 +20,7 @@ class InProcess:
     def __init__(self, ranks=4, wrap=lambda function: function, threads=1, timeout=600):
         """`wrap` may put a fault around what the ranks run."""
         self.ranks, self.wrap, self.threads, self.timeout = ranks, wrap, threads, timeout
+        self.suspects = set()
 
     def cpus(self):
         return 2
@@ -50,8 +51,11 @@ class InProcess:
     def spare(self):
         return self
 
-    def on_every_node(self, function):
+    def on_every_node(self, function, within=None):
         return {"here": pickle.loads(pickle.dumps(function))()}
+
+    def suspect(self, node):
+        self.suspects.add(node)
 
     def run_ranks(self, function, workers, poll, timeout):
         run_on_ranks(self.wrap(function), workers, poll, self.timeout, self.threads)

@@ -37,14 +37,6 @@ def test_failures_without_progress_end_the_run(workshop):
         workshop.train("train.max_restarts=1", compute=faults.at_step(2, faults.kill))
 
 
-def test_a_hung_rank_ends_in_a_timeout_and_a_restart(workshop, tmp_path, losses):
-    compute = faults.at_step(7, partial(faults.once, faults.hang, tmp_path / "done"), rank=1)
-    settings = ("train.workers=2", "train.max_restarts=3", "train.timeout_minutes=0.15", "checkpoint.every_steps=5")
-    outcome = workshop.train(*settings, compute=compute)
-    assert outcome.stages["train"]["resumed_from"] == 5
-    assert outcome.column("loss") == losses
-
-
 @pytest.mark.parametrize(
     ("stage", "precision", "spoil"),
     [
