@@ -17,10 +17,20 @@ from typing import IO, Any
 
 import xxhash
 
-from orchestrator.errors import DamagedError, LeaseLostError, StoppedError
-from orchestrator.store.filesystem import Listing, connect, is_local, retry
+from orchestrator.errors import DamagedError, InputError, LeaseLostError, StoppedError
+from orchestrator.store.failures import status_of
+from orchestrator.store.filesystem import connect, in_parallel, is_local, retry
+from orchestrator.store.listing import Listing
+from orchestrator.store.s3 import Content, S3Path, is_s3
 
 _PARTIAL = ".partial"
+_PIECE_BYTES = 16 << 20
+_REMOVALS_PER_FENCE = 100
+
+NEEDS_CONDITIONAL_WRITES = (
+    "the server does not support conditional writes (If-None-Match), without which two runs could overwrite each "
+    "other's results. Upgrade it, or use another store"
+)
 
 WORK = "work"
 """Files under this folder of a step's output are scaffolding, and are removed when the step is finished. What a power
@@ -71,20 +81,17 @@ class StoredFile:
             raise DamagedError(f"{self.url} is damaged: bytes {start} to {stop} do not match their checksum", self.url)
         return data
 
-    @retry
     def download(self, target: Path) -> None:
         """For a file too large to hold in memory."""
-        with self._located() as (filesystem, path), disk_of(str(target)):
+        with disk_of(str(target)):
             target.parent.mkdir(parents=True, exist_ok=True)
-            filesystem.get_file(path, str(target))
-        with target.open("rb") as stream:
-            self.compare(checksum_of_stream(stream))
+            with target.open("wb") as stream:
+                stream.writelines(self._pieces())
 
-    @retry
     def verify(self) -> None:
         """Checks the content without keeping it."""
-        with self._located() as (filesystem, path), filesystem.open(path, "rb") as stream:
-            self.compare(checksum_of_stream(stream))
+        for _ in self._pieces():
+            pass
 
     def check_size(self) -> None:
         if (Listing(self.url).details() or {}).get("size") != self.size:
@@ -94,20 +101,31 @@ class StoredFile:
         if found != self.checksum:
             raise DamagedError(f"{self.url} is damaged: its checksum is not the one that was recorded", self.url)
 
+    def _pieces(self) -> Iterator[bytes]:
+        """The content, which is checked at its end. A request that fails costs only its own piece."""
+
+        def piece(start: int) -> bytes:  # The last is open-ended, so that a file that has grown is noticed.
+            return (
+                self._fetch(start, start + _PIECE_BYTES)
+                if start + _PIECE_BYTES < self.size
+                else self._fetch(start or None, None)
+            )
+
+        digest, starts = xxhash.xxh3_128(), range(0, self.size or 1, _PIECE_BYTES)
+        for data in map(piece, starts) if is_local(self.url) else in_parallel(piece, starts):
+            digest.update(data)
+            yield data
+        self.compare(digest.hexdigest())
+
     @retry
     def _fetch(self, start: int | None, stop: int | None) -> bytes:
-        with self._located() as (filesystem, path):
-            return filesystem.cat_file(path, start=start, end=stop)
-
-    @contextmanager
-    def _located(self) -> Iterator[tuple[Any, str]]:
         filesystem, path = connect(self.url)
         try:
-            yield filesystem, path
+            return filesystem.cat_file(path, start=start, end=stop)
         except FileNotFoundError:
             raise DamagedError(f"{self.url} is missing", self.url) from None
-        except OSError as error:
-            if error.errno == errno.EINVAL and filesystem.size(path) != self.size:  # A range beyond the file's end.
+        except Exception as error:  # Each fsspec back end raises its own client's errors.
+            if status_of(error) == 416:  # A range beyond the file's end.
                 raise DamagedError(f"{self.url} is damaged: it no longer has {self.size} bytes", self.url) from None
             raise
 
@@ -156,7 +174,7 @@ class Folder:
         return sorted(name for name in Listing(self.url).files() if not name.endswith(_PARTIAL))
 
     def subfolders(self) -> list[str]:
-        """The sorted names of the folders directly in this one."""
+        """The sorted names of the folders directly in this one. Some servers still show one that has been emptied."""
         return sorted(name for name, details in Listing(self.url).entries().items() if details["type"] == "directory")
 
     def write(self, name: str, data: bytes | bytearray, *, exclusive: bool = False) -> StoredFile:
@@ -189,48 +207,51 @@ class Folder:
                 stored = StoredFile(url, os.path.getsize(stream.name), checksum_of_stream(copy))
         self.written[name] = stored
 
-    @retry
     def remove(self, name: str) -> None:
         """Removes a file, or a folder with all that is in it, if it exists."""
-        self.check_fence()
-        filesystem, root = connect(self.url_of(name))
+        root = connect(self.url_of(name))[1]
         if is_local(self.url) and os.path.isdir(root):
+            self.check_fence()
             shutil.rmtree(root, ignore_errors=True)
             return
-        # One by one, because several S3-compatible servers reject botocore's bulk delete.
-        for path in [f"{root}/{inner}" for inner in Listing(self.url_of(name)).files()] or [root]:
-            with suppress(FileNotFoundError, NotADirectoryError):
-                filesystem.rm_file(path)
+        paths = [f"{root}/{inner}" for inner in reversed(Listing(self.url_of(name)).files())] or [root]
+        while paths:
+            self._remove_some(paths)
 
-    @retry
     def abort_uploads(self) -> None:
-        """Frees the parts of multipart uploads that a dead writer left in this folder, which S3 would bill for ever."""
-        filesystem, root = connect(self.url)
-        if not hasattr(filesystem, "abort_mpu"):
-            return
-        bucket, _, prefix = root.partition("/")
-        with suppress(PermissionError, FileNotFoundError):  # Listing uploads is a permission of its own.
-            listing = filesystem.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=f"{prefix}/")
-            for upload in listing.get("Uploads", []):
-                filesystem.abort_mpu(bucket, upload["Key"], upload["UploadId"])
+        """Frees what a dead writer left of its uploads in this folder. Other stores than S3 do that by themselves."""
+        if is_s3(self.url):
+            S3Path(self.url).abort_uploads()
 
     def check_fence(self) -> None:
         if self.fence and Listing(self.fence).is_file():
             raise LeaseLostError(f"{self.url}: another driver has taken over, so this one writes nothing more")
 
     @retry
-    def _send(self, url: str, content: bytes | bytearray | Path, exclusive: bool) -> None:
+    def _remove_some(self, paths: list[str]) -> None:
+        self.check_fence()
+        filesystem = connect(self.url)[0]
+        # One by one, because several S3-compatible servers reject botocore's bulk delete.
+        for _ in range(min(len(paths), _REMOVALS_PER_FENCE)):
+            with suppress(FileNotFoundError, NotADirectoryError):
+                filesystem.rm_file(paths[-1])
+            paths.pop()
+
+    @retry
+    def _send(self, url: str, content: Content, exclusive: bool) -> None:
         self.check_fence()
         filesystem, path = connect(url)
-        if isinstance(content, Path):
-            filesystem.put_file(str(content), path)  # s3fs sizes the parts from the file's length.
-            return
         try:
-            filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
+            if is_s3(url):
+                S3Path(url).put(content, exclusive, self.check_fence)
+            elif isinstance(content, Path):
+                filesystem.put_file(str(content), path)
+            else:
+                filesystem.pipe_file(path, content, mode="create" if exclusive else "overwrite")
         except OSError as error:
-            # s3fs knows the refusal only in Amazon's own wording, and gives EINVAL for that of other servers.
-            refused = isinstance(error, FileExistsError) or error.errno == errno.EINVAL
-            if not (exclusive and refused and Listing(url).is_file()):
+            if exclusive and status_of(error) == 501:
+                raise InputError(f"{url} cannot be written: {NEEDS_CONDITIONAL_WRITES}", "store") from None
+            if not (exclusive and (isinstance(error, FileExistsError) or status_of(error) == 412)):
                 raise
             if filesystem.cat_file(path) != content:  # Equal when our own request went through and was retried.
                 raise FileExistsError(url) from None

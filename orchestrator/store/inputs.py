@@ -23,8 +23,9 @@ from typing import IO, Any
 from platformdirs import user_cache_path
 
 from orchestrator.errors import InputError, StoppedError
-from orchestrator.store.filesystem import Details, Listing, at_commit, connect, first_contact, is_local, retry
+from orchestrator.store.filesystem import Details, at_commit, first_contact, is_local, retry
 from orchestrator.store.folder import Folder, checksum, checksum_of_stream, to_json
+from orchestrator.store.listing import Listing
 from orchestrator.store.remote import CHUNK_BYTES, RemoteFile, is_http
 
 FILES, MANIFEST = "files", "upload.json"
@@ -85,8 +86,8 @@ class InputFile:
                 return _still_matches(self, _stamp(Path(self.url)))
             if is_http(self.url):
                 return _identify_on_server(self.url, wait=True) == self
-            filesystem, path = connect(self.url)
-            return _identify(self.url, filesystem.info(path)) == self
+            details = Listing(self.url).details()
+            return details is not None and _identify(self.url, details) == self
         except FileNotFoundError:
             return False
 

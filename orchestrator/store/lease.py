@@ -19,8 +19,8 @@ from typing import Any
 
 import psutil
 
-from orchestrator.errors import LeaseLostError
-from orchestrator.store.folder import Folder
+from orchestrator.errors import InputError, LeaseLostError
+from orchestrator.store.folder import NEEDS_CONDITIONAL_WRITES, Folder
 
 EXPIRY_SECONDS = 30.0
 _BEATS_PER_EXPIRY = 10
@@ -84,8 +84,16 @@ def _acquire(leases: Folder, on_busy: Callable[[str], None], expiry: float) -> t
         if free or time.monotonic() - since > expiry:
             with suppress(FileExistsError):
                 leases.write_json(_name(number + 1), record, exclusive=True)
+                _check_exclusion(leases, _name(number + 1), record)
                 return number + 1, record
         time.sleep(expiry / _BEATS_PER_EXPIRY / 4)
+
+
+def _check_exclusion(leases: Folder, name: str, record: dict[str, Any]) -> None:
+    """Some servers accept a condition and ignore it. Where this write succeeds, it gives the lease back."""
+    with suppress(FileExistsError):
+        leases.write_json(name, record | {"released": True}, exclusive=True)
+        raise InputError(f"{leases.url} cannot hold a lease: {NEEDS_CONDITIONAL_WRITES}", "store")
 
 
 def _process_table() -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import io
+import os
 import re
 import threading
 import time
@@ -13,6 +14,7 @@ from typing import Any
 
 from orchestrator.errors import StoppedError
 from orchestrator.store.filesystem import connect, retry, retry_for, scheme_of
+from orchestrator.store.listing import Listing
 
 CHUNK_BYTES = 64 << 10
 # Requests grow while reading goes straight on: a seek wastes little, and a long file takes few of them.
@@ -128,7 +130,10 @@ class RemoteFile(io.RawIOBase):
     def _ask_store(self, stop: int) -> Generator[bytes]:
         filesystem, path = connect(self.url)
         try:
-            self.size = filesystem.size(path) if self.size is None else self.size
+            if self.size is None:
+                if (details := Listing(self.url).details()) is None:
+                    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), self.url)
+                self.size = details["size"]
             stop = min(stop, self.size)
             data = filesystem.cat_file(path, start=self._at, end=stop) if self._at < stop else b""
         except Exception as error:  # Each fsspec back end raises its own client's errors.

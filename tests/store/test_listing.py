@@ -7,15 +7,13 @@ import tempfile
 from pathlib import Path
 
 import pytest
-import s3fs
 from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
-from orchestrator.store.filesystem import Listing
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import find_files
-from tests.support.proxy import FaultyProxy
+from orchestrator.store.listing import Listing
 
 NAMES = ["data/a/1.jsonl", "data/b/2.jsonl", "data/b/deep/3.jsonl"]
 
@@ -26,24 +24,15 @@ def fill(url):
 
 
 @pytest.mark.parametrize(("pattern", "count"), [("data/*/*.jsonl", 2), ("data/**/*.jsonl", 3), ("data", 3)])
-@pytest.mark.slow
-def test_whichever_request_to_s3_fails_every_file_is_found(bucket, s3_server, monkeypatch, pattern, count):
-    fill(bucket)
-    monkeypatch.setattr("orchestrator.store.filesystem.random.uniform", lambda low, high: 0)
-    with FaultyProxy(s3_server) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        s3fs.S3FileSystem.clear_instance_cache()
-        try:
-            for sound in range(100):
-                proxy.plan([*[None] * sound, "error"])
-                assert [file.url for file in find_files(f"{bucket}/{pattern}")] == [
-                    f"{bucket}/{name}" for name in NAMES[:count]
-                ]
-                if len(proxy.injected) == sound:
-                    break
-        finally:
-            s3fs.S3FileSystem.clear_instance_cache()
-    assert len(proxy.injected) >= 2
+def test_whichever_request_fails_every_file_is_found(remote, pattern, count):
+    url, proxy = remote
+    fill(url)
+    for sound in range(100):
+        proxy.plan([*[None] * sound, "error"])
+        assert [file.url for file in find_files(f"{url}/{pattern}")] == [f"{url}/{name}" for name in NAMES[:count]]
+        if proxy.pending:
+            break
+    assert proxy.delivered["error"] >= 2
 
 
 def failing(monkeypatch, folder, numbers):

@@ -2,9 +2,12 @@
 
 import os
 import uuid
+from contextlib import contextmanager
 
+import fsspec
 import pytest
 
+from tests.support.proxy import FaultyProxy
 from tests.support.ranks import free_port
 from tests.support.seaweed import CREDENTIALS
 from tests.support.training import Workshop
@@ -38,6 +41,33 @@ def bucket(s3_server):
     name = f"bucket-{uuid.uuid4().hex[:8]}"
     boto3.client("s3").create_bucket(Bucket=name)
     return f"s3://{name}"
+
+
+@contextmanager
+def proxied(endpoint, environment):
+    """A proxy before `endpoint`, which this process and its children reach through `environment(proxy.url)`."""
+
+    def forget_clients():
+        for kind in fsspec.registry.values():
+            kind.clear_instance_cache()
+
+    with FaultyProxy(endpoint) as proxy, pytest.MonkeyPatch.context() as patch:
+        for name, value in environment(proxy.url).items():
+            patch.setenv(name, value)
+        forget_clients()
+        yield proxy
+    forget_clients()
+
+
+@pytest.fixture
+def s3_proxy(s3_server, bucket):
+    with proxied(s3_server, lambda url: CREDENTIALS | {"AWS_ENDPOINT_URL": url}) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("orchestrator.store.filesystem.random.uniform", lambda low, high: 0.01)
 
 
 @pytest.fixture(params=["local", "s3"])

@@ -28,9 +28,11 @@ from orchestrator.errors import OrchestratorError
 from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.pages import Pages, paged
 from orchestrator.steps.step import EXTENDED, Result
-from orchestrator.store.filesystem import Listing, is_local, retry_for, scheme_of
+from orchestrator.store.filesystem import is_local, retry_for
 from orchestrator.store.folder import Folder, checksum
 from orchestrator.store.inputs import InputFile
+from orchestrator.store.listing import Listing
+from orchestrator.store.s3 import is_s3
 
 MANY_FILES = 1000
 LISTING = f"{WORK}/listing-1.json.gz"
@@ -54,10 +56,10 @@ def summarised(files: Sequence[InputFile], url: str) -> list[InputFile]:
 
 def find_source_inputs(context: SourceContext) -> list[InputFile]:
     source = context.source
-    if not isinstance(source, PathSource) or not (is_local(source.path) or scheme_of(source.path) in ("s3", "s3a")):
+    if not isinstance(source, PathSource) or not (is_local(source.path) or is_s3(source.path)):
         return source.find_inputs(context)
     is_large = False
-    with suppress(Exception), retry_for(0):  # Finding the files says what is wrong.
+    with suppress(Exception), retry_for(1):  # Finding the files says what is wrong.
         is_large = Listing(source.path).root().holds_more_than(MANY_FILES)
     if not is_large:
         return source.find_inputs(context)

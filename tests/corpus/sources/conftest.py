@@ -15,8 +15,3 @@ def site():
     yield start
     for server in started:
         server.close()
-
-
-@pytest.fixture
-def short_pauses(monkeypatch):
-    monkeypatch.setattr("orchestrator.store.filesystem.random.uniform", lambda low, high: 0.01)

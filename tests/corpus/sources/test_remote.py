@@ -27,7 +27,6 @@ from orchestrator.store.remote import read_range
 from tests.corpus.sources.helpers import extract, jsonl
 from tests.corpus.sources.test_extract import TEXTS, as_parquet
 from tests.corpus.sources.web import Reply, in_turn, with_ranges
-from tests.support.proxy import FaultyProxy
 from tests.support.training import execute
 
 FILES = {"data/a.jsonl.gz": gzip.compress(jsonl(TEXTS), 1), "data/b.parquet": as_parquet(500), "README.md": b"A card."}
@@ -183,18 +182,9 @@ def test_throttling_after_a_read_is_not_taken_for_a_change(site, short_pauses):
 
 
 @pytest.mark.slow
-def test_s3_through_throttling_and_cut_bodies(bucket, s3_server, short_pauses, monkeypatch):
-    from s3fs import S3FileSystem
-
+def test_s3_through_throttling_and_cut_bodies(bucket, s3_proxy, short_pauses):
     for name in ("data/a.jsonl.gz", "data/b.parquet"):
         Folder(bucket).write(name, FILES[name])
-    with FaultyProxy(s3_server) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        monkeypatch.setattr(S3FileSystem, "cachable", False)
-        monkeypatch.setattr(S3FileSystem, "retries", 1)  # Its own would hide the faults.
-        faults = iter(["slow_down", "slow_down", "cut_response", None, "cut_request", "cut_response"])
-        proxy.on_request = lambda method, path, body: (
-            next(faults, None) if method == "GET" and "?" not in path else None
-        )
-        assert extract(f"{bucket}/data").texts == 2 * TEXTS
-        assert not list(faults)
+    s3_proxy.plan(["slow_down", "throttled", "cut_response", None, "cut_request", "cut_response"], "GET [^?]*$")
+    assert extract(f"{bucket}/data").texts == 2 * TEXTS
+    assert not s3_proxy.pending

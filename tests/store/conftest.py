@@ -1,0 +1,56 @@
+"""The store's tests run against each kind of server, and always through the proxy."""
+
+import uuid
+
+import pytest
+
+from orchestrator.store.filesystem import retry_for
+from tests.support.fixtures import proxied
+from tests.support.seaweed import BUCKET, CREDENTIALS, WEED, seaweedfs
+from tests.support.shared import unavailable
+
+S3 = ["moto", pytest.param("seaweed", marks=pytest.mark.cluster)]
+REMOTE = S3
+
+
+@pytest.fixture(autouse=True)
+def little_patience():
+    """So that a test fails in seconds, not after ten minutes."""
+    with retry_for(10):
+        yield
+
+
+@pytest.fixture(scope="session")
+def seaweed_server(tmp_path_factory):
+    if not WEED.exists():
+        unavailable("needs weed, which `make services` installs")
+    with seaweedfs(tmp_path_factory.mktemp("seaweed")) as environment:
+        yield environment["AWS_ENDPOINT_URL"]
+
+
+@pytest.fixture
+def moto(bucket, s3_proxy):
+    return f"{bucket}/store", s3_proxy
+
+
+@pytest.fixture
+def seaweed(seaweed_server):
+    with proxied(seaweed_server, lambda url: CREDENTIALS | {"AWS_ENDPOINT_URL": url}) as proxy:
+        yield f"{BUCKET}/{uuid.uuid4().hex}", proxy
+
+
+@pytest.fixture(params=S3)
+def s3(request, short_pauses):
+    """The URL of an empty folder, and the proxy that stands before it."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=REMOTE)
+def remote(request, short_pauses):
+    """The same in each kind of object store."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["local", *REMOTE])
+def any_store(request, tmp_path):
+    return str(tmp_path / "store") if request.param == "local" else request.getfixturevalue(request.param)[0]
