@@ -6,7 +6,7 @@ export SERVICES_BIN := $(abspath $(SERVICES))/bin
 CONDA_PACKAGES := seaweedfs=4.18 etcd=3.4 kubernetes-server=1.34 kubernetes-client=1.34
 DEBIAN_PACKAGES := slurm-wlm munge iproute2 chromium
 
-.PHONY: install demo test test-slow models test-cluster test-gpu check services debian-packages bench bench-training bench-corpus reference
+.PHONY: install demo test test-slow models test-cluster test-chaos test-gpu check services debian-packages bench bench-training bench-corpus reference
 
 install: $(VENV)/.installed
 
@@ -31,6 +31,9 @@ models: install
 
 test-cluster: install services
 	$(BIN)/pytest -n 2 --dist loadfile -m cluster
+
+test-chaos: install services
+	CHAOS_FAULTS=1000 $(BIN)/pytest -s tests/cluster/test_chaos.py
 
 # Without a GPU, the same at a small size on CPUs.
 test-gpu: install

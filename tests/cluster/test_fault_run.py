@@ -1,7 +1,6 @@
-"""The real command on Ray and SeaweedFS, under a seeded series of faults. `FAULT_RUN=short` takes each kind once."""
+"""The real command on Ray and SeaweedFS, with one fault of each kind at the worst moment of a save."""
 
 import json
-import os
 import random
 import re
 import threading
@@ -23,8 +22,7 @@ pytestmark = [pytest.mark.cluster, pytest.mark.ray]
 EVERY = 3
 NETWORK = ["slow_down", "cut_request", "cut_response"]
 # Damage is followed by a kill, since only a restart reads a checkpoint.
-SHORT = ["kill worker in upload", "truncate, kill driver in upload", "flip, kill worker", "outage", *NETWORK]
-FULL = [*SHORT, "kill driver", "kill worker", "outage", *NETWORK * 13]
+FAULTS = ["kill worker in upload", "truncate, kill driver in upload", "flip, kill worker", "outage", *NETWORK]
 
 
 class Saboteur:
@@ -79,13 +77,10 @@ class Saboteur:
         victim = (
             self.driver.process if "driver" in fault else self.random.choice(self.driver.processes("RayTrainWorker"))
         )
-        if "in upload" in fault or "," in fault:
-            victim.kill()
-            # The ranks outlive their driver by a moment, in which they would finish this save and hide the damage.
-            self.cut_off.append(re.search(r"optimizer(-\w+-)", path)[1])
-            return "cut_request"
-        threading.Timer(self.random.uniform(0.05, 0.2), victim.kill).start()
-        return None
+        victim.kill()
+        # The ranks outlive their driver by a moment, in which they would finish this save and hide the damage.
+        self.cut_off.append(re.search(r"optimizer(-\w+-)", path)[1])
+        return "cut_request"
 
     def on_success(self, method, path, body):
         if method == "PUT" and re.search(r"step-\d+/manifest", path):
@@ -97,10 +92,9 @@ class Saboteur:
 
 
 def test_no_series_of_faults_changes_a_bit_or_repeats_more_than_it_must(workshop, real_s3, tmp_path):
-    short = os.environ.get("FAULT_RUN") == "short"
     store, messages = f"{BUCKET}/faulty", ""
     with FaultyProxy(real_s3) as proxy:
-        saboteur = Saboteur(proxy, list(SHORT if short else FULL), f"{store}/runs/small")
+        saboteur = Saboteur(proxy, list(FAULTS), f"{store}/runs/small")
         settings = [
             f"train={{steps: {saboteur.steps}, workers: 2, zero_stage: 2, max_restarts: 3}}",
             "model.dropout=0.1",
@@ -122,7 +116,7 @@ def test_no_series_of_faults_changes_a_bit_or_repeats_more_than_it_must(workshop
     print(saboteur.injected)
 
     assert saboteur.due == {}
-    assert saboteur.injected.total() >= (10 if short else 50)
+    assert saboteur.injected.total() >= 10
     # Only a kill may cost a restart.
     assert len(saboteur.resumed) == 1 + sum(count for fault, count in saboteur.injected.items() if "kill" in fault)
     assert all(started == last_good for started, last_good in saboteur.resumed.values()), saboteur.resumed
