@@ -168,6 +168,12 @@ def is_startup_timeout(error: BaseException) -> bool:
     return isinstance(error, WorkerGroupStartupTimeoutError)
 
 
+def is_lost_worker(error: BaseException) -> bool:
+    from ray.train.v2._internal.exceptions import WorkerHealthCheckFailedError
+
+    return isinstance(error, WorkerHealthCheckFailedError)
+
+
 def _joining_through(rendezvous_file: str) -> AbstractContextManager[None]:
     from ray.train.torch import config as ray_torch
 

@@ -92,7 +92,8 @@ def _run_rank(function: Callable[[], None], threads: int) -> None:
 
 
 def _explain(failure: BaseException) -> OrchestratorError:
-    of_ranks = list(getattr(failure, "worker_failures", {}).values())
+    by_rank = getattr(failure, "worker_failures", {})
+    of_ranks = list(by_rank.values())
     causes = of_ranks or [getattr(failure, "controller_failure", failure)]
     for cause in causes:
         if isinstance(cause, OrchestratorError):
@@ -101,5 +102,8 @@ def _explain(failure: BaseException) -> OrchestratorError:
         return RanksOutOfMemoryError("Ray's memory monitor killed it")
     if ray_internals.is_startup_timeout(causes[0]):
         return RanksNotPlacedError("the cluster has no free room for the workers")
+    # What the other ranks have raised only follows from that.
+    if lost := [rank for rank, cause in by_rank.items() if ray_internals.is_lost_worker(cause)]:
+        return RanksLostError("It was killed, crashed or lost its machine", lost[0])
     lines = [line for line in str(causes[0]).strip().splitlines() if line.strip()]
-    return RanksLostError(f"{type(causes[0]).__name__}: {lines[0] if lines else ''}")
+    return RanksLostError(f"{type(causes[0]).__name__}: {lines[0] if lines else ''}", next(iter(by_rank), None))

@@ -49,6 +49,10 @@ logger = logging.getLogger(__name__)
 class RanksLostError(OrchestratorError):
     """A rank or its machine died. Starting them again may help."""
 
+    def __init__(self, message: str, rank: int | None = None) -> None:
+        super().__init__(message)
+        self.rank = rank
+
 
 class RanksNotPlacedError(RanksLostError):
     """The cluster had no free room for the ranks."""

@@ -111,6 +111,10 @@ class Monitor:
         if confirmed[0].state == "frozen":
             hangs.kill(self._job.compute, [state.process for state in confirmed])
 
+    def name_of(self, rank: int | None) -> str:
+        known = [f"rank {rank} on {process.node}" for process in self._processes() if process.rank == rank]
+        return known[0] if known else "a worker"
+
     def _processes(self) -> list[RankProcess]:
         self._ranks = self._ranks or read_ranks(self._job.output, self._attempt)
         return self._ranks

@@ -110,7 +110,9 @@ def _supervise(job: Job) -> dict[str, Any]:
                 _give_up(
                     job.compute, f"the workers failed {failures} times with no new checkpoint between", lost, blamed
                 )
-            job.progress.note(f"train: a worker failed, and training goes on from step {latest}. {lost}")
+            job.progress.note(
+                f"train: {monitor.name_of(lost.rank)} failed, and training goes on from step {latest}. {lost}"
+            )
 
 
 def _give_up(compute: Compute, failures: str, last: RanksLostError, blamed: list[str]) -> NoReturn:

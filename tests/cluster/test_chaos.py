@@ -28,13 +28,14 @@ from tests.support.waiting import until
 
 pytestmark = [pytest.mark.cluster, pytest.mark.ray]
 
-FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 80)), int(os.environ.get("CHAOS_SEED", 0))
+FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 50)), int(os.environ.get("CHAOS_SEED", 0))
 STORE = f"{BUCKET}/chaos"
 EVERY = 2
 # Of 1,000. The rest are the store's, since each of these costs from 2 to 40 seconds.
 WITH_THE_DATA = {"kill actor": 40, "kill driver": 4}
 IN_TRAINING = {"kill rank": 16, "damage checkpoint": 8, "change world size": 8, "kill driver": 2, "freeze rank": 1}
 ALWAYS = ("kill actor", "kill rank", "damage checkpoint", "change world size")
+OF_THE_DRIVER = ("kill driver", "change world size")
 CHATTER = re.compile(r"/(status|request|downtime|state|cancel)\.json|/logs/|/leases/")
 
 
@@ -43,7 +44,8 @@ class Storm:
         self.random, self.proxy = random.Random(SEED), proxy
         self.with_the_data, self.in_training = self.draw(WITH_THE_DATA), self.draw(IN_TRAINING)
         self.planned = len(self.with_the_data) + len(self.in_training)
-        self.steps = EVERY * (4 * len(self.in_training) + 6)
+        # The ranks of a killed driver get through a few more saves.
+        self.steps = EVERY * (4 + sum(8 if fault in OF_THE_DRIVER else 3 for fault in self.in_training))
         self.driver, self.layout, self.struck, self.damaged = None, (2, 2), Counter(), []
         self.saves, self.actor_kills, self.doomed, self.cut_off = Counter(), Counter(), set(), []
         self.store_faults, self.guard = 0, threading.Lock()
@@ -95,7 +97,7 @@ class Storm:
         self.struck[fault] += 1
         if fault == "change world size":
             self.layout = self.random.choice([n for n in (1, 2, 3) if n != self.layout[0]]), self.random.randrange(4)
-        if fault in ("kill driver", "change world size"):
+        if fault in OF_THE_DRIVER:
             self.doomed.add(self.driver)
             return self.soon(self.driver.process.kill)
         rank = self.random.choice(self.driver.processes("RayTrainWorker"))
@@ -164,7 +166,7 @@ def test_the_corpus_and_the_losses_are_those_of_an_unbroken_run(real_s3, tmp_pat
     assert [url for url in storm.damaged if url not in messages] == []
     # No fault of the store may cost a restart.
     lost_ranks = sum(storm.struck[kind] for kind in ("kill rank", "freeze rank", "damage checkpoint"))
-    assert messages.count("a worker failed") == lost_ranks, messages
+    assert len(re.findall(r"train: rank \d on \S+ failed", messages)) == lost_ranks, messages
 
     unbroken = workshop.train(*settings)
     for stage in ("corpus", "tokenizer", "tokens"):

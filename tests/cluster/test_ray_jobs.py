@@ -218,7 +218,7 @@ def test_the_whole_pipeline_outlives_a_drained_node_and_a_killed_one(cluster, ap
 
     sizes = [int(size) for size in re.findall(r"^train: starting (\d)", job.stdout, re.MULTILINE)]
     assert sizes[:3] + sizes[-1:] == [2, 1, 2, 1], job.stdout
-    for reason in ("is being drained", "has grown", "a worker failed", "export: done"):
+    for reason in ("is being drained", "has grown", "failed, and training goes on", "export: done"):
         assert reason in job.stdout
     driver = cluster.get(f"/api/jobs/{submitted['job_id']}")["job_id"]
     tasks = [task for task in cluster.list("tasks") if (task["job_id"], task["name"]) == (driver, "_Worker.run")]

@@ -162,7 +162,7 @@ def test_a_job_saves_and_is_requeued_at_its_time_limit_and_on_preemption(slurm, 
         assert waiting.wait() == 0, waiting.stderr + output()
 
     assert [f"resuming from step {step}\n" in waiting.stderr for step in (first, second)] == [True, True]
-    assert "a worker failed" not in output()
+    assert "failed, and training goes on" not in output()
     assert status_of(other_run)["state"] == "finished"
     assert len(waiting.json["job_ids"]) == 2
     until(lambda: tool("squeue", "--noheader") == "")
