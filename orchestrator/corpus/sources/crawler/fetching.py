@@ -6,6 +6,7 @@ import asyncio
 import re
 import socket
 import time
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from html import unescape
@@ -14,7 +15,6 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 import aiohttp
 from aiohttp import ThreadedResolver
 from aiohttp.abc import ResolveResult
-from protego import Protego
 from yarl import URL
 
 from orchestrator.corpus.sources.crawler import CrawlSettings
@@ -27,6 +27,7 @@ from orchestrator.corpus.sources.crawler.frontier import (
     normalise,
     origin_of,
 )
+from orchestrator.corpus.sources.crawler.robots import RobotsRules
 from orchestrator.corpus.sources.decoding import decode_page
 from orchestrator.corpus.sources.formats.web import (
     HTTP_RESPONSE,
@@ -199,23 +200,13 @@ async def fetch_rules(client: Client, origin: str) -> str:
             content = response.start_of_content()
             if len(content) > MAX_ROBOTS_BYTES:  # Half a line could allow more than the whole one.
                 content = content[: max(content.rfind(end, 0, MAX_ROBOTS_BYTES) for end in b"\r\n") + 1]
-            return content.decode("utf-8-sig", "replace")
+            # A path in another character set than UTF-8 stands for those very bytes.
+            return re.sub(rb"[\x80-\xff]", lambda byte: b"%%%02X" % byte[0][0], content.removeprefix(BOM_UTF8)).decode()
     return ""
 
 
 def product_name(user_agent: str) -> str:
     return re.split("[/ ]", user_agent)[0].lower()
-
-
-class RobotsRules:
-    def __init__(self, text: str, name: str) -> None:
-        self._rules, self._name = Protego.parse(text), name
-        rate = self._rules.request_rate(name)
-        self.delay = max(self._rules.crawl_delay(name) or 0, rate.seconds / rate.requests if rate else 0)
-        self.sitemaps = list(self._rules.sitemaps)
-
-    def allow(self, url: str) -> bool:
-        return self._rules.can_fetch(url, self._name)
 
 
 def directives(values: Iterable[str], name: str) -> set[str]:
