@@ -3,8 +3,9 @@ VENV ?= .venv
 SERVICES ?= .services
 BIN := $(VENV)/bin
 export SERVICES_BIN := $(abspath $(SERVICES))/bin
+AZURITE := $(abspath $(SERVICES))/azurite
 CONDA_PACKAGES := seaweedfs=4.18 etcd=3.4 kubernetes-server=1.34 kubernetes-client=1.34
-DEBIAN_PACKAGES := slurm-wlm munge iproute2 chromium
+DEBIAN_PACKAGES := bindfs slurm-wlm munge iproute2 chromium
 
 .PHONY: install demo test test-slow models test-cluster test-chaos test-gpu check services debian-packages bench bench-training bench-corpus reference
 
@@ -47,12 +48,17 @@ check: install
 	$(BIN)/lint-imports
 
 # Installs only. Each test starts what it needs, in a network of its own.
-services: $(SERVICES_BIN)/kube-apiserver debian-packages
+services: $(SERVICES_BIN)/kube-apiserver $(AZURITE)/bin/azurite-blob debian-packages
 
 $(SERVICES_BIN)/kube-apiserver:
 	@command -v micromamba >/dev/null || { echo "The services are installed with micromamba, which is not on PATH"; exit 1; }
 	micromamba $(if $(wildcard $(SERVICES)/conda-meta),install,create) --yes --quiet --prefix $(abspath $(SERVICES)) \
 		--override-channels --channel conda-forge $(CONDA_PACKAGES)
+
+# Microsoft's emulator of Azure Storage, with a Node.js of its own.
+$(AZURITE)/bin/azurite-blob: | $(SERVICES_BIN)/kube-apiserver
+	micromamba create --yes --quiet --prefix $(AZURITE) --override-channels --channel conda-forge nodejs=22
+	PATH=$(AZURITE)/bin:$$PATH npm install --silent --global --ignore-scripts --prefix $(AZURITE) azurite@3.37.0
 
 debian-packages:
 	@if ! dpkg --status $(DEBIAN_PACKAGES) >/dev/null 2>&1; then \

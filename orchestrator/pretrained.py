@@ -24,7 +24,8 @@ from orchestrator.errors import InputError, StoppedError
 from orchestrator.steps.job import Job
 from orchestrator.steps.process import heavy_imports
 from orchestrator.steps.step import MANIFEST, Lock, Result, Step, StoredRun, recorded_files
-from orchestrator.store.filesystem import first_contact, without_secrets
+from orchestrator.store.failures import causes, is_busy, status_of
+from orchestrator.store.filesystem import first_contact, retried, retry_for, without_secrets
 from orchestrator.store.folder import Folder, StoredFile, checksum
 from orchestrator.store.inputs import InputFile, find_files, open_input
 
@@ -123,7 +124,7 @@ class HubSnapshot:
         if isinstance(cached := try_to_load_from_cache(self.name, file, revision=self.commit), str):
             return Path(cached)
         try:
-            return Path(hf_hub_download(self.name, file, revision=self.commit))
+            return Path(retried(self.as_input.url, partial(hf_hub_download, self.name, file, revision=self.commit)))
         except Exception as error:  # The hub's client lets the errors of its transports through.
             if refusal := _refusal(error):
                 raise InputError(f"{self.name}: {refusal}") from None
@@ -145,6 +146,8 @@ def resolve(source: str, store: str, weights: bool, pooling: bool = False) -> Hu
         has_weights = WEIGHTS in snapshot.names or INDEX in snapshot.names
         if has_tokenizer(snapshot.names) and (has_weights or not weights):
             return snapshot
+    if isinstance(answer, StoppedError):
+        raise answer
     cause = answer or (
         "the Hugging Face hub cannot be reached, and neither the store nor the hub's cache holds this model"
         f"{' with what says how it pools' * pooling}. Run or submit once from a machine that reaches the hub"
@@ -153,18 +156,26 @@ def resolve(source: str, store: str, weights: bool, pooling: bool = False) -> Hu
 
 
 @cache
-def _on_hub(name: str, revision: str, period: float) -> HubSnapshot | str | None:
-    """The model, the hub's refusal, or None for silence. A study asks once for each arm, so even that is kept."""
+def _on_hub(name: str, revision: str, period: float) -> HubSnapshot | str | StoppedError | None:
+    """The model, the hub's refusal, its being busy, or None for silence. A study asks for each arm, so all are kept."""
     from huggingface_hub import hf_hub_download, model_info
 
-    try:
+    def ask() -> HubSnapshot:
         info = model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS)
         names = tuple(file.rfilename for file in info.siblings or ())
         if CONFIG in names:  # Tells a gated model early, and lets the hub's cache resolve this revision offline.
             hf_hub_download(name, CONFIG, revision=revision, etag_timeout=_TIMEOUT_SECONDS)
+        return HubSnapshot(name, str(info.sha), names)
+
+    try:
+        with retry_for(0, if_busy=_TIMEOUT_SECONDS):
+            return retried(f"hf://{name}", ask)
     except Exception as error:  # The hub's client lets the errors of its transports through.
-        return _refusal(error)
-    return HubSnapshot(name, str(info.sha), names)
+        if not is_busy(error):
+            return _refusal(error)
+        busy = StoppedError(f"{name}: the Hugging Face hub is busy (HTTP {status_of(error)})")
+        busy.__cause__ = error
+        return busy
 
 
 def _at_hand(name: str, revision: str, store: str, pooling: bool) -> Iterator[HubSnapshot]:
@@ -191,12 +202,11 @@ def _refusal(error: Exception) -> str | None:
     """The hub's answer in words, or None when it gave none."""
     from huggingface_hub import errors
 
-    if isinstance(error, errors.RevisionNotFoundError):
+    if any(isinstance(cause, errors.RevisionNotFoundError) for cause in causes(error)):
         return "the Hugging Face hub has that model, but no such revision of it"
-    if isinstance(error, errors.GatedRepoError):
+    if any(isinstance(cause, errors.GatedRepoError) for cause in causes(error)):
         return "the model is gated: accept its terms on the Hugging Face hub, and set HF_TOKEN"
-    status = getattr(getattr(error, "response", None), "status_code", None)
-    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+    if status_of(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return "the Hugging Face hub offers no such model. Check the spelling, or set HF_TOKEN if it is private"
     return None
 

@@ -221,6 +221,8 @@ class SourceContext:
     index: int
     notes: list[str] = field(default_factory=list)
     """What `find_inputs` has to tell the user."""
+    readers: int = 1
+    """How many workers are reading the source at once."""
 
     @property
     def corpus(self) -> CorpusConfig:

@@ -17,7 +17,7 @@ from orchestrator.config.schema import Config, Origins, models_keeping_vocabular
 from orchestrator.config.section import deep_merge
 from orchestrator.config.training import TrainConfig
 from orchestrator.config.validation import ALTERNATIVES, Conflict, find_conflicts, unused_settings
-from orchestrator.errors import InputError, did_you_mean, mistakes_in
+from orchestrator.errors import InputError, OrchestratorError, did_you_mean, mistakes_in
 from orchestrator.store.filesystem import absolute, is_local
 from orchestrator.store.inputs import open_input
 
@@ -221,6 +221,8 @@ def read_config(url: str, shown: str) -> str:
     try:
         with open_input(url) as stream:
             data = stream.read(yaml_reader.MAX_BYTES + 1)
+    except OrchestratorError:
+        raise
     except Exception as error:  # Each fsspec back end raises its own client's errors.
         raise InputError(f"{shown}: cannot be read: {getattr(error, 'strerror', None) or repr(error)}") from None
     return yaml_reader.decode(data, shown)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import pkgutil
 import random
 import re
 import time
@@ -15,8 +16,8 @@ from contextvars import ContextVar, copy_context
 from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from orchestrator.errors import InputError, OrchestratorError, StoppedError
-from orchestrator.store.failures import is_busy, may_pass
+from orchestrator.errors import InputError, OrchestratorError, StoppedError, require_extra
+from orchestrator.store.failures import as_refusal, is_busy, may_be_throttling, may_pass
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -25,10 +26,17 @@ if TYPE_CHECKING:
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 # An AWS secret may hold slashes. A port number tells a host from a user's name.
 _PASSWORD = re.compile(r"(://)(?:[^/\s:@]+:(?!\d+[/?#])[^\s@]*@|[^/\s@]+@)(?:[^/\s@]*@)*")
+# Here a lone word before the `@` is a container, a model or a user, where elsewhere it may be a token.
+_NAME_BEFORE_HOST = re.compile(
+    r"(?<![a-z0-9+.-])(?:az|abfss?|wasbs?|hf|s?ftp|ssh|smb|hdfs)://[^/\s:@]+@$", re.IGNORECASE
+)
+_CONNECTION_STRING = re.compile(r"\b((?:AccountKey|SharedAccessSignature)=)[^;\s\"']+", re.IGNORECASE)
 _SECRET_WORDS = "sig|signature|token|key|secret|password|pwd|credentials?|auth"
 _SIGNATURE = re.compile(rf"([?&][\w.-]*(?:{_SECRET_WORDS})(?:_?id)?=)[^&\s\"']+", re.IGNORECASE)
 _SECRET_NAME = re.compile(
-    r"(.*[._-])?(api_?key|access_key|secret(_key)?|(access|auth|api|hf)_token|password)|token", re.IGNORECASE
+    r"(.*[._-])?((api_?|access_|account_)key|secret(_key)?|(access|auth|api|hf|sas|session)_token|password"
+    r"|connection_string)|token",
+    re.IGNORECASE,
 )
 
 
@@ -43,7 +51,11 @@ def is_local(url: str) -> bool:
 
 def without_secrets(text: str) -> str:
     """`text` with the passwords and signatures taken out of its URLs, for anything that is shown or stored."""
-    return _SIGNATURE.sub(r"\1***", _PASSWORD.sub(r"\1***@", text))
+
+    def hidden(found: re.Match[str]) -> str:
+        return found[0] if _NAME_BEFORE_HOST.search(text, max(found.start() - 5, 0), found.end()) else "://***@"
+
+    return _SIGNATURE.sub(r"\1***", _CONNECTION_STRING.sub(r"\1***", _PASSWORD.sub(hidden, text)))
 
 
 def redacted(value: Any, name: str = "") -> Any:
@@ -68,21 +80,36 @@ def absolute(location: str, base: str = "") -> str:
     return os.path.abspath(os.path.join(base, path))
 
 
+_OURS = {
+    "demo": "demo:DemoFileSystem",
+    "ftp": "ftp:FileTransfer",
+    **dict.fromkeys(("gs", "gcs"), "gcs:GoogleStorage"),
+    **dict.fromkeys(("az", "abfs", "abfss"), "azure:AzureStorage"),
+}
+_EXTRAS = {"gcs": "gcsfs", "azure": "adlfs"}
+
+
 def connect(url: str) -> tuple[AbstractFileSystem, str]:
     """The file system that holds `url`, and the path within it."""
-    import fsspec
-
     scheme = scheme_of(url)
-    if scheme == "demo":
-        fsspec.register_implementation(scheme, "orchestrator.store.demo.DemoFileSystem")
     try:
-        kind = fsspec.get_filesystem_class(scheme)
+        kind = _kind_of(scheme)
         filesystem = kind(**kind._get_kwargs_from_urls(url), **_options(scheme))
-    except (ImportError, ValueError) as error:
-        raise InputError(f"{url}: cannot open {scheme}:// addresses: {error}") from error
+    except (ImportError, ValueError, InputError) as error:
+        raise InputError(without_secrets(f"{url}: cannot open {scheme}:// addresses: {error}")) from None
     if scheme in ("s3", "s3a"):
         filesystem.retries = 1  # `retry` does it, and looks at the fence before it repeats a write.
     return filesystem, filesystem._strip_protocol(url)
+
+
+def _kind_of(scheme: str) -> Any:
+    import fsspec
+
+    if scheme not in _OURS:
+        return fsspec.get_filesystem_class(scheme)
+    if (module := _OURS[scheme].partition(":")[0]) in _EXTRAS:
+        require_extra(module, _EXTRAS[module], "store")
+    return pkgutil.resolve_name(f"{__package__}.{_OURS[scheme]}")
 
 
 def at_commit(url: str) -> str:
@@ -92,10 +119,12 @@ def at_commit(url: str) -> str:
     from huggingface_hub import repo_info
 
     filesystem, path = connect(url)
-    place = filesystem.resolve_path(path)
+    place = retried(url, lambda: filesystem.resolve_path(path))
     if not hasattr(place, "repo_id"):  # A bucket has no commits.
         return url
-    commit = repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
+    commit = retried(
+        url, lambda: repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision, timeout=30)
+    ).sha
     return f"hf://{place.root.partition('@')[0]}@{commit}/{place.path}".rstrip("/")
 
 
@@ -117,7 +146,7 @@ _FIRST_PAUSE_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 10.0
 _LONGEST_SILENCE_SECONDS = 60.0
 _FIRST_CONTACT_SECONDS = 3.0
-_BUSY_AT_FIRST_CONTACT_SECONDS = 30.0
+BUSY_AT_FIRST_CONTACT_SECONDS = 30.0
 _REQUESTS_AT_ONCE = 8
 _patience: ContextVar[tuple[float, float]] = ContextVar("patience", default=(600.0, 600.0))
 
@@ -129,7 +158,11 @@ logger = logging.getLogger(__name__)
 
 @contextmanager
 def retry_for(seconds: float, if_busy: float = 0) -> Iterator[None]:
-    """Sets how long this thread keeps trying a request, and how long at least if its server says that it is busy."""
+    """Sets how long this thread keeps trying a request.
+
+    `if_busy` is for an address that may be wrong: a server that says it is busy gets that long, and a 403 that
+    outlasts `seconds` is a refusal.
+    """
     token = _patience.set((seconds, max(seconds, if_busy)))
     try:
         yield
@@ -145,41 +178,48 @@ def first_contact(failure: str, key: str | None = None, seconds: float | None = 
     should try again.
     """
     try:
-        with retry_for(seconds or _FIRST_CONTACT_SECONDS, _BUSY_AT_FIRST_CONTACT_SECONDS):
+        with retry_for(seconds or _FIRST_CONTACT_SECONDS, BUSY_AT_FIRST_CONTACT_SECONDS):
             yield
     except Exception as error:  # Each fsspec back end raises its own client's errors.
         if isinstance(error, OrchestratorError) and not isinstance(error, StoppedError):
             raise
-        message = f"{failure}: {getattr(error, 'strerror', None) or error.__cause__ or error}"
+        message = without_secrets(f"{failure}: {getattr(error, 'strerror', None) or error.__cause__ or error}")
         if isinstance(error, StoppedError) and (key or is_busy(error)):
             raise StoppedError(message) from None
         raise InputError(message, key) from None
 
 
 def retry(method: Method) -> Method:
-    """Retries, with jittered back-off, a method of something that has a `url`."""
+    """Retries a method of something that has a `url`."""
 
     @functools.wraps(method)
     def retrying(self: Any, *arguments: Any, **keywords: Any) -> Any:
-        waited, failed_at, pause = 0.0, None, _FIRST_PAUSE_SECONDS
-        while True:
-            try:
-                return method(self, *arguments, **keywords)
-            except Exception as error:  # Each fsspec back end raises its own client's errors.
-                if not may_pass(error, is_local(self.url)):
-                    raise
-                # The time of a long transfer that was going well is no part of an outage.
-                now = time.monotonic()
-                waited, failed_at = waited + min(now - (failed_at or now), _LONGEST_SILENCE_SECONDS), now
-                cause = without_secrets(f"{self.url} does not answer: {str(error) or type(error).__name__}")
-                if waited >= _patience.get()[is_busy(error)]:
-                    raise StoppedError(cause) from error
-                if waited >= _FIRST_CONTACT_SECONDS:  # A lone failure is routine.
-                    logger.warning("%s; trying again", cause)
-            time.sleep(pause * random.uniform(0.5, 1))
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        return retried(self.url, lambda: method(self, *arguments, **keywords))
 
     return cast(Method, retrying)
+
+
+def retried(url: str, request: Callable[[], Result]) -> Result:
+    """Rides out what may pass, with jittered back-off, and raises a StoppedError when patience is at an end."""
+    waited, failed_at, pause = 0.0, None, _FIRST_PAUSE_SECONDS
+    while True:
+        try:
+            return request()
+        except Exception as error:  # Each fsspec back end raises its own client's errors.
+            if not may_pass(error, is_local(url)):
+                raise as_refusal(error, url)  # noqa: B904
+            # The time of a long transfer that was going well is no part of an outage.
+            now, (seconds, if_busy) = time.monotonic(), _patience.get()
+            waited, failed_at = waited + min(now - (failed_at or now), _LONGEST_SILENCE_SECONDS), now
+            cause = without_secrets(f"{url} does not answer: {str(error).strip() or type(error).__name__}")
+            if waited >= (if_busy if is_busy(error) else seconds):
+                if if_busy > seconds and may_be_throttling(error) and not is_busy(error):
+                    raise as_refusal(error, url)  # noqa: B904
+                raise StoppedError(cause) from error
+            if waited >= _FIRST_CONTACT_SECONDS:  # A lone failure is routine.
+                logger.warning("%s; trying again", cause)
+        time.sleep(pause * random.uniform(0.5, 1))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def in_parallel(function: Callable[[int], Result], numbers: range) -> Iterator[Result]:

@@ -224,7 +224,7 @@ class Folder:
             S3Path(self.url).abort_uploads()
 
     def check_fence(self) -> None:
-        if self.fence and Listing(self.fence).is_file():
+        if self.fence and Listing(self.fence).has_appeared():
             raise LeaseLostError(f"{self.url}: another driver has taken over, so this one writes nothing more")
 
     @retry
@@ -274,11 +274,25 @@ class Folder:
                     return
                 self.check_fence()
                 if exclusive:
-                    os.link(partial, path)
+                    _link(partial, path)
                 else:
                     partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+
+
+def _link(source: Path, target: str) -> None:
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        if source.stat().st_nlink == 1:  # Otherwise NFS has lost the answer, and sent the request again.
+            raise
+    except OSError as error:
+        if error.errno in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise InputError(
+                f"{target} cannot be written: a store needs a file system with hard links", "store"
+            ) from None
+        raise
 
 
 @contextmanager

@@ -23,10 +23,10 @@ from typing import IO, Any
 from platformdirs import user_cache_path
 
 from orchestrator.errors import InputError, StoppedError
-from orchestrator.store.filesystem import Details, at_commit, first_contact, is_local, retry
+from orchestrator.store.filesystem import Details, at_commit, first_contact, is_local, retry, scheme_of
 from orchestrator.store.folder import Folder, checksum, checksum_of_stream, to_json
 from orchestrator.store.listing import Listing
-from orchestrator.store.remote import CHUNK_BYTES, RemoteFile, is_http
+from orchestrator.store.remote import CHUNK_BYTES, RemoteFile, is_http, read_range
 
 FILES, MANIFEST = "files", "upload.json"
 _FORMAT = 1
@@ -151,7 +151,11 @@ def _matches(pattern: str, without: Collection[str]) -> dict[str, Details]:
     with first_contact(f"{pattern} cannot be read"):
         listing = Listing(at_commit(pattern))
         listing.root().details()
-    return listing.glob(skip=lambda found: found.url in skipped)
+    matches = listing.glob(skip=lambda found: found.url in skipped)
+    if matches and scheme_of(pattern) == "hf":  # A gated data set shows its files to all, and its README too.
+        with first_contact(f"{pattern} cannot be read"):
+            read_range(max(matches, key=lambda url: matches[url]["size"]), 0, 1)
+    return matches
 
 
 def _identify_all(pattern: str, urls: Collection[str]) -> list[InputFile]:

@@ -76,9 +76,10 @@ def _acquire(leases: Folder, on_busy: Callable[[str], None], expiry: float) -> t
     while True:
         number = max((int(name[:-5]) for name in leases.names() if name[:-5].isdigit()), default=0)
         current = leases.read_json(_name(number))
-        free = current is None or current["released"] or _has_died(*current["process"])
+        # A lease that is listed and cannot be read yet, as on NFS, is held.
+        free = (current["released"] or _has_died(*current["process"])) if current else not number
         if current != watched:
-            if watched and not free:
+            if watched and current and not free:
                 on_busy(current["holder"])
             watched, since = current, time.monotonic()
         if free or time.monotonic() - since > expiry:

@@ -50,6 +50,17 @@ class Listing:
         return (self.details() or {}).get("type") == "file"
 
     @retry
+    def has_appeared(self) -> bool:
+        """As `is_file`, where we have looked before. NFS remembers that a name was missing, but reads a folder anew."""
+        if not is_local(self.url):
+            return self.is_file()
+        folder, name = os.path.split(connect(self.url)[1])
+        try:
+            return name in os.listdir(folder)
+        except FileNotFoundError:
+            return False
+
+    @retry
     def entries(self) -> dict[str, Details]:
         """What lies directly in this folder, by name. Links are followed."""
         if is_s3(self.url):

@@ -64,7 +64,7 @@ class Probe:
         faults = []
         for target in (self.mark, *self.targets):
             try:
-                with retry_for(_RETRY_SECONDS):
+                with retry_for(_RETRY_SECONDS, if_busy=4 * _RETRY_SECONDS):
                     self._use_store() if target == self.mark else _read_a_byte(target.url)
             except Exception as error:  # Each fsspec back end raises its own client's errors.
                 cause = without_secrets(str(getattr(error, "strerror", None) or error.__cause__ or error))

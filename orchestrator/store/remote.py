@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import errno
 import io
+import math
 import os
+import random
 import re
 import threading
 import time
-from collections.abc import Generator
-from contextlib import suppress
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from importlib import metadata
 from typing import Any
 
 from orchestrator.errors import StoppedError
-from orchestrator.store.filesystem import connect, retry, retry_for, scheme_of
+from orchestrator.store.failures import HttpError, is_busy, may_pass
+from orchestrator.store.filesystem import BUSY_AT_FIRST_CONTACT_SECONDS, connect, retry, retry_for, scheme_of
 from orchestrator.store.listing import Listing
 
 CHUNK_BYTES = 64 << 10
@@ -22,6 +26,8 @@ _FIRST_REQUEST_BYTES = 1 << 20
 _LARGEST_REQUEST_BYTES = 64 << 20
 _SILENCE_SECONDS = 60
 _LONGEST_RETRY_AFTER = 120
+# Common Crawl asks for no more than one retry a second.
+_LEAST_PAUSE_SECONDS = 1
 _FIRST_CONTACT_SECONDS = 3
 _FIRST_SILENCE_SECONDS = 8
 _CONTENT_RANGE = re.compile(r"bytes \d+-\d+/(\d+)")
@@ -33,9 +39,37 @@ def is_http(url: str) -> bool:
     return scheme_of(url) in ("http", "https")
 
 
-def read_range(url: str, start: int, length: int) -> bytes:
+class Pace:
+    """Spaces the requests of several threads. A failure holds them all up and halves the rate, which then recovers."""
+
+    def __init__(self, per_second: float) -> None:
+        self._gap = self._least_gap = 1 / per_second
+        self._ready_at, self._slowed_at, self._guard = 0.0, -math.inf, threading.Lock()
+
+    @contextmanager
+    def request(self) -> Iterator[None]:
+        with self._guard:
+            while (wait := self._ready_at - time.monotonic()) > 0:
+                time.sleep(wait)
+            self._gap = max(0.95 * self._gap, self._least_gap)
+            self._ready_at = (sent_at := time.monotonic()) + self._gap
+        try:
+            yield
+        except Exception:
+            if sent_at > self._slowed_at:  # Requests that were under way together fail together, and count once.
+                self._gap = max(min(2 * self._gap, _LEAST_PAUSE_SECONDS), self._least_gap)
+                self._slowed_at = time.monotonic()
+                self._ready_at = self._slowed_at + max(_least_pause(), self._gap)
+            raise
+
+
+def _least_pause() -> float:
+    return _LEAST_PAUSE_SECONDS * random.uniform(1, 1.5)
+
+
+def read_range(url: str, start: int, length: int, pace: Pace | None = None) -> bytes:
     """Asks for just those bytes. There are fewer if the file ends early."""
-    with RemoteFile(url, length, start + length) as file:
+    with RemoteFile(url, length, start + length, pace) as file:
         file.seek(start)
         data = b""
         while len(data) < length and (more := file.read(length - len(data))):
@@ -54,10 +88,13 @@ def seconds_to_wait(retry_after: str) -> float:
 
 
 class RemoteFile(io.RawIOBase):
-    def __init__(self, url: str, request_bytes: int = _FIRST_REQUEST_BYTES, size: int | None = None) -> None:
+    def __init__(
+        self, url: str, request_bytes: int = _FIRST_REQUEST_BYTES, size: int | None = None, pace: Pace | None = None
+    ) -> None:
         """`size` saves an object store the request that asks for it."""
         self.url = url
         self.size = size
+        self._turn = pace.request if pace else nullcontext
         self.etag: str | None = None
         """What an HTTP server called the content in its last answer."""
         self._first_request_bytes = self._request_bytes = request_bytes
@@ -94,16 +131,18 @@ class RemoteFile(io.RawIOBase):
         """Waits for the first answer, which tells the size and whether the server can seek.
 
         An address that fails from the start is more likely wrong than busy, so this gives up within seconds, with an
-        OSError, unless it is told to wait.
+        OSError, unless it is told to wait. A server that stays busy is a StoppedError either way.
         """
         if wait:
             self._chunk = memoryview(self._next_chunk())
             return
         self._hurried = True
         try:
-            with retry_for(_FIRST_CONTACT_SECONDS):
+            with retry_for(_FIRST_CONTACT_SECONDS, BUSY_AT_FIRST_CONTACT_SECONDS):
                 self.connect(wait=True)
         except StoppedError as error:
+            if is_busy(error):
+                raise
             raise OSError(errno.EIO, f"its server does not answer: {_first_cause(error)}") from None
         finally:
             self._hurried = False
@@ -121,7 +160,16 @@ class RemoteFile(io.RawIOBase):
         if self.size is not None and self._at >= self.size:
             return b""
         self._answer = (self._ask_server if is_http(self.url) else self._ask_store)(self._at + self._request_bytes)
-        chunk = next(self._answer, b"")
+        try:
+            with self._turn():
+                chunk = next(self._answer, b"")
+        except HttpError as error:
+            if may_pass(error, local=False):
+                asked = seconds_to_wait(error.response.headers.get("Retry-After", ""))
+                time.sleep(
+                    max(min(asked, _FIRST_CONTACT_SECONDS if self._hurried else _LONGEST_RETRY_AFTER), _least_pause())
+                )
+            raise
         if not chunk and (self.size is None or self._at < self.size):
             raise ConnectionError("the answer was empty")
         self._request_bytes = min(4 * self._request_bytes, _LARGEST_REQUEST_BYTES)
@@ -152,7 +200,11 @@ class RemoteFile(io.RawIOBase):
             if response.status_code == 416:
                 self.size = self._at
                 return
-            _raise_for_status(response, _FIRST_CONTACT_SECONDS if self._hurried else _LONGEST_RETRY_AFTER)
+            if response.status_code >= 300:
+                error = HttpError(response, response.raw.read(1024))
+                if may_pass(error, local=False) or response.status_code in (404, 410):
+                    raise error
+                raise PermissionError(errno.EACCES, str(error))
             self.etag = response.headers.get("ETag")
             span = _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))
             self._ranges, partial = span is not None, response.status_code == 206
@@ -171,7 +223,10 @@ def _session() -> Any:
     import requests
 
     if not hasattr(_thread, "session"):
-        _thread.session = requests.Session()
+        _thread.session, name = requests.Session(), "orchestrator"
+        with suppress(metadata.PackageNotFoundError):
+            name += f"/{metadata.version('pretrain-orchestrator')}"
+        _thread.session.headers["User-Agent"] = f"{name} (collects text for language models)"
     return _thread.session
 
 
@@ -180,13 +235,3 @@ def _first_cause(error: BaseException) -> str:
     while earlier := error.__cause__ or error.__context__:
         error = earlier
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
-
-
-def _raise_for_status(response: Any, longest_wait: float) -> None:
-    status = response.status_code
-    cause = f"HTTP {status} {response.reason}"
-    if status in (408, 429) or status >= 500:
-        time.sleep(min(seconds_to_wait(response.headers.get("Retry-After", "")), longest_wait))
-        raise ConnectionError(cause)
-    if status >= 300:
-        raise FileNotFoundError(errno.ENOENT, cause) if status in (404, 410) else PermissionError(errno.EACCES, cause)

@@ -5,12 +5,13 @@ import uuid
 import pytest
 
 from orchestrator.store.filesystem import retry_for
+from tests.support.emulators import AZURITE, azurite, google_storage, with_sas
 from tests.support.fixtures import proxied
 from tests.support.seaweed import BUCKET, CREDENTIALS, WEED, seaweedfs
 from tests.support.shared import unavailable
 
 S3 = ["moto", pytest.param("seaweed", marks=pytest.mark.cluster)]
-REMOTE = S3
+REMOTE = [*S3, "gcs", pytest.param("azure", marks=pytest.mark.cluster)]
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +38,27 @@ def moto(bucket, s3_proxy):
 def seaweed(seaweed_server):
     with proxied(seaweed_server, lambda url: CREDENTIALS | {"AWS_ENDPOINT_URL": url}) as proxy:
         yield f"{BUCKET}/{uuid.uuid4().hex}", proxy
+
+
+@pytest.fixture(scope="session")
+def azure_server(tmp_path_factory):
+    if not AZURITE.exists():
+        unavailable("needs Azurite, which `make services` installs")
+    with azurite(tmp_path_factory.mktemp("azurite")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def azure(azure_server):
+    with proxied(azure_server, lambda url: {"AZURE_STORAGE_CONNECTION_STRING": with_sas(url)}) as proxy:
+        yield f"az://models/{uuid.uuid4().hex}", proxy
+
+
+@pytest.fixture
+def gcs(tmp_path):
+    anonymous = {"CLOUDSDK_CONFIG": str(tmp_path), "GOOGLE_APPLICATION_CREDENTIALS": ""}  # None of this machine's.
+    with google_storage() as server, proxied(server, lambda url: anonymous | {"STORAGE_EMULATOR_HOST": url}) as proxy:
+        yield "gs://models/store", proxy
 
 
 @pytest.fixture(params=S3)

@@ -13,7 +13,7 @@ from orchestrator.store.filesystem import connect, first_contact, retry_for
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import find_files
 from orchestrator.store.listing import Listing
-from orchestrator.store.s3 import S3Path
+from orchestrator.store.s3 import S3Path, is_s3
 from tests.support.proxy import PASSING
 
 PART = 5 << 20  # The least that S3 allows.
@@ -39,6 +39,8 @@ def open_uploads(url):
 @pytest.mark.parametrize("fault", PASSING)
 def test_every_operation_rides_out_frequent_faults(remote, fault):
     url, proxy = remote
+    if fault == "throttled" and not is_s3(url):
+        pytest.skip("Azure and Google throttle with 503 and 429 only")
     proxy.stall_seconds = 0.05
     proxy.plan(random.Random(0).choices([fault, None, None], k=40))
     folder, content = Folder(url, fence=f"{url}/fence"), os.urandom(30_000)
@@ -117,14 +119,15 @@ def test_an_upload_that_the_server_has_dropped_starts_over(seaweed, small_parts)
     assert proxy.count("partNumber") == 6
 
 
-@pytest.mark.parametrize(
-    ("content", "commit"), [(b"small", "PUT .*/file"), (LARGE, COMPLETION)], ids=["small", "large"]
-)
-def test_a_write_is_not_repeated_once_another_driver_has_taken_over(s3, small_parts, content, commit):
-    url, proxy = s3
+@pytest.mark.parametrize("content", [b"small", LARGE], ids=["small", "large"])
+def test_a_write_is_not_repeated_once_another_driver_has_taken_over(remote, small_parts, content):
+    url, proxy = remote
+    commit = COMPLETION if is_s3(url) and content is LARGE else "PUT|POST"
+    taken = []
 
     def take_over(method, path, body):
-        if re.search(commit, f"{method} {path}") and not proxy.injected:
+        if re.search(commit, f"{method} {path}") and not taken:
+            taken.append(path)
             Folder(url).write("fence", b"{}")
             return "slow_down"
         return None
@@ -132,16 +135,29 @@ def test_a_write_is_not_repeated_once_another_driver_has_taken_over(s3, small_pa
     proxy.on_request = take_over
     with pytest.raises(LeaseLostError):
         Folder(url, fence=f"{url}/fence").write("file", content)
-    assert (Folder(url).names(), open_uploads(url)) == (["fence"], [])
+    assert Folder(url).names() == ["fence"] and not (is_s3(url) and open_uploads(url))
 
 
 @pytest.mark.parametrize("fault", ["error", "cut_response"])
-def test_a_download_asks_again_only_for_the_piece_that_failed(s3, small_parts, tmp_path, fault):
-    url, proxy = s3
+def test_a_download_asks_again_only_for_the_piece_that_failed(remote, small_parts, tmp_path, fault):
+    url, proxy = remote
     stored = Folder(url).write("large", LARGE)
     proxy.plan([None, fault], "GET")
     stored.download(tmp_path / "copy")
     assert ((tmp_path / "copy").read_bytes(), proxy.count("GET")) == (LARGE, 4)
+
+
+@pytest.mark.parametrize("remote", ["gcs", pytest.param("azure", marks=pytest.mark.cluster)], indirect=True)
+@pytest.mark.slow
+def test_a_large_upload_to_google_or_azure_sends_only_the_failed_part_again(remote):
+    url, proxy = remote
+    part = "upload_id=|comp=block&"
+    content = bytes(101 << 20)
+    proxy.plan([None, "slow_down"], part)
+    stored = Folder(url).write("large", content)
+    stored.verify()
+    served = [request for request in proxy.log if re.search(part, request.path) and not request.fault]
+    assert proxy.injected == ["slow_down"] and sum(int(one.headers["Content-Length"]) for one in served) == len(content)
 
 
 def test_short_and_empty_pages_hide_nothing_and_a_failed_one_is_asked_for_alone(s3):
@@ -176,10 +192,10 @@ def test_a_refusal_is_reported_at_once_with_its_reason(s3):
 
 
 @pytest.mark.parametrize("fault", ["error", "slow_down"])
-def test_a_busy_server_is_never_taken_for_a_wrong_config(s3, monkeypatch, fault):
-    url, proxy = s3
+def test_a_busy_server_is_never_taken_for_a_wrong_config(remote, monkeypatch, fault):
+    url, proxy = remote
     monkeypatch.setattr("orchestrator.store.filesystem._FIRST_CONTACT_SECONDS", 0.05)
-    monkeypatch.setattr("orchestrator.store.filesystem._BUSY_AT_FIRST_CONTACT_SECONDS", 0.1)
+    monkeypatch.setattr("orchestrator.store.filesystem.BUSY_AT_FIRST_CONTACT_SECONDS", 0.1)
     proxy.outage(60, fault)
     with pytest.raises(StoppedError):
         find_files(f"{url}/file")

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from orchestrator.errors import DamagedError
+from orchestrator.errors import DamagedError, InputError
 from orchestrator.store.cache import FileCache
 from orchestrator.store.filesystem import connect, redacted, without_secrets
 from orchestrator.store.folder import Folder
@@ -34,6 +34,25 @@ def test_only_one_exclusive_writer_wins(any_store):
     with pytest.raises(FileExistsError):
         folder.write("manifest", b"second", exclusive=True)
     assert folder.read("manifest") == b"first"
+
+
+def test_a_link_whose_answer_was_lost_counts_and_a_disk_without_links_is_named(tmp_path, monkeypatch):
+    link, folder = os.link, Folder(str(tmp_path))
+    monkeypatch.setattr(os, "link", lambda *paths: [link(*paths) for _ in range(2)])
+    assert folder.write("manifest", b"first", exclusive=True).read() == b"first"
+    monkeypatch.setattr(os, "link", lambda source, target: link(tmp_path, target))  # No system links a folder.
+    with pytest.raises(InputError, match="hard links"):
+        folder.write("other", b"first", exclusive=True)
+
+
+@pytest.mark.parametrize("name", ["a b+c", "a#1", "a?x=1", "100%25", "a@b:c", "é/中"])
+def test_any_name_is_a_name(any_store, name):
+    folder = Folder(any_store)
+    stored = folder.write(name, bytearray(b"content"))
+    assert (folder.names(), folder.exists(name), folder.exists("a"), stored.read()) == ([name], True, False, b"content")
+    folder.write(name, b"").verify()
+    folder.remove(name)
+    assert folder.names() == []
 
 
 @pytest.mark.parametrize("content", [b"conten", b"contenT", b"contents", None])

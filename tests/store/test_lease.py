@@ -14,12 +14,14 @@ def refuse(holder):
     raise BlockingIOError(holder)
 
 
-def test_holders_never_overlap(tmp_path, monkeypatch):
+def test_holders_never_overlap(any_store, monkeypatch):
+    if any_store.startswith("s3://bucket"):
+        pytest.skip("moto checks a condition and writes in two steps")
     monkeypatch.setattr(lease, "_BEATS_PER_EXPIRY", 150)  # Quick looks, and no expiry on a slow disk.
     inside, most = [], []
 
     def work(number):
-        with lease.hold(Folder(str(tmp_path)), lambda holder: None):
+        with lease.hold(Folder(any_store), lambda holder: None):
             inside.append(number)
             time.sleep(0.02)
             most.append(len(inside))
@@ -28,6 +30,14 @@ def test_holders_never_overlap(tmp_path, monkeypatch):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(work, range(12)))
     assert most == [1] * 12
+
+
+def test_a_lease_whose_answer_was_lost_is_ours_and_no_rivals(remote):
+    url, proxy = remote
+    proxy.plan(["lost_answer"])
+    with lease.hold(Folder(url), refuse) as fence:
+        assert (fence, proxy.injected) == (f"{url}/000002.json", ["lost_answer"])
+        assert not Folder(url).read_json("000001.json")["released"]
 
 
 def test_a_living_holder_is_named_and_keeps_the_lease_past_its_expiry(any_store):

@@ -47,9 +47,10 @@ def bucket(s3_server):
 def proxied(endpoint, environment):
     """A proxy before `endpoint`, which this process and its children reach through `environment(proxy.url)`."""
 
-    def forget_clients():
-        for kind in fsspec.registry.values():
-            kind.clear_instance_cache()
+    def forget_clients(kind=fsspec.AbstractFileSystem):
+        kind.clear_instance_cache()
+        for special in kind.__subclasses__():
+            forget_clients(special)
 
     with FaultyProxy(endpoint) as proxy, pytest.MonkeyPatch.context() as patch:
         for name, value in environment(proxy.url).items():

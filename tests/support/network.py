@@ -15,6 +15,7 @@ _SET_FLAGS, _UP = 0x8914, 0x1
 def isolate():
     """Returns whether that worked. A user without privileges must call it before any thread is started."""
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_OFFLINE="1", RAY_USAGE_STATS_ENABLED="0")
+    os.environ["NO_GCE_CHECK"] = "true"
     if sys.platform != "linux":
         return False
     user, group = os.geteuid(), os.getegid()

@@ -29,7 +29,9 @@ def _s3_error(code, message):
 ANSWERS = {
     "error": (500, _s3_error("InternalError", "Something went wrong.")),
     "slow_down": (503, _s3_error("SlowDown", "Please reduce your request rate.")),
-    "throttled": (403, b"<!DOCTYPE html><title>403 Forbidden</title><p>Request blocked."),  # As a CDN does it.
+    "throttled": (403, b"<!DOCTYPE html><title>403 Forbidden</title><p>Request blocked."),  # As CloudFront does it.
+    "forbidden": (403, b""),
+    "too_many": (429, b""),
     "denied": (403, _s3_error("AccessDenied", "Access Denied")),
     "not_implemented": (501, _s3_error("NotImplemented", "A header implies something that is not implemented.")),
 }
@@ -44,6 +46,8 @@ short_page    a page of a listing has one entry
 
 There are also `empty_page` (S3 only), which is not the last, and `unconditional`, which drops If-None-Match.
 """
+HTTP_FAULTS = ["error", "slow_down", "too_many", "throttled", "stall", "cut_request", "cut_response"]
+"""Those that a download from a web server can meet."""
 
 _PAGE_SIZES = {
     r"[?&]list-type=2": "max-keys",
@@ -167,7 +171,7 @@ class _Handler(BaseHTTPRequestHandler):
         if fault in ("stall", "cut_request"):
             return self.cut()
         if fault in ANSWERS:
-            return self.answer(*ANSWERS[fault])
+            return self.answer(*ANSWERS[fault], [("Server", "CloudFront")] * (fault == "throttled"))
         if fault == "empty_page":
             token = _AFTER_EMPTY_PAGE + dict(parse_qsl(urlsplit(self.path).query)).get("continuation-token", "")
             page = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{token}</NextContinuationToken>"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -114,6 +114,9 @@ class _Reading:
         return _Plan(planner, *(Pages(job.output.url, top) for top in tops))
 
     def _extract(self, plan: _Plan, batch: range, folder: str, label: str) -> None:
+        context = self.worker.context
+        context = replace(context, readers=min(context.corpus.workers or self.job.compute.cpus(), len(batch)))
+        plan = replace(plan, planner=replace(plan.planner, worker=replace(self.worker, context=context)))
         done = self._spread(f"reading{label}", partial(plan.run, batch, self.tasks, folder), len(batch))
         self.shards += self.job.gather(done, self.worker.context.corpus.workers).get(folder, [])
         self.tasks += len(batch)

@@ -8,6 +8,7 @@ from __future__ import annotations
 import gzip
 import io
 import json
+import math
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -47,10 +48,10 @@ from orchestrator.errors import InputError
 from orchestrator.steps.job import WORK, Job
 from orchestrator.steps.pages import Pages, paged, spread
 from orchestrator.steps.step import Step
-from orchestrator.store.filesystem import retry_for, without_secrets
+from orchestrator.store.filesystem import is_local, retry_for, without_secrets
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.store.inputs import InputFile, open_input
-from orchestrator.store.remote import read_range
+from orchestrator.store.remote import Pace, is_http, read_range
 
 _OWN = ("https://data.commoncrawl.org", "s3://commoncrawl")
 _FIRST_LABELLED = "CC-MAIN-2018-39"
@@ -82,6 +83,10 @@ class CommonCrawlSource(FileSource):
     """
     base_url: Location = _OWN[0]
     """Where `crawl-data/` is: also `s3://commoncrawl`, a mirror or a folder."""
+    requests_per_second: Annotated[float | None, Field(gt=0), How] = None
+    """The most pages that all workers together ask for by range in a second. By default 100 from a web server, and
+    1,000 from a bucket. Common Crawl can serve a few thousand, to all of its users together.
+    """
     allow_truncated: bool = False
     """Uses what is left of a file that is cut off, or too corrupt for its lost records to be counted."""
 
@@ -106,7 +111,9 @@ class CommonCrawlSource(FileSource):
         )
         # English is nearly half of a crawl, which is quicker to stream than to ask for page by page.
         pays = is_whole and bool(languages) and "en" not in languages and min(self.commoncrawl) >= _FIRST_LABELLED
-        return Mirror(self, context.key(), languages, pays if self.use_index is None else self.use_index)
+        return Mirror(
+            self, context.key(), languages, pays if self.use_index is None else self.use_index, context.readers
+        )
 
     def find_inputs(self, context: SourceContext) -> list[InputFile]:
         if self.use_index and not _languages(context):
@@ -258,6 +265,7 @@ def download(job: Job) -> dict[str, Any]:
     if mirror.use_index:
         outcomes = run("reading the index", mirror.look_up, paths)
         lists = [done.files[name] for done in outcomes for name in sorted(done.files)]
+        mirror = replace(mirror, readers=min(corpus.workers or job.compute.cpus(), len(lists)))
         outcomes += run("downloading pages", mirror.copy_ranges, lists)
     else:
         outcomes = run("downloading", mirror.copy_file, paths)
@@ -273,6 +281,7 @@ class Mirror:
     key: str
     languages: list[str]
     use_index: bool
+    readers: int
 
     @property
     def downloads(self) -> dict[str, str]:
@@ -313,7 +322,7 @@ class Mirror:
 
     def list_files(self, task: tuple[int, str], output: Folder) -> list[str]:
         source, crawl = self.source, task[1]
-        with self._blaming(self._listing(crawl)) as url, retry_for(_LISTING_RETRY_SECONDS):
+        with self._blaming(self._listing(crawl)) as url, retry_for(_LISTING_RETRY_SECONDS, if_busy=600):
             try:
                 with open_input(url, wait=True) as stream:
                     paths = gzip.decompress(stream.read()).decode().split()
@@ -341,16 +350,19 @@ class Mirror:
         return self._keep(self._fetch_ranges(task[1]), task[0], output)
 
     def _fetch_ranges(self, pointers: StoredFile) -> Iterator[Found]:
+        url = self.source.base_url
+        rate = self.source.requests_per_second or (100 if is_http(url) else math.inf if is_local(url) else 1000)
+        fetch = partial(self._fetch_range, Pace(rate / self.readers))
         with ThreadPoolExecutor(_RANGE_REQUESTS_AT_ONCE) as threads:
             # In batches, so that one throttled request does not make all later answers pile up in memory.
             batches = _batches(iter(json.loads(gzip.decompress(pointers.read()))), 16 * _RANGE_REQUESTS_AT_ONCE)
-            yield from (found for batch in batches for found in threads.map(self._fetch_range, batch))
+            yield from (found for batch in batches for found in threads.map(fetch, batch))
 
-    def _fetch_range(self, pointer: Pointer) -> Found:
+    def _fetch_range(self, pace: Pace, pointer: Pointer) -> Found:
         path, offset, length = pointer
         with self._blaming(path) as url:
             where = f"{without_secrets(url)} at byte {offset}"
-            data = read_range(url, offset, length)
+            data = read_range(url, offset, length, pace)
             # A range holds one record, so that is all that can be lost.
             records = _records(io.BytesIO(data), where, allow_truncated=True) if data else iter(())
             _, record = next(records, (where, Damage("there is no page where the index says", "record 1")))

@@ -1,6 +1,9 @@
+from contextlib import ExitStack
+
 import pytest
 
 from tests.corpus.sources.web import Site
+from tests.support.proxy import FaultyProxy
 
 
 @pytest.fixture
@@ -15,3 +18,16 @@ def site():
     yield start
     for server in started:
         server.close()
+
+
+@pytest.fixture
+def behind_proxy(site, short_pauses):
+    """Starts a `Site`, and returns the proxy that stands before it."""
+
+    def start(pages):
+        proxy = proxies.enter_context(FaultyProxy(site(pages).url))
+        proxy.stall_seconds = 0.4
+        return proxy
+
+    with ExitStack() as proxies:
+        yield start

@@ -3,8 +3,9 @@
 import gzip
 import io
 import json
+import tempfile
+import time
 from contextlib import suppress
-from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -14,12 +15,15 @@ from pydantic import ValidationError
 import orchestrator
 from orchestrator.corpus.sources.commoncrawl import mentions
 from orchestrator.corpus.steps import source_steps
-from orchestrator.errors import InputError
+from orchestrator.errors import InputError, StoppedError
+from orchestrator.store.filesystem import retry_for
 from orchestrator.store.folder import Folder
+from orchestrator.store.remote import Pace
 from tests.corpus.sources.crawler.helpers import read_archives
 from tests.corpus.sources.helpers import Dying, configure, extract, page, response, sentence, warc_record
 from tests.corpus.sources.web import Reply, with_ranges
 from tests.support.jobs import build
+from tests.support.proxy import HTTP_FAULTS, FaultyProxy
 from tests.support.shared import shared_data
 from tests.support.training import execute
 
@@ -68,6 +72,12 @@ def mirror(site):
     return site({f"/{path}": with_ranges(content) for path, content in PUBLISHED.items()})
 
 
+@pytest.fixture
+def proxy(mirror):
+    with FaultyProxy(mirror.url) as proxy:
+        yield proxy
+
+
 def download(mirror, languages=(), **source):
     return extract({"commoncrawl": CRAWL, "base_url": getattr(mirror, "url", mirror)} | source, languages=languages)
 
@@ -94,22 +104,57 @@ def test_the_index_fetches_only_the_matching_records(mirror, monkeypatch):
 
 
 @pytest.mark.parametrize("use_index", [False, True])
-def test_throttling_and_cut_bodies_lose_and_repeat_nothing(mirror, short_pauses, use_index):
-    def unreliably(answer):
-        seen = []
+def test_throttling_and_cut_bodies_lose_and_repeat_nothing(proxy, short_pauses, use_index):
+    proxy.stall_seconds = 0.01
+    for where in ("paths.gz", ".parquet" if use_index else "00001.warc.gz", FIRST):
+        proxy.plan(["forbidden", *HTTP_FAULTS], where)
+    assert download(proxy, ["de"], use_index=use_index).texts == texts([3] if use_index else [3, 4])
+    starts = [int(request.headers["Range"][6:].split("-")[0]) for request in proxy.log if FIRST in request.path]
+    assert not proxy.pending and starts[0] == starts[-2] < starts[-1]
 
-        def reply(request):
-            seen.append(request)
-            whole = answer(request)
-            faults = [Reply(status=503), Reply(status=429), replace(whole, cut_at=len(whole.body) // 2)]
-            return faults[len(seen) - 1] if len(seen) <= len(faults) else whole
 
-        return reply
+@pytest.mark.parametrize("where", ["paths.gz", ".parquet", ".warc.gz"])
+def test_a_spell_of_403_is_ridden_out_politely(proxy, where):
+    proxy.plan(["forbidden"], where)
+    assert download(proxy, ["de"], use_index=True).texts == texts([3])
+    (failed,) = (request for request in proxy.log if request.fault)
+    again = [request.time for request in proxy.log if request.path == failed.path and request.time > failed.time]
+    assert again[0] - failed.time >= 1
+    assert all(request.headers["User-Agent"].startswith("orchestrator") for request in proxy.log)
 
-    mirror.pages.update({path: unreliably(answer) for path, answer in mirror.pages.items()})
-    assert download(mirror, ["de"], use_index=use_index).texts == texts([3] if use_index else [3, 4])
-    starts = [int(request.headers["Range"][6:].split("-")[0]) for request in mirror.log if FIRST in request.path]
-    assert len(starts) == 4 and starts[0] == starts[2] < starts[3]
+
+def test_throttling_that_lasts_is_a_resumable_stop(proxy, short_pauses):
+    proxy.outage(60, "throttled", ".warc.gz")
+    with retry_for(0.05), pytest.raises(StoppedError, match="HTTP 403"):
+        download(proxy)
+
+
+@pytest.mark.parametrize("keep_warc", [False, True])
+@pytest.mark.parametrize(("workers", "gap"), [(1, 0.025), (2, 0.05), (64, 0.05)])
+def test_the_workers_that_have_a_task_share_the_rate(proxy, monkeypatch, keep_warc, workers, gap):
+    monkeypatch.setattr("orchestrator.corpus.sources.commoncrawl._POINTERS_PER_TASK", 6)
+    paces = []
+    monkeypatch.setattr("orchestrator.corpus.sources.commoncrawl.Pace", lambda rate: paces.append(rate) or Pace(rate))
+    source = {"commoncrawl": CRAWL, "base_url": proxy.url, "use_index": True, "keep_warc": keep_warc}
+    config = configure(source | {"requests_per_second": 40}, languages=["nl", "en"], workers=workers)
+    step = source_steps(config)[0]
+    with tempfile.TemporaryDirectory() as store:
+        build(step.needs[0] if keep_warc else step, config, store)
+    assert paces == [1 / gap] * 2
+
+
+def test_pages_are_asked_for_at_a_limited_rate_which_a_failure_halves(proxy):
+    download(proxy, ["nl", "en"], use_index=True, keep_warc=False)
+    *_, lookup = (request for request in proxy.log if request.path.endswith(".parquet"))
+    assert proxy.count(".warc.gz") == 12 and proxy.log[-1].time - lookup.time >= 11 / 100
+    pace, times = Pace(100), []
+    with suppress(OSError), pace.request():
+        failed_at = time.monotonic()
+        raise OSError
+    for _ in range(2):
+        with pace.request():
+            times.append(time.monotonic())
+    assert times[0] - failed_at >= 1 and times[1] - failed_at >= 1.019
 
 
 def test_from_s3_and_from_a_folder(any_store):
@@ -208,7 +253,8 @@ def test_the_index_is_used_by_default_where_it_exists_and_pays(source, languages
         ({".parquet": b"PAR1"}, {"use_index": True}, "no range requests", "use_index"),
     ],
 )
-def test_a_wrong_name_or_mirror_is_an_input_error(mirror, pages, source, message, key):
+def test_a_wrong_name_or_mirror_is_an_input_error(mirror, short_pauses, monkeypatch, pages, source, message, key):
+    monkeypatch.setattr("orchestrator.corpus.sources.commoncrawl._LISTING_RETRY_SECONDS", 0.05)
     mirror.pages.update({path: reply for end, reply in pages.items() for path in mirror.pages if path.endswith(end)})
     with pytest.raises(InputError, match=message) as failure:
         download(mirror, ["nl"], **source)
