@@ -19,7 +19,6 @@ from tokenizers import Tokenizer, models
 from orchestrator.store.folder import StoredFile
 from orchestrator.tokenization.conversion import ORIGIN
 from orchestrator.tokenization.text import CJK, JOINERS, SPACE, Vocabulary
-from orchestrator.tokenization.word_cache import WordCache, encodes_words_apart
 
 # SentencePiece's 32-bit sums stay exact over this much text. No piece spans a line break, so cuts there are free.
 _PASSAGE = re.compile(r"(?:[^\n]*\n){1,20}|[^\n]+")
@@ -74,6 +73,8 @@ class SentencePieceEncoder:
 
 class HuggingFaceEncoder:
     def __init__(self, description: bytes, vocabulary: Vocabulary) -> None:
+        from orchestrator.tokenization.word_cache import WordCache, encodes_words_apart  # It imports numba.
+
         self._tokenizer = tokenizer = Tokenizer.from_buffer(description)
         tokenizer.encode_special_tokens = True
         tokenizer.post_processor = None  # RoBERTa's would trim the offsets.

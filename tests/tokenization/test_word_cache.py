@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.tokenization import word_cache
+from orchestrator.tokenization.encoder import open_encoder
 from tests.tokenization.helpers import AWKWARD, documents, marker
 
 SETTINGS = [
@@ -26,7 +27,11 @@ def test_cached_words_give_the_ids_and_offsets_of_the_whole_text(kind, settings,
         assert_as_whole(marker(kind, **settings).encoder, text)
 
 
-def test_a_full_cache_starts_again(monkeypatch):
-    monkeypatch.setattr(word_cache, "_MOST_PIECES", 300)
+@pytest.mark.parametrize("room", [30, 3000])
+def test_a_full_cache_starts_again(monkeypatch, room):
+    monkeypatch.setattr(word_cache, "_MOST_PIECES", room)
+    marking = marker("byte_bpe")
+    encoder = open_encoder(marking.files, marking.vocabulary)
     for text in documents("de-news", 15_000):
-        assert_as_whole(marker("byte_bpe").encoder, text)
+        for part in (text, text[:40], "x" * 200, *text.split("\n")):
+            assert_as_whole(encoder, part)
