@@ -26,7 +26,7 @@ def source_steps(config: Config) -> list[Step]:
             name=f"extract-{index}",
             stage="corpus",
             kind="extract",
-            version=5,
+            version=6,
             settings=source.fingerprint_settings(context),
             build="orchestrator.corpus.sources.build:build",
             needs=source.needs(context),

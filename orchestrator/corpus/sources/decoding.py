@@ -189,7 +189,10 @@ class Stream:
 
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
-        self._block, self._at = b"", 0
+        self._block, self._at, self._before_block = b"", 0, 0
+
+    def tell(self) -> int:
+        return self._before_block + self._at
 
     def read(self, length: int) -> bytes:
         parts = []
@@ -238,6 +241,7 @@ class Stream:
         self._at = len(self._block)
 
     def unread(self, data: bytes) -> None:
+        self._before_block = self.tell() - len(data)
         self._block, self._at = data + self._block[self._at :], 0
 
     def numbered_lines(self) -> Iterator[tuple[int, bytes | Damage]]:
@@ -258,7 +262,7 @@ class Stream:
                 return False
             if isinstance(block, Damage):
                 raise block
-            self._block, self._at = block, 0
+            self._block, self._at, self._before_block = block, 0, self.tell()
         return True
 
 

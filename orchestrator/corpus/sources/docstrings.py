@@ -74,7 +74,8 @@ class DocstringsSource(Source):
             if start <= offset < stop:
                 try:
                     with open(str(library.locate_file(module)), "rb") as code:
-                        yield from (Record("text", text.encode(), module) for text in long_docstrings(code.read()))
+                        for number, text in enumerate(long_docstrings(code.read())):
+                            yield Record("text", text.encode(), module, position=f"{offset}.{number}")
                 except OSError as error:
                     yield Damage(error.strerror or str(error), module)
             offset += size

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -134,7 +133,7 @@ def pack(sizes: Iterable[int], target: int) -> Iterator[int]:
 def dump_records(records: list[Record]) -> bytes:
     # Labels serve only to select pages, which has been done by now.
     index: list[tuple[object, ...]] = [
-        (one.media, len(one.body), one.place, one.url, one.charset, {}, one.fields, one.web, one.name)
+        (one.media, len(one.body), one.place, one.url, one.charset, {}, one.fields, one.web, one.name, one.position)
         for one in records
     ]
     return zstandard.compress(b"".join([json.dumps(index).encode(), b"\n", *(record.body for record in records)]), -1)
@@ -167,14 +166,11 @@ class ShardWriter:
         self._rows: list[tuple[Any, ...]] = []
         self._bytes = 0
 
-    def add(self, document: ExtractedText, file: int, seen: Counter[str]) -> None:
-        """`seen` counts the copies of each text in this piece of the file. Otherwise an id depends on no task."""
+    def add(self, document: ExtractedText, file: int, position: str) -> None:
         text = utf8(document.text)
         values = (document.url or None, *map(document.fields.get, self._metadata))
         url, own_id, *kept = (None if value is None else utf8(value) for value in values)
-        if not (identifier := own_id or utf8(document.name)):
-            seen[digest := xxhash.xxh3_64_hexdigest(text)] += 1
-            identifier = f"{digest}-{file}-{seen[digest] - 1}".encode()
+        identifier = own_id or utf8(document.name or f"{xxhash.xxh3_64_hexdigest(text)}-{file}-{position}")
         self._rows.append((identifier, text, url, document.web, *kept))
         self._bytes += len(text)
         if self._bytes >= SHARD_BYTES or len(self._rows) >= SHARD_DOCUMENTS:
@@ -258,11 +254,11 @@ class ExtractionWorker:
 
     def _extract_piece(self, piece: FilePart, writer: ShardWriter) -> Tally:
         convert = Converter(self.context.corpus.extractor, self.options)
-        tally, missing, seen = Tally(), None, Counter[str]()
+        tally, missing = Tally(), None
         with self._blaming(piece):
             for record in load_records(piece.copy) if piece.copy else self._selected(piece, tally):
                 try:
-                    writer.add(document := convert(record), piece.number, seen)
+                    writer.add(document := convert(record), piece.number, record.position)
                     tally.fields.update(document.fields)
                     tally.kept += 1
                 except Drop as drop:
@@ -278,12 +274,14 @@ class ExtractionWorker:
         """The records that are worth converting. The others are counted."""
         # The validation split hashes the same text. Under the same seed, a small sample would be held out whole.
         share, seed = self.context.source.sample, xxhash.xxh3_64_intdigest(b"sample", self.context.config.data_seed)
-        for record in self.reader.records(piece.file, piece.span):
+        span = f"{piece.span[0]}." if piece.span else ""
+        for number, record in enumerate(self.reader.records(piece.file, piece.span), 1):
             if isinstance(record, Drop):
                 tally.drop(record, _where(piece, record.place))
             elif share < 1 and xxhash.xxh3_64_intdigest(record.body, seed) >= share * 2**64:
                 tally.dropped["not_sampled"] += 1
             else:
+                record.position = record.position or f"{span}{number}"
                 yield record
 
     def _batches(self, records: Iterator[Record]) -> Iterator[list[Record]]:

@@ -22,6 +22,10 @@ _NEARLY_AS_GOOD = 0.88
 _GOOD_FOR_A_BODY = 0.4
 """The same, for an element that is named as an article's body."""
 _SECOND_BODY = 0.15
+_LITTLE, _MANY_TIMES = 500, 4
+"""With less text than this, another reading of the page wins if it finds so many times as much."""
+_THREAD = b"DiscussionForumPosting"
+"""A forum says so in schema.org's words. Its comments are its content."""
 _LEAD_BLOCKS = 30
 _LEAD_SIZE = 100
 _LABEL_SIZE = 60
@@ -30,14 +34,23 @@ _ENDS_SENTENCE = np.isin(np.arange(0x10000), [*map(ord, '.!?。！？؟"”')])
 
 def extract_fast(page: str | bytes) -> str:
     """Bytes need no decoding first, which would take as long as all this. They raise UnicodeError unless UTF-8."""
-    layout = lay_out(page.encode(errors="replace") if isinstance(page, str) else page)
+    page = page.encode(errors="replace") if isinstance(page, str) else page
+    layout = lay_out(page)
+    if _size(layout) < _LITTLE and b"<noscript" in page:  # An application may keep its content there for crawlers.
+        shown = lay_out(page.replace(b"<noscript", b"<section").replace(b"</noscript", b"</section"))
+        layout = shown if _size(shown) > _MANY_TIMES * max(_size(layout), _LABEL_SIZE) else layout
     if not len(layout.blocks):
         return ""
+    is_thread = bool((layout.regions[:, 2] == markup.COMMENTS).any()) and _THREAD in page
     text = layout.text.tobytes().decode("utf-32-le")
-    return "\n".join([text[start:stop] for start, stop in layout.blocks[_main_blocks(layout), :2].tolist()])
+    return "\n".join([text[start:stop] for start, stop in layout.blocks[_main_blocks(layout, is_thread), :2].tolist()])
 
 
-def _main_blocks(layout: Layout) -> np.ndarray:
+def _size(layout: Layout) -> int:
+    return layout.blocks[:, 4].sum()
+
+
+def _main_blocks(layout: Layout, is_thread: bool) -> np.ndarray:
     starts, stops, traits, linked, size = layout.blocks.T
     link_share, is_sentence = linked / (stops - starts), _ENDS_SENTENCE.take(layout.text[stops - 1], mode="clip")
     is_link = (link_share > _MAX_LINK_SHARE) & (size * (1 - link_share) < _PROSE_FROM * (2 - is_sentence))
@@ -45,7 +58,7 @@ def _main_blocks(layout: Layout) -> np.ndarray:
     own_words = np.where((traits & markup.P > 0) & is_sentence, size, size * (1 - link_share))
     prose = np.maximum(own_words - _PROSE_FROM, 0) * ~is_link
     # Comments go first: they can be longer than the article, which would then not look like most of the page.
-    clutter = _named(layout.regions, markup.COMMENTS, prose, 0.97)
+    clutter = _named(layout.regions, markup.COMMENTS, prose, 0 if is_thread else 0.97)
     prose[clutter] = 0
     named = _named(layout.regions, markup.CLUTTER, prose, _WRAPPER_SHARE)
     if prose[named].sum() <= _MISNAMED_SHARE * prose.sum():
@@ -55,6 +68,8 @@ def _main_blocks(layout: Layout) -> np.ndarray:
     start, stop = _main_region(layout.regions, np.where(prose > 0, prose, -cost) * ~clutter)
 
     wanted = ~(clutter | is_link)
+    if (found := size[start:stop] @ wanted[start:stop]) < _LITTLE and size @ wanted > _MANY_TIMES * found:
+        start, stop = 0, len(size)  # The page has no article, and its text is spread over many small elements.
     body = start + np.flatnonzero(wanted[start:stop])
     # Labels after the last sentence go, and so do the headings of what was dropped.
     is_label = (size < _LABEL_SIZE) & (traits & (markup.ITEM | markup.ROW | markup.PRE) == 0) & ~is_sentence

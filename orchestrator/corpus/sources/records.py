@@ -46,6 +46,8 @@ class Record:
     """Whether it is a web page, or the text of one."""
     name: str = ""
     """For a document that is a file or a part of one, that file's name within its source."""
+    position: str = ""
+    """Tells it from its file's other records, wherever the file is cut. Only a reader with spans has to give it."""
 
 
 class Drop(Exception):

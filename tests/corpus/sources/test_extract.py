@@ -16,7 +16,7 @@ from orchestrator.corpus.sources import extract as extraction
 from orchestrator.corpus.sources.extract import load_records
 from orchestrator.corpus.steps import source_steps
 from orchestrator.errors import InputError
-from tests.corpus.sources.helpers import configure, extract, extract_bytes, jsonl, warc_record
+from tests.corpus.sources.helpers import configure, extract, extract_bytes, jsonl, tarred, warc_record
 from tests.support.jobs import InProcess, build
 from tests.support.training import execute
 
@@ -110,7 +110,8 @@ def as_parquet(rows_in_group):
 
 
 def as_wet():
-    return [warc_record(text.encode(), kind="conversion", content_type="text/plain") for text in TEXTS]
+    kinds = (f"conversion\r\nWARC-Record-ID: <urn:n:{number}>" for number in range(len(TEXTS)))
+    return [warc_record(text.encode(), kind=next(kinds), content_type="text/plain") for text in TEXTS]
 
 
 HUGE = {
@@ -120,6 +121,7 @@ HUGE = {
     "parquet": (lambda: as_parquet(50), False),
     "parquet-one-group": (lambda: as_parquet(None), True),
     "wet.gz": (lambda: b"".join(map(gzip.compress, as_wet())), False),
+    "wet-without-ids": (lambda: b"".join(gzip.compress(one.replace(b"Record-ID", b"X")) for one in as_wet()), True),
     "wet-one-member": (lambda: gzip.compress(b"".join(as_wet()), 1), True),
 }
 
@@ -140,6 +142,19 @@ def test_one_huge_file_spreads_over_many_tasks(name, small_tasks, monkeypatch):
     assert (result.texts, result.dropped) == (TEXTS, {})
     assert len(result.summary["shards"]) >= 10
     assert bool(loaded) == is_copied
+
+
+@pytest.mark.parametrize("name", [*HUGE, "tar"])
+def test_copies_in_a_huge_file_have_ids_of_their_own_wherever_it_is_cut(name, monkeypatch):
+    monkeypatch.setitem(globals(), "TEXTS", TEXTS[:200] * 3)
+    data = tarred({"a": jsonl(TEXTS), "b": jsonl(TEXTS)}) if name == "tar" else HUGE[name][0]()
+    found = []
+    for size in (10_000, 25_000, 1 << 30):
+        monkeypatch.setattr("orchestrator.corpus.sources.extract.task_bytes", lambda total, size=size: size)
+        found.append(extract_bytes(data))
+    cut, recut, whole = ([row["id"] for row in result.rows] for result in found)
+    assert cut == recut == whole and len(set(whole)) == len(whole) >= 600
+    assert len(found[0].summary["shards"]) > len(found[2].summary["shards"])
 
 
 @pytest.mark.parametrize(("pack", "place"), [(bytes, "line 21 after byte 800550"), (gzip.compress, "line 1001")])

@@ -29,6 +29,23 @@ def test_the_article_is_kept_and_what_surrounds_it_is_not(extractor):
     assert extract_bytes(html.encode(), {"extractor": extractor}).texts == ["\n".join(STORY)]
 
 
+def test_the_comments_of_a_forum_are_its_content():
+    posts = f"<p>{STORY[0]}</p>" + "".join(f"<div class=comment><p>{text}</p></div>" for text in STORY[1:])
+    assert extract_fast(f"<div>{posts}</div>") == STORY[0]
+    assert extract_fast(f"<div itemtype=http://schema.org/DiscussionForumPosting>{posts}</div>") == "\n".join(STORY)
+
+
+def test_an_application_is_read_as_without_scripts_but_not_for_a_mere_notice():
+    assert extract_fast(f"<div id=app></div><noscript><p>{'<p>'.join(STORY)}</noscript>") == "\n".join(STORY)
+    assert extract_fast("<div id=app></div><noscript>This page works only with JavaScript.</noscript>") == ""
+
+
+def test_a_page_without_an_article_keeps_its_short_entries():
+    entries = [f"Oak stool number {number}, in stock." for number in range(40)]
+    listed = "".join(f"<div>{entry}</div>" for entry in entries)
+    assert extract_fast(f"<div><p>{STORY[0]}</p></div><div>{listed}</div>").split("\n") == [STORY[0], *entries]
+
+
 @each_extractor
 def test_text_after_a_premature_end_tag_is_kept(extractor):
     html = f"<html><body><div></div></body></html><article><p>{'</p><p>'.join(STORY)}</p></article>"
@@ -166,7 +183,7 @@ def test_fast_meets_its_f1_on_the_held_out_hosts():
     outcomes = [
         (gold, extraction.text_of(extraction.CONTENDERS["fast"], html))
         for gold, html in extraction.pages(shared_data("web"))
-        if extraction.half_of(gold) == "held-out" and gold["source"] != "wcxb-dev"
+        if extraction.half_of(gold) == "held-out"
     ]
-    assert extraction.snippet_f1([pair for pair in outcomes if "with" in pair[0]]) >= 0.92
-    assert extraction.zyte_f1([pair for pair in outcomes if "text" in pair[0]]) >= 0.93
+    precise = [0.922, 0.950, 0.825]
+    assert all(ours >= theirs - 0.01 for ours, theirs in zip(extraction.scores(outcomes), precise, strict=True))

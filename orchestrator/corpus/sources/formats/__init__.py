@@ -22,6 +22,7 @@ from orchestrator.corpus.sources.records import (
     Drop,
     FileFormat,
     Options,
+    Record,
     Records,
     Span,
     Truncated,
@@ -145,6 +146,8 @@ def _read_member(name: str, member: IO[bytes], archive: Content, depth: int) -> 
         format = FileFormat(format.matches, lambda inner: _read_archive(inner, depth + 1))
     for record in _with_losses(format, content):
         record.place = f"{name}, {record.place}".removesuffix(", ")
+        if isinstance(record, Record):
+            record.position = ""  # It would recur in the next member.
         yield record
 
 

@@ -75,11 +75,12 @@ class Columns:
     def records(self, batch: pa.RecordBatch, rows_before: int) -> Iterator[Record | Damage]:
         others = {path: column.strings(batch) for path, column in self._others.items()}
         for at, text in enumerate(self._text.array(batch).cast(pa.large_binary()).to_pylist()):
-            place, fields = f"row {rows_before + at + 1}", {path: values[at] for path, values in others.items()}
+            row = str(rows_before + at + 1)
+            place, fields = f"row {row}", {path: values[at] for path, values in others.items()}
             if text and len(text) > MAX_RECORD_BYTES:
                 yield Damage(OVER_TEXT_LIMIT, place)
             else:
-                yield Record("text", text or b"", place, fields.get("url"), "utf-8", fields=fields)
+                yield Record("text", text or b"", place, fields.get("url"), "utf-8", fields=fields, position=row)
 
 
 def _find(fields: pa.Schema | pa.StructType, path: str, above: tuple[str, ...] = ()) -> _Column | None:

@@ -45,6 +45,7 @@ def _read_json(content: Content) -> Records:
 
 
 def _read_lines(content: Content) -> Records:
+    start = content.span[0] if content.span else 0
     for number, line in content.stream.numbered_lines():
         if isinstance(line, Damage):
             yield line
@@ -52,7 +53,8 @@ def _read_lines(content: Content) -> Records:
         elif body := line.removeprefix(b"\xef\xbb\xbf").strip(b" \t\r\n\x1a"):
             if not line.endswith(b"\n") and body.startswith(b"{") and not _is_whole(body, content.charset):
                 raise Truncated("the file is cut off: it ends in the middle of a record", f"line {number}")
-            yield Record("json", body, f"line {number}", charset=content.charset)
+            end = start + content.stream.tell()
+            yield Record("json", body, f"line {number}", charset=content.charset, position=str(end))
 
 
 def _is_whole(line: bytes, charset: str) -> bool:

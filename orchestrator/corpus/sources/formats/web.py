@@ -229,14 +229,13 @@ def _entry(stream: Stream, place: str) -> Record | Drop:
         stream.unread(after)
     content_type = headers.get("content-type", "")
     media, charset = ("http", "") if content_type.startswith("application/http") else media_of(content_type, body)
-    return Record(
-        media, body, place, headers.get("warc-target-uri", "").strip("<>") or None, charset, headers, web=True
-    )
+    url = headers.get("warc-target-uri", "").strip("<>") or None
+    return Record(media, body, place, url, charset, headers, web=True, position=headers.get("warc-record-id", ""))
 
 
 def _warc_spans(content: Content, size: int, target: int) -> list[Span]:
     """Crawlers compress each record by itself, so such a file can be entered wherever a gzip member starts."""
-    if content.codec is not GZIP:
+    if content.codec is not GZIP or b"warc-record-id:" not in content.head.lower():
         return []
     starts = [0]
     while start := next(_record_starts(content.file, starts[-1] + target, 8 * target), None):
