@@ -21,7 +21,7 @@ from orchestrator.corpus.document import NEUTRAL, PROFILES, Document, Profile
 from orchestrator.corpus.filters.presets import FinewebPreset
 from orchestrator.corpus.filters.quality import repeats, separators, stop_word_share
 from orchestrator.corpus.inputs import Input, read_text
-from orchestrator.corpus.words import LETTER, ends_sentence, ngram_characters, spell_words
+from orchestrator.corpus.words import LETTER, Ngrams, ends_sentence, spell_words
 from orchestrator.errors import did_you_mean
 from orchestrator.steps.step import check_format
 
@@ -47,11 +47,11 @@ _FILTERS = {filter.profiled_as: filter for _, filter in FinewebPreset() if hasat
 
 def looks_like_prose(document: Document) -> bool:
     """By what holds in any language: it is mostly long lines, and repeats little."""
-    hashes, lengths, kinds = document.words
+    kinds = document.words.kinds
     words, lines = int((kinds == LETTER).sum()), [line for line in document.text.split("\n") if line.strip()]
     size = sum(map(len, lines))
     long = sum(len(line) for line in lines if len(line) * words >= _PROSE_LINE_WORDS * size)
-    repeated = max(repeats(lines)[1], ngram_characters(hashes, lengths, 8, False))
+    repeated = max(repeats(lines)[1], Ngrams(document.words).repeated(8))
     return words >= max(_PROSE_WORDS, len(kinds) / 2) and long >= 0.6 * size and repeated <= 0.2 * size
 
 

@@ -61,6 +61,7 @@ def character_classes() -> np.ndarray:
     return table
 
 
+_FIRST_UNSPACED = 0xE00
 _NO_BREAKS = np.zeros(0, bool)
 
 
@@ -87,10 +88,10 @@ def with_spaces(text: str) -> str:
 
 @njit(cache=True)
 def _has_unspaced(points: np.ndarray, classes: np.ndarray) -> bool:
-    highest = 0
-    for point in points:
-        highest = max(highest, classes[point])
-    return highest >= IDEOGRAPH
+    for point in points:  # noqa: SIM110
+        if point >= _FIRST_UNSPACED and classes[point] >= IDEOGRAPH:
+            return True
+    return False
 
 
 def count_classes(text: str) -> np.ndarray:
@@ -347,40 +348,87 @@ def shingles(words: np.ndarray, n: int) -> np.ndarray:
     return hashes
 
 
-@njit(cache=True)
-def ngram_characters(hashes: np.ndarray, lengths: np.ndarray, n: int, top_only: bool) -> int:
-    """The characters in all uses of the commonest n-gram, or else in n-grams that repeat one before them."""
+class Ngrams:
+    def __init__(self, words: SplitWords) -> None:
+        self._words = words.hashes, words.lengths, _longest_recurring(words.hashes)
+
+    def commonest(self, n: int) -> int:
+        """The characters in all uses of the commonest n-gram."""
+        return _ngram_characters(*self._words, n, True)
+
+    def repeated(self, n: int) -> int:
+        """The characters in n-grams that repeat one before them."""
+        return _ngram_characters(*self._words, n, False)
+
+
+@njit(inline="always")
+def _empty_table(entries: int) -> tuple[np.ndarray, np.uint64]:
+    """The keys of a hash table, and the shift that turns a key into its slot."""
     bits = 4
-    while 1 << bits < 2 * len(hashes):
+    while 1 << bits < 3 * entries:
         bits += 1
-    keys = np.zeros(1 << bits, np.uint64)
-    counts, firsts = np.empty(1 << bits, np.int32), np.empty(1 << bits, np.int32)
-    repeated = top_count = top_start = start = 0
-    while start + n <= len(hashes):
+    return np.zeros(1 << bits, np.uint64), np.uint64(64 - bits)
+
+
+@njit(inline="always")
+def _slot_of(keys: np.ndarray, shift: np.uint64, key: np.uint64) -> int:
+    slot = np.int64(key >> shift)
+    while keys[slot] != 0 and keys[slot] != key:
+        slot = (slot + 1) & (len(keys) - 1)
+    return slot
+
+
+@njit(cache=True)
+def _longest_recurring(hashes: np.ndarray) -> np.ndarray:
+    """For each word, how long a run that starts there can be and still occur twice: all its pairs of words do."""
+    keys, shift = _empty_table(len(hashes))
+    lasts, longest = np.empty(len(keys), np.int32), np.ones(len(hashes), np.int32)
+    for start in range(len(hashes) - 1):
+        key = (hashes[start] * HASH_FACTOR + hashes[start + 1]) * HASH_FACTOR | np.uint64(1)
+        if keys[slot := _slot_of(keys, shift, key)]:
+            longest[start] = longest[lasts[slot]] = 2
+        keys[slot], lasts[slot] = key, start
+    for start in range(len(hashes) - 2, -1, -1):
+        longest[start] = 1 + (longest[start] - 1) * longest[start + 1]
+    return longest
+
+
+@njit(cache=True)
+def _ngram_characters(hashes: np.ndarray, lengths: np.ndarray, longest: np.ndarray, n: int, top_only: bool) -> int:
+    starts = np.flatnonzero(longest >= n)
+    keys, shift = _empty_table(len(starts))
+    counts, firsts = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32)
+    repeated, resume, top_count, top_start = 0, 0, 1, 0
+    for start in starts:
+        if start < resume:
+            continue
         key = np.uint64(0)
         for index in range(start, start + n):
             key = (key + hashes[index]) * HASH_FACTOR
         key |= np.uint64(1)
-        slot = np.int64(key >> np.uint64(64 - bits))
-        while keys[slot] != 0 and keys[slot] != key:
-            slot = (slot + 1) & ((1 << bits) - 1)
-        if keys[slot] == 0:
+        if not keys[slot := _slot_of(keys, shift, key)]:
             keys[slot], counts[slot], firsts[slot] = key, 0, start
         elif not top_only:
-            for index in range(start, start + n):
+            for index in range(start, resume := start + n):
                 repeated += lengths[index]
-            start += n
-            continue
         counts[slot] += 1
         if counts[slot] > top_count or (counts[slot] == top_count and firsts[slot] < top_start):
             top_count, top_start = counts[slot], firsts[slot]
-        start += 1
-    if not top_only or top_count == 0:
+    if not top_only or len(hashes) < n:
         return repeated
-    characters = n - 1
-    for index in range(top_start, top_start + n):
-        characters += lengths[index]
-    return top_count * characters
+    return top_count * (n - 1 + lengths[top_start : top_start + n].sum())
+
+
+@njit(cache=True)
+def count_occurring(known: np.ndarray, hashes: np.ndarray) -> int:
+    """How many of `known` are among `hashes`."""
+    count = 0
+    for wanted in known:
+        for found in hashes:
+            if found == wanted:
+                count += 1
+                break
+    return count
 
 
 def are_among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:

@@ -37,14 +37,13 @@ class Junk(Filter):
     """The share that repeat the character before them, or that are in runs of ten words that came earlier."""
 
     def apply(self, document: Document, context: Context) -> Iterator[Check]:
-        from orchestrator.corpus.words import SPACE, character_classes, code_points, members_of, ngram_characters
+        from orchestrator.corpus.words import SPACE, Ngrams, character_classes, code_points, members_of
 
         points = code_points(document.text)
         points = points[character_classes().take(points) != SPACE]
         yield at_most("max_unreadable", float(members_of(_UNREADABLE).take(points).mean()), self.max_unreadable)
         yield at_least("min_content", float(members_of(_CONTENT).take(points).mean()), self.min_content)
-        hashes, lengths, _ = document.words
-        repeated = max(int((points[1:] == points[:-1]).sum()), ngram_characters(hashes, lengths, _RUN_WORDS, False))
+        repeated = max(int((points[1:] == points[:-1]).sum()), Ngrams(document.words).repeated(_RUN_WORDS))
         yield at_most("max_repeated", repeated / len(points), self.max_repeated)
 
 
@@ -79,7 +78,7 @@ class GopherRepetition(Filter):
     """For each n, the share of characters in runs of n words that repeat an earlier run."""
 
     def apply(self, document: Document, context: Context) -> Iterator[Check]:
-        from orchestrator.corpus.words import ngram_characters
+        from orchestrator.corpus.words import Ngrams
 
         text, size = document.text, len(document.text)
         paragraphs = _PARAGRAPH_BREAK.split(text.strip())
@@ -90,18 +89,19 @@ class GopherRepetition(Filter):
         count, characters = repeats(lines)
         yield at_most("max_repeated_lines", count / len(lines), self.max_repeated_lines)
         yield at_most("max_repeated_line_characters", characters / size, self.max_repeated_line_characters)
-        hashes, lengths, _ = document.words
+        ngrams = Ngrams(document.words)
         for n, limit in sorted(self.max_top_ngram.items()):
-            yield at_most(f"max_top_ngram.{n}", ngram_characters(hashes, lengths, n, True) / size, limit)
+            yield at_most(f"max_top_ngram.{n}", ngrams.commonest(n) / size, limit)
         for n, limit in sorted(self.max_repeated_ngrams.items()):
-            if not (characters := ngram_characters(hashes, lengths, n, False)):
+            if not (characters := ngrams.repeated(n)):
                 break  # No longer run can repeat either.
             yield at_most(f"max_repeated_ngrams.{n}", characters / size, limit)
 
 
 def repeats(pieces: list[str]) -> tuple[int, int]:
     """How many pieces repeat an earlier one, and how many characters they hold."""
-    distinct = set(pieces)
+    if len(pieces) < 2 or len(distinct := set(pieces)) == len(pieces):
+        return 0, 0
     return len(pieces) - len(distinct), sum(map(len, pieces)) - sum(map(len, distinct))
 
 
@@ -134,7 +134,7 @@ class GopherQuality(Filter):
     def apply(self, document: Document, context: Context) -> Iterator[Check]:
         import numpy as np
 
-        from orchestrator.corpus.words import LETTER, PUNCTUATION
+        from orchestrator.corpus.words import LETTER, PUNCTUATION, count_occurring
 
         text, profile = document.text, document.profile
         hashes, lengths, kinds = document.words
@@ -157,8 +157,7 @@ class GopherQuality(Filter):
         alphabetic = int(np.count_nonzero(kinds == LETTER)) / (tokens if profile.as_in_fineweb else words or 1)
         yield at_least("min_alphabetic_words", alphabetic, self.min_alphabetic_words)
         if profile.stop_words:
-            found = (profile.stop_word_hashes[:, None] == hashes).any(axis=1)
-            yield at_least("min_stop_words", int(found.sum()), self.min_stop_words)
+            yield at_least("min_stop_words", count_occurring(profile.stop_word_hashes, hashes), self.min_stop_words)
 
 
 _CITATION = re.compile(r"\[(?:\d*|edit|citation needed)\]")
@@ -199,7 +198,7 @@ class C4Quality(Filter):
         profile = document.profile
         whole = document.text.lower()
         phrases = [phrase for phrase in map(str.lower, self.remove_lines_with) if phrase in whole]
-        has_phrase = bool(phrases) or "lorem ipsum" in whole or "javascript" in whole or "[" in whole
+        has_phrase = bool(phrases) or "lorem ipsum" in whole or "javascript" in whole
         kept, sentences = [], 0
         for raw in document.text.splitlines():
             line = raw.strip()
@@ -209,7 +208,7 @@ class C4Quality(Filter):
                 line = _CITATION.sub("", line)
             if self.sentence_lines_only and profile.punctuated and not _ends_sentence(line):
                 continue
-            lowered = line.lower() if has_phrase else ""
+            lowered = line.lower() if has_phrase or "[" in raw else ""
             if "lorem ipsum" in lowered:
                 yield Check("lorem_ipsum", False, line)
             if "javascript" in lowered:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from orchestrator.corpus.words import ngram_characters, sentence_starts, split_words
+from orchestrator.corpus.words import Ngrams, sentence_starts, split_words
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, edited, real_texts, rule_that_drops
 
 LINES = ENGLISH.split("\n")
@@ -35,17 +35,17 @@ def test_every_character_but_white_space_is_in_one_word(text):
 @quickly
 @given(st.lists(st.sampled_from(["a", "bb", "ccc"]), max_size=60), st.integers(1, 6))
 def test_the_ngram_kernel_matches_plain_python(words, n):
-    hashes, lengths, _ = split_words(" ".join(words))
+    ngrams = Ngrams(split_words(" ".join(words)))
     grams = [" ".join(words[start : start + n]) for start in range(len(words) - n + 1)]
     top, count = Counter(grams).most_common(1)[0] if grams else ("", 0)
-    assert ngram_characters(hashes, lengths, n, True) == len(top) * count
+    assert ngrams.commonest(n) == len(top) * count
     seen, start, repeated = set(), 0, 0
     while start < len(grams):
         repeats = grams[start] in seen
         seen.add(grams[start])
         repeated += repeats * (len(grams[start]) - n + 1)
         start += n if repeats else 1
-    assert ngram_characters(hashes, lengths, n, False) == repeated
+    assert ngrams.repeated(n) == repeated
 
 
 @pytest.mark.parametrize(
