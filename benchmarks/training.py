@@ -12,11 +12,9 @@ import argparse
 import os
 import statistics
 import tempfile
-import time
 from functools import partial
-from itertools import pairwise
 
-from benchmarks.common import LENGTH, leave_process_group, print_table, workshop_in
+from benchmarks.common import LENGTH, VOCABULARY, print_table, workshop_in
 from tests.support.jobs import InProcess
 from tests.support.ranks import run_on_ranks
 
@@ -29,57 +27,16 @@ CASES = {  # architecture, size, batch size, timed steps, cores
 }
 
 
-def trainer_seconds(config, tokens, tuned_malloc):
-    """The duration of each of Trainer's steps."""
-    import torch
-    import transformers
+def trainer_rate(sections, tuned_malloc):
+    from orchestrator.launch.trials import Trial
+    from orchestrator.training.devices import ProcessGroup, tune_allocator
 
-    from orchestrator.store.cache import view_tensors
-    from orchestrator.training.devices import tune_allocator
-    from orchestrator.training.estimates import planned_objective
-
+    trial = Trial(ProcessGroup(600), VOCABULARY, sections)
     if tuned_malloc:
-        tune_allocator(torch.device("cpu"), zero_stage=0)
-    if (ranks := torch.distributed.get_world_size()) == 1:
-        leave_process_group()
-    train, model_config = config.train, planned_objective(config, {}).spec.model_config
-    stream = torch.tensor(view_tensors(tokens.files_under("train/")[0].read())["tokens"].astype("int64"))
-    rows = stream[: train.steps * train.batch_size * LENGTH].view(-1, LENGTH)
-    if config.objective_kind == "mlm":
-        chosen = torch.rand(rows.shape) < config.objective.mask_rate
-        shown, labels = rows.masked_fill(chosen, 4), rows.masked_fill(~chosen, -100)
-    else:
-        shown, labels = rows, rows
-    stamps = [time.perf_counter()]
-
-    class Clock(transformers.TrainerCallback):
-        def on_step_end(self, *arguments, **keywords):
-            stamps.append(time.perf_counter())
-
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments = transformers.TrainingArguments(
-            scratch,
-            use_cpu=True,
-            max_steps=train.steps,
-            per_device_train_batch_size=train.batch_size // ranks,
-            learning_rate=train.learning_rate,
-            weight_decay=train.weight_decay,
-            optim="adamw_torch_fused",
-            ddp_find_unused_parameters=False,
-            logging_strategy="no",
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        )
-        trainer = transformers.Trainer(
-            getattr(transformers, model_config.architectures[0])(model_config),
-            arguments,
-            train_dataset=[{"input_ids": row, "labels": label} for row, label in zip(shown, labels, strict=True)],
-            callbacks=[Clock()],
-        )
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
-    return [later - earlier for earlier, later in pairwise(stamps)]
+        tune_allocator(trial.device, zero_stage=0)
+    outcome = trial.run_trainer()
+    del outcome.times[: WARM_UP - 1]
+    return trial.tokens_per_second(outcome)
 
 
 def on_cores(cores, function):
@@ -97,9 +54,8 @@ def measure(workshop, case):
     rate, waiting = (statistics.median(ours.column(key)[WARM_UP:]) for key in ("tokens_per_second", "data_wait_share"))
 
     def peer_rate(tuned, ranks):
-        peer = partial(trainer_seconds, ours.config, workshop.prepared.result("tokens"), tuned)
-        seconds = run_on_ranks(partial(on_cores, cores, peer), ranks, threads=cores // ranks)[0][WARM_UP:]
-        return batch_size * LENGTH / statistics.median(seconds)
+        peer = partial(trainer_rate, {"model": ours.config.model, "train": ours.config.train}, tuned)
+        return run_on_ranks(partial(on_cores, cores, peer), ranks, threads=cores // ranks)[0]
 
     theirs = [max(peer_rate(tuned, ranks) for ranks in {1, cores}) for tuned in (False, True)]
     compared = [f"{other:,.0f} ({rate / other:.2f}×)" for other in theirs]

@@ -16,13 +16,13 @@ from safetensors import safe_open
 from tokenizers import AddedToken, processors
 from torch import Tensor, nn
 from torch.nn.utils import rnn
-from torch.overrides import TorchFunctionMode
 from transformers.models.auto import modeling_auto
 
 from orchestrator.errors import InputError, RateTooHighError
 from orchestrator.evaluation.encoding import SETUP, with_backend
 from orchestrator.models.architectures import architectures_by_type
 from orchestrator.models.loading import register_models
+from orchestrator.models.products import use_faster_products
 from orchestrator.steps.step import Result
 from orchestrator.store.filesystem import connect, is_local
 from orchestrator.store.folder import downloaded
@@ -198,20 +198,6 @@ _OWN_HEAD = "task_head."
 """Starts the names of a head's weights where transformers has no class for it, and so passes over them."""
 
 
-_HAS_ONEDNN = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-_FEWEST_PRODUCTS = 10_000_000
-
-
-class _OneDnnLinear(TorchFunctionMode):
-    """torch leaves fp32 products to MKL, which takes twice as long as oneDNN on AMD's processors."""
-
-    def __torch_function__(self, function: Any, types: Any, given: Any = (), options: Any = None) -> Any:
-        # oneDNN makes a kernel for each new shape, which only a large product repays.
-        if function is nn.functional.linear and len(given) == 3 and given[0].numel() * len(given[1]) > _FEWEST_PRODUCTS:
-            return torch.ops.mkldnn._linear_pointwise(*given, "none", [], "")
-        return function(*given, **options or {})
-
-
 class Network(nn.Module):
     """Maps a batch to scores: `[rows, outputs]`, or `[rows, tokens, outputs]` for a head that scores each token."""
 
@@ -220,6 +206,7 @@ class Network(nn.Module):
         self.model, self.head, self.own_head = model, head, own_head
         self.frozen = isinstance(own_head, FeatureHead)
         self.model.requires_grad_(not self.frozen)
+        use_faster_products(model)
         self.uses_types = False
         self._options = {"use_cache": False} if style_of(model.config) == "causal" else {}
 
@@ -262,8 +249,7 @@ class Network(nn.Module):
     def score(self, batch: Mapping[str, np.ndarray], device: torch.device) -> np.ndarray:
         if self.training:
             self.eval()
-        with _OneDnnLinear() if device.type == "cpu" and _HAS_ONEDNN else nullcontext():
-            found = self({name: torch.from_numpy(array).to(device) for name, array in batch.items()})
+        found = self({name: torch.from_numpy(array).to(device) for name, array in batch.items()})
         require_finite(found[torch.from_numpy(batch["attention_mask"] == 1)] if found.ndim == 3 else found)
         return found.cpu().numpy()
 

@@ -16,6 +16,7 @@ from orchestrator.errors import InputError
 from orchestrator.models import attention
 from orchestrator.models.architectures import Architecture, matrix_weights
 from orchestrator.models.losses import Look, linear_cross_entropy, summed_cross_entropy
+from orchestrator.models.products import use_faster_products
 
 if TYPE_CHECKING:
     from orchestrator.objectives.base import Objective
@@ -275,6 +276,8 @@ class Learner(Predictor):
         """With `in_step` no rank may leave the compiled code alone, since the gradients would come in another order."""
         for model in models_in(self):
             attention.use_own_attention(model, device)
+        if device.type == "cpu":
+            use_faster_products(self)
         for module in self.modules() if compiles else ():
             if isinstance(module, Predictor):
                 module.compile_layers(skips_padded=self.objective.format == "packed" and not in_step)

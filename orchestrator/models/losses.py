@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from orchestrator.models.products import product, takes_onednn
 
 Look = Callable[[Tensor, slice], None]
 """Is shown the logits of some rows, and which rows those are."""
@@ -21,19 +23,14 @@ _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}
 class _CrossEntropyInPlace(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        work = logits.detach().float()
-        work -= work.amax(1, keepdim=True)
-        chosen = work.gather(1, labels[:, None])
-        sums = work.exp_().sum(1, keepdim=True)
-        context.saved = (work, sums, labels, logits.dtype)
-        return (sums.log() - chosen).sum()
+        loss, context.gradient = _loss_and_gradient(logits.detach().float(), labels)
+        context.dtype = logits.dtype
+        return loss
 
     @staticmethod
     def backward(context: Any, scale: Tensor) -> tuple[Tensor, None]:
-        (work, sums, labels, dtype), context.saved = context.saved, None
-        work *= scale / sums
-        work[torch.arange(len(labels), device=labels.device), labels] -= scale
-        return work.to(dtype), None
+        gradient, context.gradient = context.gradient, None
+        return gradient.mul_(scale).to(context.dtype), None
 
 
 def summed_cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -102,22 +99,21 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(
         context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, learns: list[bool], score: Any
     ) -> Tensor:
-        loss, shapes = hidden.new_zeros((), dtype=torch.float32), (hidden.shape, weight.shape, weight.shape[:1])
-        of_hidden, of_weight, of_bias = context.gradients = [
-            loss.new_zeros(shape) if wanted else None for shape, wanted in zip(shapes, learns, strict=True)
-        ]
-        context.dtypes, most = (hidden.dtype, weight.dtype, weight.dtype), chunk_rows(len(weight), hidden.device.type)
-        room = hidden.new_empty(min(most, len(hidden)), len(weight))  # Once, or the holes in the heap would add up.
-        product = torch.mm if bias is None else partial(torch.addmm, bias)
+        loss, most = hidden.new_zeros((), dtype=torch.float32), chunk_rows(len(weight), hidden.device.type)
+        products = (_OneDnnProducts if takes_onednn(hidden, weight) else _Products)(
+            weight, bias, min(most, len(hidden))
+        )
+        of_hidden = loss.new_zeros(hidden.shape) if learns[0] else None
+        of_weight = products.zero_gradient() if learns[1] else None
+        of_bias = loss.new_zeros(len(weight)) if learns[2] else None
+        context.gradients, context.dtypes = (of_hidden, of_weight, of_bias), (hidden.dtype, weight.dtype, weight.dtype)
         for rows in (slice(start, start + most) for start in range(0, len(hidden), most)):
-            summed, gradient = score(product(hidden[rows], weight.T, out=room[: len(hidden[rows])]), rows)
+            summed, gradient = score(products.logits(hidden[rows]), rows)
             loss += summed
             if of_hidden is not None:
-                of_hidden[rows] = gradient @ weight
-            if of_weight is not None and gradient.dtype == of_weight.dtype:
-                of_weight.addmm_(gradient.T, hidden[rows])
-            elif of_weight is not None:
-                of_weight += gradient.T @ hidden[rows]
+                of_hidden[rows] = products.times(gradient, weight)
+            if of_weight is not None:
+                products.accumulate(of_weight, gradient, hidden[rows])
             if of_bias is not None:
                 of_bias += gradient.sum(0)
             del gradient
@@ -126,4 +122,50 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         pairs, context.gradients = zip(context.gradients, context.dtypes, strict=True), None
-        return *(None if one is None else one.mul_(scale).to(dtype) for one, dtype in pairs), None, None
+        return *(None if one is None else _scaled(one, scale).to(dtype) for one, dtype in pairs), None, None
+
+
+def _scaled(values: Tensor, scale: Tensor) -> Tensor:
+    """And contiguous, in one pass."""
+    return torch.mul(values, scale, out=values if values.is_contiguous() else values.new_empty(values.shape))
+
+
+class _Products:
+    """The three products of a chunk."""
+
+    times = staticmethod(torch.mm)
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, rows: int) -> None:
+        self.weight, self.bias, self.rows = weight, bias, rows
+
+    @cached_property
+    def _room(self) -> Tensor:
+        return self.weight.new_empty(self.rows, len(self.weight))  # Once, or the holes in the heap would add up.
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        times = torch.mm if self.bias is None else partial(torch.addmm, self.bias)
+        return times(hidden, self.weight.T, out=self._room[: len(hidden)])
+
+    def zero_gradient(self) -> Tensor:
+        return self.weight.new_zeros(self.weight.shape, dtype=torch.float32)
+
+    def accumulate(self, total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
+        if gradient.dtype == total.dtype:
+            total.addmm_(gradient.T, hidden)
+        else:
+            total += gradient.T @ hidden
+
+
+class _OneDnnProducts(_Products):
+    """The weight's gradient is added up transposed, or else each chunk's logits would have to be."""
+
+    times = staticmethod(product)  # type: ignore[assignment]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return product(hidden, self.weight.T, self.bias)
+
+    def zero_gradient(self) -> Tensor:
+        return self.weight.new_zeros(self.weight.T.shape).T
+
+    def accumulate(self, total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
+        total += product(hidden.T, gradient).T

@@ -91,7 +91,7 @@ def moved(batch: Mapping[str, np.ndarray | Tensor], device: torch.device) -> dic
 
 
 def tune_allocator(device: torch.device, zero_stage: int) -> None:
-    """On a CPU, tensors come from glibc's malloc, whose defaults suit neither end of ZeRO."""
+    """On a CPU, tensors come from glibc's malloc, whose defaults suit no stage of ZeRO."""
     if device.type != "cpu" or platform.libc_ver()[0] != "glibc":
         return
     set_option = ctypes.CDLL(None).mallopt
@@ -99,7 +99,11 @@ def tune_allocator(device: torch.device, zero_stage: int) -> None:
         # Keep freed memory. Having the kernel clear it again for every step's tensors costs a tenth of the time.
         set_option(_MMAP_MAX, 0)
         set_option(_TRIM_THRESHOLD, -1)
-    elif zero_stage == 3:
+    elif zero_stage < 3:
+        # Keep a little of it. The threshold is the highest that glibc would come to by itself.
+        set_option(_MMAP_THRESHOLD, 32 << 20)
+        set_option(_TRIM_THRESHOLD, 256 << 20)
+    else:
         # Give it back. Gathered weights would leave holes in the heap that add up to more than sharding saves.
         set_option(_MMAP_THRESHOLD, 1 << 20)
 

@@ -1,0 +1,77 @@
+"""Matrix products in fp32 on a CPU. torch leaves them to MKL, which takes twice as long as oneDNN on AMD's."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Conv1D
+
+# oneDNN makes a kernel for each new shape, which only a large product repays.
+_FEWEST_PRODUCTS = 10_000_000
+
+
+@cache
+def _prefers_onednn() -> bool:
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def takes_onednn(rows: Tensor, weight: Tensor) -> bool:
+    """Whether `product` is the faster way to multiply each of the rows with this matrix."""
+    return (
+        not torch.compiler.is_compiling()
+        and rows.is_cpu
+        and rows.dtype == weight.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and rows.shape[:-1].numel() * weight.numel() > _FEWEST_PRODUCTS
+        and _prefers_onednn()
+    )
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias` by oneDNN, without a gradient. It copies `left` unless that is contiguous."""
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+
+
+def use_faster_products(model: nn.Module) -> None:
+    """Changes the kernels of its linear layers, and nothing else."""
+    for module in model.modules() if _prefers_onednn() else ():
+        module.__class__ = _FASTER.get(type(module), type(module))
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+        context.save_for_backward(rows, weight)  # No view of the weight, which would keep ZeRO 3 from freeing it.
+        context.is_transposed = is_transposed
+        return product(rows, weight.T if is_transposed else weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), wanted = context.saved_tensors, context.needs_input_grad
+        inputs, outputs = (values.reshape(-1, values.shape[-1]).contiguous() for values in (rows, gradient))
+        left, right = (outputs, inputs) if context.is_transposed else (inputs, outputs)
+        return (
+            product(outputs, weight if context.is_transposed else weight.T).view(rows.shape) if wanted[0] else None,
+            product(left.T, right) if wanted[1] else None,
+            outputs.sum(0) if wanted[2] else None,
+            None,
+        )
+
+
+class _Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if takes_onednn(input, self.weight):
+            return _Product.apply(input, self.weight, self.bias, True)
+        return super().forward(input)
+
+
+class _Conv1D(Conv1D):
+    def forward(self, x: Tensor) -> Tensor:
+        return _Product.apply(x, self.weight, self.bias, False) if takes_onednn(x, self.weight) else super().forward(x)
+
+
+_FASTER: dict[type, type] = {nn.Linear: _Linear, Conv1D: _Conv1D}
