@@ -6,6 +6,7 @@ import queue
 import sys
 import threading
 from collections.abc import Generator, Iterable, Iterator
+from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 from orchestrator.config.schema import Config, source_weights, train_settings
 from orchestrator.data.packing import PackedSequences, Rows, count_sequences
 from orchestrator.data.sampling import Examples, part_weights
-from orchestrator.data.shards import parts_of
+from orchestrator.data.shards import Parts, parts_of
 from orchestrator.steps.step import Result
 from orchestrator.store.cache import FileCache
 
@@ -38,9 +39,17 @@ class DataLoader:
     ) -> None:
         self._train, self._seed, self._objective, self._cache = train_settings(config), config.seed, objective, cache
         self._rank, self._world_size, self._micro_batch_tokens = rank, world_size, micro_batch_tokens
-        self._parts, self._held_out = parts_of(tokens, "train"), parts_of(tokens, "validation")
-        self._weights = part_weights(self._parts, source_weights(config), self._train.language_exponent)
+        self._tokens, self._source_weights = tokens, source_weights(config)
         self._by_length: dict[int, PackedSequences] = {}
+
+    @cached_property
+    def _parts(self) -> Parts:
+        """Read late, since a rank has loaders that only validate, or that wait for a spike."""
+        return parts_of(self._tokens, "train")
+
+    @cached_property
+    def _held_out(self) -> Parts:
+        return parts_of(self._tokens, "validation")
 
     @property
     def epoch_tokens(self) -> int:
@@ -67,8 +76,8 @@ class DataLoader:
 
     def _sequences(self, length: int) -> PackedSequences:
         if length not in self._by_length:
-            sequences = self._objective.sequences(self._parts, self._weights, length, self._seed, self._cache)
-            self._by_length[length] = sequences
+            weights = part_weights(self._parts, self._source_weights, self._train.language_exponent)
+            self._by_length[length] = self._objective.sequences(self._parts, weights, length, self._seed, self._cache)
         return self._by_length[length]
 
     def _own_rows(self, sequences: PackedSequences, length: int, first: int, count: int) -> Iterator[Rows]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from orchestrator.data.sampling import Examples, Sampler, mix
-from orchestrator.data.shards import Part, Shard
+from orchestrator.data.shards import Part, Parts, Shard
 from orchestrator.store.cache import FileCache
 from orchestrator.store.folder import StoredFile
 
@@ -58,14 +58,14 @@ def frame(rows: Rows, ids: Vocabulary, trim: bool = False) -> tuple[np.ndarray, 
 
 
 def count_sequences(parts: Sequence[Part], cut: Cut) -> np.ndarray:
-    lengths = np.array([part.stop - part.start - cut.overlap for part in parts], np.int64)
+    lengths = Parts.of(parts).lengths - cut.overlap
     return -(-lengths.clip(0) // (cut.width - cut.overlap))
 
 
 class PackedSequences:
     def __init__(self, parts: Sequence[Part], weights: np.ndarray, cut: Cut, seed: int, cache: FileCache) -> None:
-        self._parts, self._cut, self._seed, self._cache = parts, cut, seed, cache
-        self._order = Sampler(parts, count_sequences(parts, cut), weights, seed)
+        self._parts, self._cut, self._seed, self._cache = Parts.of(parts), cut, seed, cache
+        self._order = Sampler(self._parts, count_sequences(self._parts, cut), weights, seed)
         self._fetched: list[int] = []
         self._in_batch, self._opened = set[StoredFile](), set[StoredFile]()
         self.epoch_size = self._order.epoch_size

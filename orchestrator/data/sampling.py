@@ -6,14 +6,13 @@ batch mixes 16 shards from anywhere in the corpus, and a node needs only those a
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from orchestrator.data.shards import Part
+from orchestrator.data.shards import Part, Parts
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -53,6 +52,7 @@ def permutation(size: int, *keys: int) -> np.ndarray:
 
 
 SHARDS_PER_WINDOW = 16
+_ROUNDS_AT_ONCE = 4096
 
 
 class Examples(NamedTuple):
@@ -65,14 +65,12 @@ class Examples(NamedTuple):
 
 def part_weights(parts: Sequence[Part], source_weights: Sequence[float], language_exponent: float) -> np.ndarray:
     """How many times an epoch passes over each part. The exponent moves weight between languages, and adds none."""
-    weights = np.array([part.weight * (source_weights[part.source] if source_weights else 1.0) for part in parts])
+    parts = Parts.of(parts)
+    weights = parts.weights * (np.array(source_weights)[parts.sources] if source_weights else 1.0)
     if language_exponent == 1:
         return weights
-    amounts = weights * [part.stop - part.start for part in parts]
-    by_language: Counter[str] = Counter()
-    for part, amount in zip(parts, amounts, strict=True):
-        by_language[part.language] += amount
-    factors = np.array([by_language[part.language] ** (language_exponent - 1) for part in parts])
+    amounts, languages = weights * parts.lengths, np.unique(parts.languages, return_inverse=True)[1]
+    factors = np.array([amount ** (language_exponent - 1) for amount in np.bincount(languages, amounts)])[languages]
     return weights * factors * amounts.sum() / (amounts * factors).sum()
 
 
@@ -87,19 +85,15 @@ class Sampler:
         self._sizes, self._seed = sizes, seed
         self._slots = epoch_slots(sizes, weights)
         self.epoch_size = int(self._slots.sum())
-        by_shard: dict[str, list[int]] = {}
-        for index, part in enumerate(parts):
-            by_shard.setdefault(part.file.url, []).append(index)
-        largest = max(sizes[members].sum() for members in by_shard.values())
+        self._edges = edges = Parts.of(parts).shard_edges
         # A shard of weight 3 is shuffled as three rounds, so that its repeats lie far apart. Rounds are as large as
         # shards, or else a small part's many repeats would crowd all else out of the windows.
-        self._rounds: list[list[tuple[int, int, int]]] = []
-        for members in by_shard.values():
-            count = -(-self._slots[members].sum() // largest)
-            for turn in range(count):
-                edges = ((index, *(self._slots[index] * (turn + end) // count for end in (0, 1))) for index in members)
-                self._rounds.append([(index, first, stop - first) for index, first, stop in edges])
-        self._round_sizes = np.array([sum(count for _, _, count in spans) for spans in self._rounds])
+        counts = -(-np.add.reduceat(self._slots, edges[:-1]) // np.add.reduceat(sizes, edges[:-1]).max())
+        self._first_rounds = np.append(0, counts.cumsum())
+        rounds = np.arange(self._first_rounds[-1])
+        self._round_sizes = np.concatenate(
+            [self._sizes_of(some) for some in np.array_split(rounds, -(-len(rounds) // _ROUNDS_AT_ONCE))]
+        )
         self._windows = lru_cache(3)(self._lay_out_epoch)
         self._contents = lru_cache(3)(self._fill_window)
 
@@ -123,16 +117,34 @@ class Sampler:
         windows, starts = self._windows(epoch)
         following = int(np.searchsorted(starts, offset, side="right"))
         rounds = windows[following] if following < len(windows) else self._windows(epoch + 1)[0][0]
-        return [part for index in rounds for part, _, _ in self._rounds[index]]
+        return self._spans(rounds)[1].tolist()
+
+    def _spans(self, rounds: np.ndarray) -> tuple[np.ndarray, ...]:
+        """For each part in each of these rounds: which round, the part, its first slot there, and how many."""
+        shards = self._first_rounds.searchsorted(rounds, "right") - 1
+        which, parts = _runs(self._edges[shards], self._edges[shards + 1] - self._edges[shards])
+        first_rounds, stop_rounds = (self._first_rounds[shards[which] + end] for end in (0, 1))
+        turns, counts = rounds[which] - first_rounds, stop_rounds - first_rounds
+        firsts, stops = (self._slots[parts] * (turns + end) // counts for end in (0, 1))
+        return which, parts, firsts, stops - firsts
+
+    def _sizes_of(self, rounds: np.ndarray) -> np.ndarray:
+        which, _, _, counts = self._spans(rounds)
+        return np.bincount(which, counts).astype(np.int64)
 
     def _lay_out_epoch(self, epoch: int) -> tuple[list[np.ndarray], np.ndarray]:
-        shuffled = permutation(len(self._rounds), self._seed, epoch)
+        shuffled = permutation(len(self._round_sizes), self._seed, epoch)
         windows = np.array_split(shuffled, -(-len(shuffled) // SHARDS_PER_WINDOW))
         return windows, np.cumsum([0, *(self._round_sizes[window].sum() for window in windows[:-1])])
 
     def _fill_window(self, epoch: int, window: int) -> tuple[np.ndarray, np.ndarray]:
-        spans = [span for index in self._windows(epoch)[0][window] for span in self._rounds[index]]
-        parts = np.repeat(np.array([part for part, _, _ in spans], np.int32), [count for _, _, count in spans])
-        slots = np.concatenate([np.arange(first, first + count, dtype=np.int32) for _, first, count in spans])
-        shuffled = permutation(len(parts), self._seed, epoch, window)
-        return parts[shuffled], slots[shuffled]
+        _, parts, firsts, counts = self._spans(self._windows(epoch)[0][window])
+        which, slots = _runs(firsts, counts)
+        shuffled = permutation(len(slots), self._seed, epoch, window)
+        return parts[which[shuffled]].astype(np.int32), slots[shuffled].astype(np.int32)
+
+
+def _runs(firsts: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """So many numbers from each first one, end to end. Before them comes the run that each is of."""
+    which = np.repeat(np.arange(len(counts)), counts)
+    return which, np.arange(len(which)) + (firsts + counts - counts.cumsum())[which]

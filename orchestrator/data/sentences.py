@@ -18,7 +18,6 @@ from orchestrator.data.sampling import SHARDS_PER_WINDOW, Examples, compiled, mi
 from orchestrator.data.shards import Part, Shard
 from orchestrator.errors import InputError
 from orchestrator.store.cache import FileCache
-from orchestrator.store.folder import StoredFile
 
 _SHORT, _SHORT_LENGTH, _ORDER = range(3)
 
@@ -139,11 +138,8 @@ class SentenceSequences(PackedSequences):
     ) -> None:
         super().__init__(parts, weights, cut, seed, cache)
         self._settings, self._separator = settings, separator
-        self._places = count_sequences(parts, cut)
+        self._places = count_sequences(self._parts, cut)
         self._grows = settings.format in ("doc_sentences", "sentence_pair")
-        self._parts_in: dict[StoredFile, list[int]] = {}
-        for index, part in enumerate(parts):
-            self._parts_in.setdefault(part.file, []).append(index)
         self._chunks_in = lru_cache(3 * SHARDS_PER_WINDOW)(self._divide)
 
     def examples(self, positions: np.ndarray) -> Examples:
@@ -193,13 +189,12 @@ class SentenceSequences(PackedSequences):
         return self._shard(index), self._chunks(index)
 
     def _chunks(self, index: int) -> Chunks:
-        return self._chunks_in(self._parts[index].file)[index]
+        return self._chunks_in(self._parts.beside(index))[index]
 
-    def _divide(self, file: StoredFile) -> dict[int, Chunks]:
-        shard, room = Shard(self._cache.open(file)), self._cut.width - self._settings.has_pairs
+    def _divide(self, indices: range) -> dict[int, Chunks]:
+        shard, room = Shard(self._cache.open(self._parts[indices[0]].file)), self._cut.width - self._settings.has_pairs
         return {
-            index: chunks_of(shard, self._parts[index], self._settings, room, self._seed, index)
-            for index in self._parts_in[file]
+            index: chunks_of(shard, self._parts[index], self._settings, room, self._seed, index) for index in indices
         }
 
 

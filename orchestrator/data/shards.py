@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -37,18 +38,54 @@ class Part:
     """From the number of copies that its documents had."""
 
 
+class Parts(Sequence[Part]):
+    """As columns, since every rank holds them all: the objects of a snapshot's would take gigabytes."""
+
+    def __init__(self, parts: Iterable[Part]) -> None:
+        rows = map(_as_row, parts)
+        pages = map(np.rec.fromrecords, iter(lambda: list(itertools.islice(rows, PAGE)), []))
+        self._rows = np.concatenate([np.zeros(0, "S1, i8, S1, i8, S1, i8, i8, f8"), *pages])
+        urls, _, _, self.sources, self.languages, starts, stops, self.weights = map(
+            self._rows.__getitem__, self._rows.dtype.names
+        )
+        self.lengths = stops - starts
+        self.shard_edges = np.flatnonzero(np.r_[True, urls[1:] != urls[:-1], True][: len(urls) + 1])
+        """The first part of each shard, whose parts stand together, and at last their number."""
+
+    @classmethod
+    def of(cls, parts: Sequence[Part]) -> Parts:
+        return parts if isinstance(parts, Parts) else cls(parts)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        url, size, checksum, source, language, *rest = self._rows[index].item()
+        return Part(StoredFile(url.decode(), size, checksum.decode()), source, language.decode(), *rest)
+
+    def beside(self, index: int) -> range:
+        """The parts in the same shard as this one."""
+        following = int(self.shard_edges.searchsorted(index, "right"))
+        return range(*self.shard_edges[following - 1 : following + 1])
+
+
+def _as_row(part: Part) -> tuple[Any, ...]:
+    file = part.file.url.encode(), part.file.size, part.file.checksum.encode()
+    return *file, part.source, part.language.encode(), part.start, part.stop, part.weight
+
+
 def token_counts(tokens: Result) -> np.ndarray:
     """How often the training text has each id, plus one, so that none is impossible."""
     return view_tensors(tokens.files[STATISTICS].read())["counts"] + 1
 
 
-def parts_of(tokens: Result, split: str) -> list[Part]:
+def parts_of(tokens: Result, split: str) -> Parts:
     """`split` is `train` or `validation`."""
     check_format(tokens.url, tokens.summary["format"], FORMAT)
-    return [
+    return Parts(
         Part(tokens.shard_file(one), one["source"], one["language"], one["start"], one["stop"], one.get("weight", 1))
         for one in Pages(tokens.url, tokens.summary["parts"][split])
-    ]
+    )
 
 
 def pack_shard(
