@@ -206,7 +206,7 @@ class Trial:
 
 def for_transformers(batch: Batch, causal: bool) -> dict[str, torch.Tensor]:
     """One of our batches, as transformers' own forward pass and loss take it."""
-    tensors = {name: torch.from_numpy(values) for name, values in batch.items() if name != "documents"}
+    tensors = {name: torch.from_numpy(values) for name, values in batch.items() if name not in ("documents", "present")}
     labels = torch.full((tensors["input_ids"].numel(),), -100)
     labels[tensors.pop("positions", slice(None))] = tensors["labels"]
     tensors["labels"] = labels.view_as(tensors["input_ids"])

@@ -104,6 +104,8 @@ class Architecture(Component):
     """Whether its backward pass recomputes a layer's input from its output, and so keeps no activations."""
     isolates_documents: ClassVar[bool] = True
     """Whether it takes the attention masks and position ids that `train.isolate_documents` needs."""
+    unpads: ClassVar[bool] = False
+    """Whether a batch may be one row without padding: it takes position ids, and only attention mixes tokens."""
     compiles: ClassVar[bool] = True
     """Whether each of its layers compiles into one graph, so that `train.compile: auto` gains by it."""
     gathers_by_layer: ClassVar[bool] = False
@@ -191,7 +193,7 @@ class Bert(Architecture):
     """BERT (Devlin et al. 2019)."""
 
     model_class, model_type = "BertForMaskedLM", "bert"
-    gathers_by_layer = True
+    gathers_by_layer = unpads = True
     head = ("cls.predictions",)
     pointwise_from = _AFTER_ATTENTION
     sentence_head = SentenceHead("BertForPreTraining", "cls.seq_relationship")
@@ -204,7 +206,7 @@ class Roberta(Architecture):
     """RoBERTa (Liu et al. 2019): BERT with no segment embeddings."""
 
     model_class, model_type = "RobertaForMaskedLM", "roberta"
-    gathers_by_layer = True
+    gathers_by_layer = unpads = True
     positions, counts_from_padding = 514, True
     pointwise_from = _AFTER_ATTENTION
 
@@ -262,7 +264,7 @@ class ModernBert(Architecture):
     """ModernBERT (Warner et al. 2024): rotary positions, gated layers, and local attention in most layers."""
 
     model_class, model_type = "ModernBertForMaskedLM", "modernbert"
-    gathers_by_layer = True
+    gathers_by_layer = unpads = True
     head = ("head", "decoder")
     dropouts = ("attention_dropout", "embedding_dropout", "mlp_dropout")
     positions = 8192
@@ -279,7 +281,7 @@ class DistilBert(Architecture):
     """DistilBERT (Sanh et al. 2019): BERT with half the layers, and no pooler or segment embeddings."""
 
     model_class, model_type = "DistilBertForMaskedLM", "distilbert"
-    gathers_by_layer = True
+    gathers_by_layer = unpads = True
     head = ("vocab_transform", "activation", "vocab_layer_norm", "vocab_projector")
     dropouts = ("dropout", "attention_dropout")
     sizes = {"base": Shape(6, 768, 12), "large": Shape(12, 1024, 16)}

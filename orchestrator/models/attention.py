@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,6 +42,21 @@ def use_own_attention(model: Any, device: torch.device) -> None:
         AttentionInterface.register(_NAME, _attention)
         AttentionMaskInterface.register(_NAME, sdpa_mask)
         model.config._attn_implementation = _NAME
+
+
+class Unpadded(NamedTuple):
+    """The layers take a batch's tokens as one row without padding. Only attention sees them in their own rows."""
+
+    present: Tensor
+    """The tokens' places in the flattened batch."""
+    ranks: Tensor
+    """For each place of the batch, its token's in the one row. Padding repeats the token before it."""
+
+    def joined(self, values: Tensor) -> Tensor:
+        return values.flatten(0, 1).index_select(0, self.present)[None]
+
+    def in_rows(self, values: Tensor) -> Tensor:
+        return values.squeeze(0).index_select(0, self.ranks.flatten()).unflatten(0, self.ranks.shape)
 
 
 def takes_spans(model: Any) -> bool:
@@ -137,6 +152,9 @@ def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """The mask is one of transformers', a block mask, spans, or empty for none."""
+    if unpadded := options.pop("unpadded", None):
+        query, key, value = (unpadded.in_rows(states.transpose(1, 2)).transpose(1, 2) for states in (query, key, value))
+        return unpadded.joined(_attention(module, query, key, value, attention_mask, **options)[0]), None
     if isinstance(attention_mask, BlockMask):
         flex = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         grouped = query.shape[1] != key.shape[1]

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # Each kind of layer compiles once for each sequence length. Beyond its limit, torch would stop compiling in silence.
 _MOST_COMPILATIONS = 64
+_PER_TOKEN = ("input_ids", "token_type_ids")
 
 
 def models_in(module: nn.Module) -> Iterator[Any]:
@@ -127,15 +128,23 @@ class Predictor(nn.Module):
         hidden, output = self.encode(input_ids, positions, **inputs)
         return hidden, self.logits(hidden[skip:]), output
 
-    def encode(self, input_ids: Tensor, positions: Tensor | None = None, **inputs: Any) -> tuple[Tensor, Any]:
+    def encode(
+        self, input_ids: Tensor, positions: Tensor | None = None, present: Tensor | None = None, **inputs: Any
+    ) -> tuple[Tensor, Any]:
         """The last hidden states at `positions`, and the backbone's whole output.
 
         With `documents`, a number for each token, no token sees another document. `attention_mask` marks one unbroken
-        run of tokens in each row.
+        run of tokens in each row. With `present`, their places, the layers may leave out the padding after them.
         """
+        self.rows, arguments = len(input_ids), {"input_ids": input_ids} | self._arguments(input_ids, **inputs)
+        if present is not None and positions is not None and attention.takes_spans(self.model):
+            unpadded = attention.Unpadded(present, inputs["attention_mask"].flatten().cumsum(0).view_as(input_ids) - 1)
+            first = self.architecture.first_position(self.model.config.pad_token_id)
+            arguments |= {name: unpadded.joined(arguments[name]) for name in _PER_TOKEN if name in arguments}
+            arguments |= {"position_ids": present[None] % input_ids.shape[1] + first, "unpadded": unpadded}
+            positions = unpadded.ranks.flatten()[positions]
         self._positions = positions  # Still needed in the backward pass, when activations are computed again.
-        self.rows = len(input_ids)
-        output = self.model.base_model(input_ids=input_ids, **self._arguments(input_ids, **inputs))
+        output = self.model.base_model(**arguments)
         hidden = output.last_hidden_state.flatten(0, 1)
         return hidden if positions is None or self.drops_positions else hidden[positions], output
 

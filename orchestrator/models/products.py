@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from transformers import Conv1D
 
 # oneDNN makes a kernel for each new shape, which only a large product repays.
@@ -19,27 +19,33 @@ def _prefers_onednn() -> bool:
     return has_both and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
 
 
+def _is_plain_fp32(rows: Tensor, weight: Tensor) -> bool:
+    is_eager = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+    return is_eager and rows.is_cpu and rows.dtype == weight.dtype == torch.float32
+
+
 def takes_onednn(rows: Tensor, weight: Tensor) -> bool:
-    """Whether `product` is the faster way to multiply each of the rows with this matrix."""
-    return (
-        not torch.compiler.is_compiling()
-        and rows.is_cpu
-        and rows.dtype == weight.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-        and rows.shape[:-1].numel() * weight.numel() > _FEWEST_PRODUCTS
-        and _prefers_onednn()
-    )
+    is_large = rows.shape[:-1].numel() * weight.numel() > _FEWEST_PRODUCTS
+    return is_large and _is_plain_fp32(rows, weight) and _prefers_onednn()
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`left @ right + bias` by oneDNN, without a gradient. It copies `left` unless that is contiguous."""
-    return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    """`left @ right + bias` by the faster kernel, without a gradient. oneDNN copies `left` unless it is contiguous."""
+    if takes_onednn(left, right):
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, bias, "none", [], "")
+    result = left @ right
+    return result if bias is None else result.add_(bias)
 
 
 def use_faster_products(model: nn.Module) -> None:
-    """Changes the kernels of its linear layers, and nothing else."""
-    for module in model.modules() if _prefers_onednn() else ():
-        module.__class__ = _FASTER.get(type(module), type(module))
+    """Changes the kernels of its linear layers, and nothing else.
+
+    ZeRO needs every rank's gradients in one order, so the graph depends on neither a rank's rows nor its processor.
+    """
+    if _prefers_onednn() or (distributed.is_initialized() and distributed.get_world_size() > 1):
+        for module in model.modules():
+            if type(module) in _FASTER:
+                module.__class__ = _FASTER[type(module)]
 
 
 class _Product(torch.autograd.Function):
@@ -64,14 +70,16 @@ class _Product(torch.autograd.Function):
 
 class _Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if takes_onednn(input, self.weight):
+        if _is_plain_fp32(input, self.weight):
             return _Product.apply(input, self.weight, self.bias, True)
         return super().forward(input)
 
 
 class _Conv1D(Conv1D):
     def forward(self, x: Tensor) -> Tensor:
-        return _Product.apply(x, self.weight, self.bias, False) if takes_onednn(x, self.weight) else super().forward(x)
+        return (
+            _Product.apply(x, self.weight, self.bias, False) if _is_plain_fp32(x, self.weight) else super().forward(x)
+        )
 
 
 _FASTER: dict[type, type] = {nn.Linear: _Linear, Conv1D: _Conv1D}

@@ -165,6 +165,12 @@ class MaskedLM(MaskingObjective):
     def format(self) -> str:
         return "segment_pair" if self.has_task and self.input_format != "sentence_pair" else self.input_format
 
+    @property
+    def unpads(self) -> bool:
+        """Whether its rows are padded, and the layers can leave that out."""
+        is_padded = self.format != "packed" and not self.isolate
+        return is_padded and self.spec.architecture.unpads and not self.needs_all_positions
+
     def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
         return super().identity(prefix, without=without) | {f"{prefix}.input_format".lstrip("."): self.format}
 
@@ -186,6 +192,8 @@ class MaskedLM(MaskingObjective):
         batch = super().batch(rows, validation)
         if self.has_task and not validation:
             batch["sentence_labels"] = np.where(rows.lengths > 0, is_negative(rows.keys), NO_LABEL)
+        if self.unpads and not validation:
+            batch["present"] = np.flatnonzero(batch["attention_mask"])  # On a device, finding them would be a wait.
         return batch
 
     def label_counts(self, batch: Batch) -> dict[str, int]:

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_mask, flex_attention
 
 from orchestrator.models import attention
-from orchestrator.models.forward import Predictor
+from orchestrator.models.forward import Predictor, layers_of
 from tests.models.test_models import model_for
-from tests.objectives.helpers import ARCHITECTURES
+from tests.objectives.helpers import ARCHITECTURES, LearnerSetup
 from tests.support.tensors import Shapes
 
 CPU = torch.device("cpu")
@@ -43,6 +43,27 @@ def test_packed_documents_have_the_logits_and_gradients_of_each_alone(architectu
         torch.autograd.grad(y, list(model.parameters()), upstream) for y, model in ((ours, packed), (alone, plain))
     )
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "objective", "recomputes"),
+    [
+        *((name, "{input_format: doc_sentences}", False) for name, one in ARCHITECTURES.items() if one.unpads),
+        ("bert", "{input_format: sentence_pair, sentence_task: nsp}", True),
+        ("modernbert", "{sentence_task: sop}", True),
+    ],
+)
+def test_rows_of_sentences_have_no_padding_in_the_layers(workshop, architecture, objective, recomputes):
+    what = (f"model.architecture={architecture}", f"objective={objective}", "train.sequence_length=128")
+    setup, seen = LearnerSetup(workshop, *what), []
+    learner, present = setup.learner, setup.batch["attention_mask"]
+    weights = [weight for weight in learner.parameters() if weight.requires_grad]
+    expected = [loss := setup.loss(), *torch.autograd.grad(loss, weights, allow_unused=True)]
+    learner.prepare_for(CPU, recomputes, compiles=False)
+    next(layers_of(learner.model)).register_forward_pre_hook(lambda layer, given: seen.append(given[0].shape[:2]))
+    found = [loss := setup.loss(), *torch.autograd.grad(loss, weights, allow_unused=True)]
+    assert seen[0] == (1, present.sum()) and not present.all()
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
 
 
 @pytest.mark.slow

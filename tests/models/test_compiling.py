@@ -48,6 +48,19 @@ def test_no_graph_break_and_no_recompilation_in_20_steps(workshop, graphs, archi
     assert len(graphs) == at_first > 1
 
 
+@pytest.mark.parametrize("architecture", ["bert", "modernbert"])
+def test_rows_of_sentences_compile_for_any_number_of_tokens(workshop, graphs, architecture):
+    setup = LearnerSetup(workshop, f"model.architecture={architecture}", "objective.input_format=sentence_pair")
+    expected, loader, counts = setup.loss().item(), setup.loader_of(setup.objective), []
+    setup.learner.prepare_for(torch.device("cpu"), recomputes=False, compiles=True)
+    assert setup.loss().item() == pytest.approx(expected, rel=1e-5)
+    for step in range(20):
+        for batch in loader.micro_batches(step * 8 * 32, 8, 32):
+            setup.learner({name: torch.from_numpy(values) for name, values in batch.items()})
+        counts.append(len(graphs))
+    assert counts[-1] == counts[9] > 1
+
+
 @pytest.mark.parametrize("architecture", ["modernbert", "llama"])
 def test_a_new_block_mask_compiles_nothing_again(workshop, graphs, monkeypatch, architecture):
     """torch's reference stands in for the kernel, and has a backward pass once it is let onto a CPU."""

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from orchestrator.models import losses
+from orchestrator.models import losses, products
 from tests.objectives.helpers import LearnerSetup
 from tests.support.tensors import Shapes
 
@@ -13,14 +13,17 @@ from tests.support.tensors import Shapes
     size=st.integers(2, 70),
     has_bias=st.booleans(),
     as_on_gpu=st.booleans(),
+    with_onednn=st.booleans(),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
-def test_chunks_give_torchs_loss_and_gradients(rows, size, has_bias, as_on_gpu, dtype):
+def test_chunks_give_torchs_loss_and_gradients(rows, size, has_bias, as_on_gpu, with_onednn, dtype):
     torch.manual_seed(rows)
     layer, labels = torch.nn.Linear(8, size, has_bias, dtype=dtype), torch.randint(size, (rows,))
     hidden, seen = torch.randn(rows, 8, dtype=dtype, requires_grad=True), torch.zeros(rows, size, dtype=dtype)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(losses, "chunk_rows", lambda *shape: 7)
+        patch.setattr(products, "_prefers_onednn", lambda: with_onednn)
+        patch.setattr(products, "_FEWEST_PRODUCTS", 0)
         patch.setitem(losses._VOCABULARY_MULTIPLE, "cpu", 64 if as_on_gpu else 1)
         patch.setattr(losses, "_compiled_loss", lambda: losses._fusable_loss_and_gradient)
         ours = losses.linear_cross_entropy(layer, hidden, labels, as_on_gpu, lambda logits, at: seen[at].copy_(logits))
