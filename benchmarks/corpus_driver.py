@@ -1,7 +1,7 @@
 """What many files and many shards cost the driver, and what a resume reads. It runs the real command, on Ray.
 
     python -m benchmarks.corpus_driver files [1000 10000 100000]
-    python -m benchmarks.corpus_driver shards [100 1000]
+    python -m benchmarks.corpus_driver shards [1000 5000]
     python -m benchmarks.corpus_driver resume [10000]
 
 `files` reads so many files of one document each. `shards` makes each such file a shard of its own, which is then
@@ -45,28 +45,30 @@ def write_files(folder, count):
 
 
 def run(folder, prelude="", until=lambda: False, path=""):
-    """The result, the seconds and the driver's peak memory in MB."""
+    """The result, the seconds, and the driver's peak memory in MB and its CPU seconds."""
     command = [sys.executable, "-c", prelude + COMMAND, "run", folder / "corpus.yaml", "--json"]
     environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache"), "PYTHONPATH": f"{path}:{os.getcwd()}"}
-    began, peak = time.monotonic(), 0
+    began, peak, busy = time.monotonic(), 0, 0
     process = psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment)
     while process.poll() is None:
-        with suppress(OSError, IndexError):
+        with suppress(OSError, IndexError, psutil.Error):
             peak = int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
+            busy = sum(process.cpu_times()[:2])
         if until():
             process.send_signal(signal.SIGTERM)
             process.wait()
         time.sleep(0.05)
-    return json.loads(process.stdout.read() or "null"), time.monotonic() - began, peak
+    return json.loads(process.stdout.read() or "null"), time.monotonic() - began, peak, busy
 
 
 def measure(kind, count):
     with tempfile.TemporaryDirectory() as scratch:
         write_files(folder := Path(scratch), count)
-        result, seconds, peak = run(folder, SMALL_SHARDS if kind == "shards" else "")
+        result, seconds, peak, busy = run(folder, SMALL_SHARDS if kind == "shards" else "")
         stage = result["stages"]["corpus"]
         shards = len(list(Path(stage["url"]).glob("index/ledgers/*")))
         print(f"{count:,} files, {shards:,} shards: {peak:.0f} MB, {stage['seconds']:.1f} s of {seconds:.1f} in all")
+        print(f"The driver was busy for {busy:.1f} s.", flush=True)
 
 
 def resume(count):
@@ -89,6 +91,6 @@ def resume(count):
 if __name__ == "__main__":
     kind, *counts = sys.argv[1:] or ["files"]
     for count in map(
-        int, counts or {"files": [1000, 10_000, 100_000], "shards": [100, 1000], "resume": [10_000]}[kind]
+        int, counts or {"files": [1000, 10_000, 100_000], "shards": [1000, 5000], "resume": [10_000]}[kind]
     ):
         resume(count) if kind == "resume" else measure(kind, count)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from orchestrator.config.corpus import CorpusConfig, SourceContext
 from orchestrator.config.schema import Config
+from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.corpus.dedup import methods_of
 from orchestrator.corpus.document import Document, parquet_bytes, to_table
 from orchestrator.corpus.filtering import Context, FilterChain
@@ -20,16 +21,14 @@ from orchestrator.corpus.inputs import find_inputs
 from orchestrator.corpus.learning import CHARACTERS, Drawn, Learner
 from orchestrator.corpus.profiles import PROFILES_FILE, summary_of
 from orchestrator.corpus.steps import check, source_names
-from orchestrator.corpus.words import split_words
 from orchestrator.errors import InputError
 from orchestrator.preview.sampling import Sample, draw
+from orchestrator.preview.tokens import tokens_per_byte
 from orchestrator.store.folder import Folder
 
 FORMAT = 1
 SECONDS = 20
 _EXAMPLES, _SHOWN_CHARACTERS = 3, 700
-_TOKENS_PER_WORD = 1.2
-"""For each word or mark, with a vocabulary that is learnt from the corpus."""
 _TOKEN_BYTES, _KEY_BYTES = 2.25, 28
 
 
@@ -48,6 +47,11 @@ def preview(config: Config) -> dict[str, Any]:
     count = len(corpus.sources)
     samples = [draw(SourceContext(config, index), SECONDS / count, 1 / count) for index in range(count)]
     notes = [f"{name} {one.note}" for name, one in zip(source_names(corpus), samples, strict=True) if one.note]
+    tokenizer = config.tokenizer or TokenizerConfig.default()
+    if tokenizer.pretrained or tokenizer.from_ or (config.model.pretrained and not config.model.new_vocabulary):
+        notes.append(
+            f"tokens are counted for a new vocabulary of {tokenizer.vocab_size:,}, and yours may take far more"
+        )
     drawn = [
         Drawn(replace(document, text=document.text[:CHARACTERS]), index, sample.weight)
         for index, sample in enumerate(samples)
@@ -58,7 +62,7 @@ def preview(config: Config) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         context, learnt = Context.of(config, find_inputs(corpus)), Folder(scratch)
         notes += Learner(corpus).learn(drawn, context, learnt)
-        found = _Trial(corpus, context.knowing(learnt.written), samples).findings()
+        found = _Trial(corpus, context.knowing(learnt.written), samples).findings(tokenizer.vocab_size)
         stored = learnt.written.get(PROFILES_FILE)
         profiles = summary_of(json.loads(stored.read())) if stored else {}
     return {"format": FORMAT, "name": config.name, "sampled": len(drawn), "notes": notes, **found, "profiles": profiles}
@@ -72,7 +76,7 @@ class _Trial:
         self._passed: dict[str, list[Case]] = defaultdict(list)
         self._totals: dict[str, float] = defaultdict(float)
 
-    def findings(self) -> dict[str, Any]:
+    def findings(self, vocabulary_size: int) -> dict[str, Any]:
         kept = [pair for index, sample in enumerate(self._samples) for pair in self._filter(index, sample)]
         kept = self._deduplicate(kept)
         totals, sources, languages = self._totals, list[dict[str, Any]](), Counter[str]()
@@ -82,14 +86,17 @@ class _Trial:
                 "documents_in": weight * len(sample.documents) + sample.dropped.total(),
                 "documents_out": weight * len(own),
                 "bytes_out": weight * sum(len(document.text.encode()) for document in own),
-                "tokens": weight * _TOKENS_PER_WORD * sum(len(split_words(document.text).kinds) for document in own),
             }
             sources.append({"name": name} | {key: round(value) for key, value in figures.items()})
             totals["corpus"] += weight * len(parquet_bytes(to_table(own)))
             totals["seconds"] += sample.seconds
             for document in own:
                 languages[document.language] += weight  # type: ignore[assignment]
-        whole = {key: sum(source[key] for source in sources) for key in figures}
+        size = sum(source["bytes_out"] for source in sources)
+        texts = [[document.text for document, source in kept if source == index] for index in range(len(sources))]
+        for source, rate in zip(sources, tokens_per_byte(texts, size, vocabulary_size), strict=True):
+            source["tokens"] = round(source["bytes_out"] * rate) + source["documents_out"]
+        whole = {key: sum(source[key] for source in sources) for key in (*figures, "tokens")}
         storage = {"text": totals["text"], "corpus": totals["corpus"], "tokens": _TOKEN_BYTES * whole["tokens"]}
         return whole | {
             "core_seconds": round(totals["seconds"], 1),
