@@ -361,7 +361,7 @@ class Ngrams:
         return _ngram_characters(*self._words, n, False)
 
 
-@njit(inline="always")
+@njit
 def _empty_table(entries: int) -> tuple[np.ndarray, np.uint64]:
     """The keys of a hash table, and the shift that turns a key into its slot."""
     bits = 4
@@ -385,7 +385,8 @@ def _longest_recurring(hashes: np.ndarray) -> np.ndarray:
     lasts, longest = np.empty(len(keys), np.int32), np.ones(len(hashes), np.int32)
     for start in range(len(hashes) - 1):
         key = (hashes[start] * HASH_FACTOR + hashes[start + 1]) * HASH_FACTOR | np.uint64(1)
-        if keys[slot := _slot_of(keys, shift, key)]:
+        slot = _slot_of(keys, shift, key)
+        if keys[slot]:
             longest[start] = longest[lasts[slot]] = 2
         keys[slot], lasts[slot] = key, start
     for start in range(len(hashes) - 2, -1, -1):
@@ -406,10 +407,12 @@ def _ngram_characters(hashes: np.ndarray, lengths: np.ndarray, longest: np.ndarr
         for index in range(start, start + n):
             key = (key + hashes[index]) * HASH_FACTOR
         key |= np.uint64(1)
-        if not keys[slot := _slot_of(keys, shift, key)]:
+        slot = _slot_of(keys, shift, key)
+        if not keys[slot]:
             keys[slot], counts[slot], firsts[slot] = key, 0, start
         elif not top_only:
-            for index in range(start, resume := start + n):
+            resume = start + n
+            for index in range(start, resume):
                 repeated += lengths[index]
         counts[slot] += 1
         if counts[slot] > top_count or (counts[slot] == top_count and firsts[slot] < top_start):

@@ -76,6 +76,7 @@ class GpuChecks:
         def small(**train: Any) -> Trial:
             shape = {"steps": 6, "batch_size": 4 * self.group.size, "sequence_length": 256 if self.is_gpu else 32}
             learning = {"optimizer": "muon", "learning_rate": 1e-3, "isolate_documents": True, "log_every": 2}
+            train.setdefault("compile", False)
             sections = {
                 "model": {"architecture": "modernbert", "size": "tiny", "config": {"local_attention": 16}},
                 "train": {**shape, **learning, "micro_batch_size": 2, "precision": self.precision, **train},

@@ -22,13 +22,11 @@ from orchestrator.data.sampling import mix
 from orchestrator.objectives.base import Batch, Objective, objective_of
 from orchestrator.store.folder import Folder
 from orchestrator.tokenization.text import Vocabulary
-from orchestrator.training import devices
 from orchestrator.training.checkpointing import CheckpointSaver, TrainState, restore, start_fresh
-from orchestrator.training.deepspeed_engine import DeepSpeedEngine, Layout
 from orchestrator.training.devices import ProcessGroup
-from orchestrator.training.estimates import Estimates
 from orchestrator.training.loop import Item, TrainingLoop
 from orchestrator.training.schedule import Schedule
+from orchestrator.training.setup import RankSetup
 from orchestrator.training.single_device import NoCheckpoints
 from orchestrator.training.status import Request
 
@@ -103,20 +101,15 @@ class Trial:
     """Every rank makes the same calls."""
 
     def __init__(self, group: ProcessGroup, vocabulary_size: int, sections: dict[str, Any]) -> None:
-        self.config, self.group, self.device = Config.model_validate(sections), group, devices.own_device()
+        self.config, self.group = Config.model_validate(sections), group
         self.train, self.objective = train_settings(self.config), objective_of(self.config, Vocabulary(vocabulary_size))
-        self.estimates = Estimates(self.objective, self.train)
-        memory = min(group.gather(devices.memory_bytes(self.device, group.size)))
-        self.plan = next(self.estimates.memory_plans(group.size, self.train.precision, self.device.type, memory))
-        self.rows = self.plan.micro_batch_tokens // self.train.sequence_length
+        self.setup = RankSetup(self.objective, self.train, group)
+        self.estimates, self.device = self.setup.estimates, self.setup.layout.device
+        self.rows = self.setup.memory_plan.micro_batch_tokens // self.train.sequence_length
 
     def run(self, saves: Folder | None = None, resumes: tuple[Folder, int] | None = None) -> Outcome:
         _free_memory()
-        train, bucket = self.train, self.estimates.bucket_elements(self.device.type)
-        devices.tune_allocator(self.device, self.plan.zero_stage)
-        layout = Layout(self.device, self.plan.zero_stage, train.precision, bucket)
-        engine = DeepSpeedEngine(self._make_learner, train, layout)
-        engine.learner.train()
+        train, engine = self.train, self.setup.build_engine()
         state, outcome = TrainState(train.optimizer, tokenizer=""), Outcome(train.log_every)
         if resumes:
             state = restore(engine, self.group, checkpoint_folder(*resumes), state)
@@ -142,11 +135,6 @@ class Trial:
         engine.close()
         return outcome
 
-    def _make_learner(self) -> torch.nn.Module:
-        learner = self.objective.spec.learner()
-        learner.prepare_for(self.device, self.plan.activation_checkpointing, self.train.compile is True)
-        return learner
-
     def tokens_per_second(self, outcome: Outcome) -> float:
         """Between one logged step and the next. What comes before the first is the warm-up."""
         seconds = statistics.median(later - earlier for earlier, later in pairwise(outcome.times))
@@ -168,7 +156,7 @@ class Trial:
         config = objective_of(self.config, self.objective.vocabulary).spec.model_config
         config.update({"sparse_prediction": True, "use_cache": False})
         model = getattr(transformers, config.architectures[0])(config)
-        if train.compile is True:
+        if self.setup.compiles:
             model.loss_function = torch.compile(model.loss_function)
             for layer in layers_of(model):
                 layer.compile()

@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import safetensors.numpy
 import torch
-from torch import nn
 
 from orchestrator.checkpoints import catalog
 from orchestrator.checkpoints.catalog import MODEL_FILES, PROBE
@@ -35,12 +34,13 @@ from orchestrator.store.cache import FileCache, view_tensors
 from orchestrator.store.folder import Folder, StoredFile
 from orchestrator.training import devices, hangs, interconnect
 from orchestrator.training.checkpointing import CheckpointSaver, TrainState, restore, resume, start_fresh
-from orchestrator.training.deepspeed_engine import DeepSpeedEngine, Layout
+from orchestrator.training.deepspeed_engine import DeepSpeedEngine
 from orchestrator.training.devices import ProcessGroup
-from orchestrator.training.estimates import Estimates, MemoryPlan, planned_objective
+from orchestrator.training.estimates import planned_objective
 from orchestrator.training.loop import DivergedError, TrainingLoop
 from orchestrator.training.metrics import Line, MetricsLogger, reset_watchdog
 from orchestrator.training.schedule import Schedule
+from orchestrator.training.setup import RankSetup
 from orchestrator.training.spikes import next_rollback
 from orchestrator.training.status import Status, write_ranks
 from orchestrator.training.stragglers import StragglerDetector
@@ -120,15 +120,13 @@ class Trainer:
         self.nodes = [rank.node for rank in ranks]
         self.objective = planned_objective(self.config, assignment.needs)
         self.model_config = self.objective.spec.model_config
-        self.estimates = Estimates(self.objective, self.train)
         self.status = Status(assignment.attempt)
-        self.layout, self.memory_plan = self._agree_on_layout()
+        self.setup = RankSetup(self.objective, self.train, self.group, assignment.out_of_memory)
+        self.estimates, self.layout = self.setup.estimates, self.setup.layout
+        self.status.notes += self.setup.notes
         if len(set(self.nodes)) > 1:
             self.status.findings += interconnect.report(self.group, self.layout.device)
-        self.compiles = self._agree_on_compiling()
-        devices.tune_allocator(self.layout.device, self.layout.zero_stage)
-        self.engine = DeepSpeedEngine(self._make_learner, self.train, self.layout)
-        self.engine.learner.train()
+        self.engine = self.setup.build_engine()
         name = f"orchestrator-shards-{os.getuid()}-{assignment.output.name}"
         self.cache = FileCache(Path(tempfile.gettempdir(), name), int(self.train.cache_gb * 1e9))
         self.loader = self._loader(self.objective)
@@ -220,7 +218,7 @@ class Trainer:
         return replace(self._load(lambda note: None), rollbacks=[*loop.state.rollbacks, rollback])
 
     def _loader(self, objective: Objective) -> DataLoader:
-        group, most = self.group, self.memory_plan.micro_batch_tokens
+        group, most = self.group, self.setup.memory_plan.micro_batch_tokens
         return DataLoader(self.config, objective, self.tokens, self.cache, group.rank, group.size, most)
 
     def _permanent_checkpoints(self, schedule: Schedule) -> dict[int, str]:
@@ -255,51 +253,6 @@ class Trainer:
             "comparable_unigram_loss": scores.get("unigram_loss"),
             "validation_sequences": self.train.validation_sequences,
         }
-
-    def _agree_on_layout(self) -> tuple[Layout, MemoryPlan]:
-        device = devices.own_device()
-        devices.prepare(device)
-        stated = self.train.device_memory_gb
-        memory = stated * 1e9 if stated else devices.memory_bytes(device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-        fast_bf16, memories = zip(*self.group.gather((devices.has_fast_bf16(device), memory)), strict=True)
-        precision: str = self.train.precision
-        if precision == "auto":
-            precision = "bf16" if all(fast_bf16) else "fp32"
-        plans = list(self.estimates.memory_plans(self.group.size, precision, device.type, min(memories)))
-        shortages = self.assignment.out_of_memory
-        plan = plans[min(len(shortages), len(plans) - 1)]
-        settings = (
-            f"a micro-batch of {plan.micro_batch_tokens // self.estimates.longest} at ZeRO {plan.zero_stage}"
-            f"{', with activation checkpointing' * plan.activation_checkpointing}"
-        )
-        if len(shortages) >= len(plans):
-            remedy = "Use more workers, larger devices or train.offload, and the run goes on from its last checkpoint"
-            raise InputError(f"memory runs out even with {settings}: {shortages[-1]}. {remedy}", "train.workers")
-        if shortages:
-            self.status.notes.append(f"going on with {settings}")
-        per_node, *unequal = set(self.group.gather(int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-        has_room = device.type == "cuda" and not (unequal or shortages)
-        per_copy = self.estimates.ranks_per_copy(plan, per_node, self.group.size, precision, min(memories)) * has_room
-        return Layout(device, plan.zero_stage, precision, self.estimates.bucket_elements(device.type), per_copy), plan
-
-    def _agree_on_compiling(self) -> bool:
-        gains = self.layout.device.type == "cuda" and self.objective.spec.architecture.compiles
-        if not (self.objective.compiles and (gains if self.train.compile == "auto" else self.train.compile)):
-            return False
-        fault = next(filter(None, self.group.gather(devices.compile_fault(self.layout.device))), None)
-        if fault and self.train.compile != "auto":
-            raise InputError(f"does not work on these workers: {fault}", "train.compile")
-        if fault:
-            self.status.notes.append(f"going on at a lower speed, since torch.compile does not work here: {fault}")
-        if self.train.compile == "auto" and not fault and not self.layout.sums_in_arrival_order:
-            torch._dynamo.config.suppress_errors = True  # A layer that does not compile is logged, and runs as it is.
-        return not fault
-
-    def _make_learner(self) -> nn.Module:
-        learner = self.objective.spec.learner()
-        recomputes, in_step = self.memory_plan.activation_checkpointing, self.layout.sums_in_arrival_order
-        learner.prepare_for(self.layout.device, recomputes, self.compiles, in_step)
-        return learner
 
     def _load(self, note: Callable[[str], None]) -> TrainState:
         """This training's own latest checkpoint, or else the one that it continues from, or else fresh weights."""
@@ -343,9 +296,9 @@ class Trainer:
             "workers": self.group.size,
             "device": devices.name_of(self.layout.device),
             "zero_stage": self.layout.zero_stage,
-            "micro_batch_size": self.memory_plan.micro_batch_tokens // self.estimates.longest,
+            "micro_batch_size": self.setup.memory_plan.micro_batch_tokens // self.estimates.longest,
             "precision": self.layout.precision,
-            "compiled": self.compiles,
+            "compiled": self.setup.compiles,
             **{key: last_line.get(key) for key in ("loss", "validation_loss", "unigram_loss", "bits_per_byte")},
         }
 

@@ -1,5 +1,7 @@
 """ERNIE's and KagNet's sums, against worked examples."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -90,6 +92,20 @@ def test_kagnet_scores_a_worked_example():
     statement = model.bert(ids, token_type_ids=torch.tensor([[0, 0, 0, 0, 1, 1]])).last_hidden_state[0, 0]
     pair = parts.pair(torch.cat([statement, nodes[0], nodes[2]]))
     torch.testing.assert_close(model(ids[None]).logits[0], parts.output(torch.cat([path, pair, statement])))
+
+
+def test_kagnet_takes_the_fp16_that_cudnn_gives_under_autocast():
+    model, ids = learning("kagnet")[1].model, torch.tensor([[[2, 10, 20, 3, 12, 3]]])
+    expected = model(ids).logits
+
+    def as_cudnn(lstm, given):
+        with torch.autocast("cpu", enabled=False):
+            states, last = type(lstm).forward(lstm, given.float())
+        return states, tuple(one.half() for one in last)
+
+    model.reasoner.path.forward = partial(as_cudnn, model.reasoner.path)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(model(ids).logits.float(), expected, atol=0.02, rtol=0.05)
 
 
 def test_kagnets_loss_ignores_padding_and_does_not_depend_on_the_other_questions():
