@@ -28,6 +28,8 @@ HERE = Path(__file__).resolve().parent
 PEER = HERE.parent / ".venv-datatrove"
 REQUIREMENTS = HERE / "datatrove-requirements.txt"
 PAGES = "pages-*.warc.gz"
+LEAST_SECONDS = 6
+"""A quicker case is repeated for so long, and gets its mean."""
 
 
 def install():
@@ -52,9 +54,10 @@ def build_corpus(source, scratch, **settings):
 
 def timed(source, warm_up, scratch, **settings):
     build_corpus(warm_up, scratch, languages=["en"], **settings)
-    start = cpu_seconds()
-    result = build_corpus(source, scratch, languages=["en"], **settings)
-    return cpu_seconds() - start, result.summary["documents_out"]
+    start, results = cpu_seconds(), []
+    while cpu_seconds() - start < LEAST_SECONDS:
+        results.append(build_corpus(source, scratch, languages=["en"], **settings))
+    return (cpu_seconds() - start) / len(results), results[0].summary["documents_out"]
 
 
 def agreement(peer, scratch):

@@ -371,7 +371,7 @@ def _empty_table(entries: int) -> tuple[np.ndarray, np.uint64]:
 
 
 @njit(inline="always")
-def _slot_of(keys: np.ndarray, shift: np.uint64, key: np.uint64) -> int:
+def _slot_of(keys: np.ndarray, shift: np.uint64, key: np.uint64) -> np.int64:
     slot = np.int64(key >> shift)
     while keys[slot] != 0 and keys[slot] != key:
         slot = (slot + 1) & (len(keys) - 1)
@@ -396,7 +396,7 @@ def _longest_recurring(hashes: np.ndarray) -> np.ndarray:
 
 @njit(cache=True)
 def _ngram_characters(hashes: np.ndarray, lengths: np.ndarray, longest: np.ndarray, n: int, top_only: bool) -> int:
-    starts = np.flatnonzero(longest >= n)
+    starts: np.ndarray = np.flatnonzero(longest >= n)
     keys, shift = _empty_table(len(starts))
     counts, firsts = np.empty(len(keys), np.int32), np.empty(len(keys), np.int32)
     repeated, resume, top_count, top_start = 0, 0, 1, 0

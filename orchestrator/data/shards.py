@@ -46,7 +46,7 @@ class Parts(Sequence[Part]):
         pages = map(np.rec.fromrecords, iter(lambda: list(itertools.islice(rows, PAGE)), []))
         self._rows = np.concatenate([np.zeros(0, "S1, i8, S1, i8, S1, i8, i8, f8"), *pages])
         urls, _, _, self.sources, self.languages, starts, stops, self.weights = map(
-            self._rows.__getitem__, self._rows.dtype.names
+            self._rows.__getitem__, self._rows.dtype.names or ()
         )
         self.lengths = stops - starts
         self.shard_edges = np.flatnonzero(np.r_[True, urls[1:] != urls[:-1], True][: len(urls) + 1])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ Look = Callable[[Tensor, slice], None]
 
 # The logits in a chunk. Each chunk reads and writes the whole weight's gradient, so small ones cost time.
 _CHUNK_ELEMENTS, _LEAST_ROWS = {"cpu": 1 << 24, "cuda": 1 << 29}, 256
+_PIECES_AT_ONCE = 500
 # Tensor cores take other shapes at a fraction of their speed.
 _VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}
 
@@ -99,21 +100,18 @@ class _LinearCrossEntropy(torch.autograd.Function):
     def forward(
         context: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, learns: list[bool], score: Any
     ) -> Tensor:
-        loss, most = hidden.new_zeros((), dtype=torch.float32), chunk_rows(len(weight), hidden.device.type)
-        products = (_OneDnnProducts if takes_onednn(hidden, weight) else _Products)(
-            weight, bias, min(most, len(hidden))
-        )
-        of_hidden = loss.new_zeros(hidden.shape) if learns[0] else None
-        of_weight = products.zero_gradient() if learns[1] else None
-        of_bias = loss.new_zeros(len(weight)) if learns[2] else None
-        context.gradients, context.dtypes = (of_hidden, of_weight, of_bias), (hidden.dtype, weight.dtype, weight.dtype)
+        loss, shapes = hidden.new_zeros((), dtype=torch.float32), (hidden.shape, weight.shape, weight.shape[:1])
+        of_hidden, of_weight, of_bias = context.gradients = [
+            loss.new_zeros(shape) if wanted else None for shape, wanted in zip(shapes, learns, strict=True)
+        ]
+        context.dtypes, most = (hidden.dtype, weight.dtype, weight.dtype), chunk_rows(len(weight), hidden.device.type)
+        room = hidden.new_empty(min(most, len(hidden)), len(weight))  # Once, or the holes in the heap would add up.
+        fill, add = (_fill_in_parts, _add_in_parts) if takes_onednn(hidden, weight) else (_fill, _add)
         for rows in (slice(start, start + most) for start in range(0, len(hidden), most)):
-            summed, gradient = score(products.logits(hidden[rows]), rows)
+            fill(logits := room[: len(hidden[rows])], hidden[rows], weight, bias)
+            summed, gradient = score(logits, rows)
             loss += summed
-            if of_hidden is not None:
-                of_hidden[rows] = products.times(gradient, weight)
-            if of_weight is not None:
-                products.accumulate(of_weight, gradient, hidden[rows])
+            add(None if of_hidden is None else of_hidden[rows], of_weight, gradient, hidden[rows], weight)
             if of_bias is not None:
                 of_bias += gradient.sum(0)
             del gradient
@@ -122,50 +120,39 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         pairs, context.gradients = zip(context.gradients, context.dtypes, strict=True), None
-        return *(None if one is None else _scaled(one, scale).to(dtype) for one, dtype in pairs), None, None
+        return *(None if one is None else one.mul_(scale).to(dtype) for one, dtype in pairs), None, None
 
 
-def _scaled(values: Tensor, scale: Tensor) -> Tensor:
-    """And contiguous, in one pass."""
-    return torch.mul(values, scale, out=values if values.is_contiguous() else values.new_empty(values.shape))
+def _fill(logits: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    (torch.mm if bias is None else partial(torch.addmm, bias))(hidden, weight.T, out=logits)
 
 
-class _Products:
-    """The three products of a chunk."""
-
-    times = staticmethod(torch.mm)
-
-    def __init__(self, weight: Tensor, bias: Tensor | None, rows: int) -> None:
-        self.weight, self.bias, self.rows = weight, bias, rows
-
-    @cached_property
-    def _room(self) -> Tensor:
-        return self.weight.new_empty(self.rows, len(self.weight))  # Once, or the holes in the heap would add up.
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        times = torch.mm if self.bias is None else partial(torch.addmm, self.bias)
-        return times(hidden, self.weight.T, out=self._room[: len(hidden)])
-
-    def zero_gradient(self) -> Tensor:
-        return self.weight.new_zeros(self.weight.shape, dtype=torch.float32)
-
-    def accumulate(self, total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
-        if gradient.dtype == total.dtype:
-            total.addmm_(gradient.T, hidden)
-        else:
-            total += gradient.T @ hidden
+def _add(of_hidden: Tensor | None, of_weight: Tensor | None, gradient: Tensor, hidden: Tensor, weight: Tensor) -> None:
+    if of_hidden is not None:
+        of_hidden += gradient @ weight
+    if of_weight is not None and gradient.dtype == of_weight.dtype:
+        of_weight.addmm_(gradient.T, hidden)
+    elif of_weight is not None:
+        of_weight += gradient.T @ hidden
 
 
-class _OneDnnProducts(_Products):
-    """The weight's gradient is added up transposed, or else each chunk's logits would have to be."""
+def _parts_of(weight: Tensor) -> list[slice]:
+    """oneDNN writes into no tensor that exists, so it gets a little of the vocabulary at a time."""
+    return [slice(start, start + _PIECES_AT_ONCE) for start in range(0, len(weight), _PIECES_AT_ONCE)]
 
-    times = staticmethod(product)  # type: ignore[assignment]
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return product(hidden, self.weight.T, self.bias)
+def _fill_in_parts(logits: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    for part in _parts_of(weight):
+        logits[:, part] = product(hidden, weight[part].T, None if bias is None else bias[part])
 
-    def zero_gradient(self) -> Tensor:
-        return self.weight.new_zeros(self.weight.T.shape).T
 
-    def accumulate(self, total: Tensor, gradient: Tensor, hidden: Tensor) -> None:
-        total += product(hidden.T, gradient).T
+def _add_in_parts(
+    of_hidden: Tensor | None, of_weight: Tensor | None, gradient: Tensor, hidden: Tensor, weight: Tensor
+) -> None:
+    transposed = hidden.T.contiguous()
+    for part in _parts_of(weight):
+        own = gradient[:, part].contiguous()
+        if of_hidden is not None:
+            of_hidden += product(own, weight[part])
+        if of_weight is not None:
+            of_weight[part].add_(product(transposed, own).T)

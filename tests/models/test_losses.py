@@ -24,6 +24,7 @@ def test_chunks_give_torchs_loss_and_gradients(rows, size, has_bias, as_on_gpu, 
         patch.setattr(losses, "chunk_rows", lambda *shape: 7)
         patch.setattr(products, "_prefers_onednn", lambda: with_onednn)
         patch.setattr(products, "_FEWEST_PRODUCTS", 0)
+        patch.setattr(losses, "_PIECES_AT_ONCE", 16)
         patch.setitem(losses._VOCABULARY_MULTIPLE, "cpu", 64 if as_on_gpu else 1)
         patch.setattr(losses, "_compiled_loss", lambda: losses._fusable_loss_and_gradient)
         ours = losses.linear_cross_entropy(layer, hidden, labels, as_on_gpu, lambda logits, at: seen[at].copy_(logits))
