@@ -37,7 +37,6 @@ def compare(name, vocabulary_size):
         stored = sum(path.stat().st_size for path in Path(store).rglob("*") if path.is_file())
     ratios = [expected[key] / corpus[key] for key in ("documents_out", "bytes_out")]
     ratios += [expected["tokens"] / sum(tokens["tokens"].values()), sum(expected["storage"].values()) / stored]
-    print("DBG real", sum(tokens["tokens"].values()) / corpus["bytes_out"], tokens["words"], tokens["tokens"])
     return [name, f"{vocabulary_size:,}", *(f"{ratio:.2f}" for ratio in ratios)]
 
 

@@ -56,6 +56,6 @@ def _expected(found: dict[str, Any], workers: int) -> list[tuple[str, str]]:
         ("Documents", f"{found['documents_out']:,} of {found['documents_in']:,}"),
         ("Text", size(found["bytes_out"])),
         ("Tokens", f"about {tokens:,.0f}"),
-        ("Time", f"{duration(seconds)} on one core, {duration(seconds / workers)} on {workers}"),
+        ("Time", f"{duration(seconds)} for the corpus on one core, {duration(seconds / workers)} on {workers} cores"),
         ("Storage", f"{size(sum(storage.values()))}: {parts}"),
     ]

@@ -162,11 +162,12 @@ class _Trial:
             return reduce(lambda text, listed: listed.filter.redact(text), self._corpus.all_filters(), text)
 
         _, _, value, threshold = case.check
+        is_cut = len(case.text) > _SHOWN_CHARACTERS
         return {
             "place": case.document.url or f"{case.document.source}, {case.document.id}",
             "value": redact(value)[:_SHOWN_CHARACTERS] if isinstance(value, str) else value,
             "threshold": threshold,
-            "text": redact(case.text[: 2 * _SHOWN_CHARACTERS])[:_SHOWN_CHARACTERS],
+            "text": redact(case.text[: 2 * _SHOWN_CHARACTERS])[:_SHOWN_CHARACTERS] + "…" * is_cut,
         }
 
 

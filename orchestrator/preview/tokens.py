@@ -27,7 +27,6 @@ def tokens_per_byte(sources: list[list[str]], corpus_bytes: int, vocabulary_size
         counted = passages[:_COUNTED_PASSAGES]
         return sum(map(len, tokenizer.encode_batch_fast(counted))) / max(_size(counted), 1)
 
-    print("DBG", [(rate(a), rate(b)) for a, b in splits], _size(learnt), corpus_bytes)
     novelty = max(1 - _size(learnt) / max(corpus_bytes, 1), 0) / 2
     return [(1 - novelty) * rate(seen) + novelty * rate(unseen or seen) for seen, unseen in splits]
 

@@ -7,10 +7,14 @@ import pytest
 from huggingface_hub import DatasetCard
 
 from orchestrator.preview import findings
+from orchestrator.preview.tokens import tokens_per_byte
+from orchestrator.tokenization.encoder import open_encoder
+from orchestrator.tokenization.text import Vocabulary
 from tests.corpus.helpers import DUTCH, ENGLISH, real_texts, write_jsonl
 from tests.corpus.sources.test_commoncrawl import CRAWL, publish
 from tests.support.cli import status_of
 from tests.support.shared import shared_data
+from tests.tokenization.helpers import Held, documents, settings_of
 
 
 @pytest.mark.slow
@@ -67,6 +71,19 @@ def test_a_preview_shows_both_sides_of_a_threshold_as_text_and_builds_nothing(tm
     ]
     (page,) = (path for path in (tmp_path / "store").rglob("*") if path.is_file())
     assert "&lt;script&gt; &lt;email&gt;" in page.read_text() and "<script>" not in page.read_text()
+
+
+@pytest.mark.parametrize("name", ["fi-tdt", "zh-wikipedia"])
+def test_a_preview_expects_the_tokens_that_the_vocabulary_then_gives(name):
+    texts = documents(name, 100_000)
+    size, encoder = len("".join(texts).encode()), open_encoder(*learnt_on(texts))
+    (rate,) = tokens_per_byte([texts], size, 3000)
+    assert rate * size == pytest.approx(sum(len(encoder(text).ids) for text in texts), rel=0.1)
+
+
+def learnt_on(texts):
+    files = settings_of("bpe", vocab_size=3000).learn_files("\n".join(texts))
+    return {name: Held(content) for name, content in files.items()}, Vocabulary(3000)
 
 
 @pytest.mark.slow

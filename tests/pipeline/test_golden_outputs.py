@@ -57,9 +57,9 @@ def bits_per_byte(result):
 
 
 GOLDEN = {
-    "extract-0": (5, documents, "1ceaa6a8a3338203"),
-    "extract-1": (5, documents, "754e61f6258fc08c"),
-    "corpus": (5, documents, "f848ff937c354250"),
+    "extract-0": (6, documents, "0910909be5e68bec"),
+    "extract-1": (6, documents, "754e61f6258fc08c"),
+    "corpus": (5, documents, "8c4bddb93fb2f30d"),
     "tokenizer": (3, vocabulary, "8a9d73b129906505"),
     "tokens": (3, shards, "a04be7def83883b8"),
     "train": (2, losses, pytest.approx([6.953001, 6.906328, 6.819245, 6.826918], rel=1e-4)),

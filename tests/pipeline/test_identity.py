@@ -63,12 +63,12 @@ def test_golden_fingerprints(project):
     found = fingerprints(project, "corpus.filters=[fineweb]", "corpus.dedup=[exact, minhash]")
     del found["report"]  # It is made in a moment.
     assert found == {
-        "extract-0": "fb22f424098a9d27cdcc",
-        "corpus": "32a37dd923bc6b3e79a6",
-        "tokenizer": "fcbc23a5cb75085b9baa",
-        "tokens": "f5e5a2c3229355eecde6",
-        "train": "9c4aa69d6d52ccfa7450",
-        "export": "1f6e69847a4364e7598d",
+        "extract-0": "970f136abef7cbbe9cb6",
+        "corpus": "d8b00c39e8697e03a397",
+        "tokenizer": "b04aa5416f896965751e",
+        "tokens": "93c27dff51e248d26798",
+        "train": "a5d111901fe9b2019126",
+        "export": "fc9b4e50f7910171e3e7",
     }
 
 

@@ -7,6 +7,8 @@ import pytest
 from orchestrator.steps.job import Progress
 from orchestrator.studies.design import load_study
 from orchestrator.studies.sweep import Sweep
+from tests.corpus.helpers import ENGLISH, write_jsonl
+from tests.support.cli import status_of
 from tests.support.jobs import InProcess
 from tests.support.shared import unavailable
 
@@ -21,7 +23,18 @@ def pages(reported, workshop, hostile, tmp_path_factory):
     )
     study = load_study(str(file), [f"store={workshop.new_store()}", "train.steps=3"])
     folder = Sweep(study).execute(Progress(), cluster=lambda: nullcontext(InProcess(ranks=1)))["report"]
-    return {"run": Path(reported.stages["report"]["url"], "report.html"), "study": Path(folder, "report.html")}
+    texts = write_jsonl(file.parent / "a.jsonl", [hostile, ENGLISH])
+    assert (
+        status_of(
+            ["preview", workshop.file, f"corpus.sources=[{texts}]", "corpus.filters=[gopher]", "--output", file.parent]
+        )
+        == 0
+    )
+    return {
+        "run": Path(reported.stages["report"]["url"], "report.html"),
+        "study": Path(folder, "report.html"),
+        "preview": file.parent / "preview.html",
+    }
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +48,7 @@ def browser():
 
 
 @pytest.mark.parametrize("width", [1280, 360])
-@pytest.mark.parametrize("kind", ["run", "study"])
+@pytest.mark.parametrize("kind", ["run", "study", "preview"])
 def test_the_page_loads_nothing_logs_nothing_and_fits(pages, browser, hostile, kind, width):
     page, requests, messages = browser.new_page(viewport={"width": width, "height": 800}), [], []
     page.on("request", lambda request: requests.append(request.url))
@@ -48,4 +61,4 @@ def test_the_page_loads_nothing_logs_nothing_and_fits(pages, browser, hostile, k
     assert page.title() != "taken"
     assert hostile in page.inner_text("body")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
-    assert page.locator("svg.plot").first.bounding_box()["width"] > 250
+    assert page.locator("pre" if kind == "preview" else "svg.plot").first.bounding_box()["width"] > 250
