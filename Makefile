@@ -5,9 +5,9 @@ BIN := $(VENV)/bin
 export SERVICES_BIN := $(abspath $(SERVICES))/bin
 AZURITE := $(abspath $(SERVICES))/azurite
 CONDA_PACKAGES := seaweedfs=4.18 etcd=3.4 kubernetes-server=1.34 kubernetes-client=1.34
-DEBIAN_PACKAGES := bindfs slurm-wlm munge iproute2 chromium
+DEBIAN_PACKAGES := bindfs slurm-wlm munge iproute2 chromium buildah mmdebstrap wget
 
-.PHONY: install demo test test-slow models test-cluster test-chaos test-gpu check services debian-packages bench bench-training bench-corpus reference
+.PHONY: install demo test test-slow models test-cluster test-chaos test-gpu check services image debian-packages bench bench-training bench-corpus reference
 
 install: $(VENV)/.installed
 
@@ -30,7 +30,7 @@ test-slow: install models
 models: install
 	$(BIN)/python -m tests.support.hub
 
-test-cluster: install services
+test-cluster: install services image
 	$(BIN)/pytest -n 2 --dist loadfile -m cluster
 
 test-chaos: install services
@@ -59,6 +59,12 @@ $(SERVICES_BIN)/kube-apiserver:
 $(AZURITE)/bin/azurite-blob: | $(SERVICES_BIN)/kube-apiserver
 	micromamba create --yes --quiet --prefix $(AZURITE) --override-channels --channel conda-forge nodejs=22
 	PATH=$(AZURITE)/bin:$$PATH npm install --silent --global --ignore-scripts --prefix $(AZURITE) azurite@3.37.0
+
+image: $(SERVICES)/image/built
+
+$(SERVICES)/image/built: cluster/Dockerfile tests/cluster/image.py $(VENV)/.installed \
+		$(shell find orchestrator configs -type f ! -name '*.pyc') | $(SERVICES_BIN)/kube-apiserver debian-packages
+	$(BIN)/python -m tests.cluster.image
 
 debian-packages:
 	@if ! dpkg --status $(DEBIAN_PACKAGES) >/dev/null 2>&1; then \

@@ -45,6 +45,8 @@ _RESOURCE = "rayjobs.ray.io"
 _OWN_DASHBOARD = "http://127.0.0.1:8265"
 _REFUSALS = ("(BadRequest)", "(Forbidden)", "(NotFound)", "is invalid", "error validating")
 
+_RDMA_DEVICE = re.compile(r"rdma|infiniband|roce|hca|mlnx|hostdev|\befa\b|\bib\b", re.IGNORECASE)
+
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 
@@ -123,6 +125,12 @@ class WorkerPods(Pods):
 class GpuPods(WorkerPods):
     gpus: Positive = 1
     """GPUs for each pod."""
+    lock_memory: bool | None = None
+    """Gives Ray `IPC_LOCK`, without which NCCL cannot use RDMA. By default, if `resources` names such a device."""
+
+    @property
+    def locks_memory(self) -> bool:
+        return any(map(_RDMA_DEVICE.search, self.resources)) if self.lock_memory is None else self.lock_memory
 
 
 class KubernetesLauncher(Launcher):
@@ -190,6 +198,7 @@ class KubernetesLauncher(Launcher):
         where = {"context": self.context or call("kubectl", "config", "current-context").strip()}
         where |= {"namespace": self.namespace} if self.namespace else {}
         _check_references(self, where)
+        _check_admission(yaml.safe_load(text), where)
         try:
             created = json.loads(
                 _kubectl(where, "create", "--validate=strict", "--output=json", "--filename=-", text=text)
@@ -247,6 +256,20 @@ def _check_references(profile: KubernetesLauncher, where: dict[str, str]) -> Non
                 raise InputError(f"the profile names {name}, which is not in the namespace")
 
 
+def _check_admission(manifest: dict[str, Any], where: dict[str, str]) -> None:
+    """A namespace that forbids a pod would say so only once the operator makes it, which for GPUs is hours later."""
+    for group in manifest["spec"]["rayClusterSpec"]["workerGroupSpecs"]:
+        pod = deep_merge({"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "ray-"}}, group["template"])
+        try:
+            _kubectl(where, "create", "--dry-run=server", "--filename=-", text=json.dumps(pod))
+        except RefusedError as error:
+            if "violates PodSecurity" in str(error):  # A user need not be allowed to create pods.
+                remedy = "Use a namespace that allows it, or `lock_memory: false` on nodes with no memlock limit"
+                raise InputError(
+                    f"the namespace would refuse the {group['groupName']} pods: {error}. {remedy}"
+                ) from None
+
+
 def _flags(where: dict[str, str]) -> list[str]:
     return [f"--{name}={value}" for name, value in where.items()]
 
@@ -272,6 +295,37 @@ _ManifestDumper.add_representer(str, _ManifestDumper.represent_text)
 # Ray must have stopped waiting for its work to leave before Kubernetes kills the pod.
 _SECONDS_TO_SHUT_DOWN = 5
 _GPU = "nvidia.com/gpu"
+_UNPRIVILEGED = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+# KubeRay gives a job up for good once its head has not answered for 300 seconds, but retries one whose submitter has
+# failed three times. So the submitter fails after 40 seconds without the head, and no pod stays long on a dead node.
+_HEAD_ANSWERS = {
+    "exec": {"command": ["sh", "-c", 'wget -q -t 1 -T 8 -O /dev/null "http://$RAY_DASHBOARD_ADDRESS/api/gcs_healthz"']},
+    "periodSeconds": 10,
+    "timeoutSeconds": 10,
+    "failureThreshold": 4,
+    "terminationGracePeriodSeconds": 1,
+}
+_LEAVING_DEAD_NODES = [
+    {"key": f"node.kubernetes.io/{taint}", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 20}
+    for taint in ("unreachable", "not-ready")
+]
+
+# Kubernetes puts a capability into effect only for root. So the container starts as root, and hands it to Ray's user.
+_LOCKING_MEMORY = {
+    "command": [
+        *(
+            "setpriv",
+            "--reuid=1000",
+            "--regid=1000",
+            "--clear-groups",
+            "--inh-caps=+ipc_lock",
+            "--ambient-caps=+ipc_lock",
+        ),
+        *("bash", "-c", 'unset HOME; export HOME=~; ulimit -n 65536; eval "exec $KUBERAY_GEN_RAY_START_CMD"'),
+    ],
+    "securityContext": _UNPRIVILEGED | {"capabilities": {"drop": ["ALL"], "add": ["IPC_LOCK", "SETUID", "SETGID"]}},
+}
 
 
 def ray_job(profile: KubernetesLauncher, job: JobSpec, stages: Collection[str]) -> dict[str, Any]:
@@ -299,7 +353,7 @@ def ray_job(profile: KubernetesLauncher, job: JobSpec, stages: Collection[str]) 
             "rayVersion": f"{SUPPORTED_RAY[-1]}.0",
             "authOptions": {"mode": "token"},
             "enableInTreeAutoscaling": True,
-            "autoscalerOptions": {"version": "v2", "upscalingMode": "Default"},
+            "autoscalerOptions": {"version": "v2", "upscalingMode": "Default", "securityContext": _UNPRIVILEGED},
             "headGroupSpec": head,
             "workerGroupSpecs": groups,
         },
@@ -327,6 +381,7 @@ def _submitter(head: dict[str, Any]) -> dict[str, Any]:
     (ray,), resources = head["spec"]["containers"], {"cpu": "500m", "memory": "1Gi"}
     container = {key: ray[key] for key in ("image", "securityContext")}
     container |= {"name": "ray-job-submitter", "resources": {"requests": resources, "limits": resources}}
+    container |= {"livenessProbe": _HEAD_ANSWERS}
     return _overlaid(head, {"spec": {"containers": [container], "volumes": None}})
 
 
@@ -339,21 +394,24 @@ def _pod(profile: KubernetesLauncher, pods: Pods, own_variables: dict[str, str])
     gpus = {_GPU: pods.gpus} if isinstance(pods, GpuPods) else {}
     resources = {"cpu": pods.cpus, "memory": f"{pods.memory}Mi", **gpus, **pods.resources}
     claims = {f"volume-{index}": volume for index, volume in enumerate(profile.volumes)}
-    spot = bool(worker and worker.spot)
+    spot, locks = bool(worker and worker.spot), isinstance(pods, GpuPods) and pods.locks_memory
+    # A CUDA image asks for all of a node's GPUs, and the device plugin overrules that only where it grants some.
+    variables = profile.env | ({} if gpus else {"NVIDIA_VISIBLE_DEVICES": "void"}) | own_variables
     container = _present(
         name="ray",
         image=(worker and worker.image) or profile.image,
         # Kubernetes would expand $(NAME), and reads $$ as $.
-        env=[{"name": name, "value": text.replace("$", "$$")} for name, text in (profile.env | own_variables).items()],
+        env=[{"name": name, "value": text.replace("$", "$$")} for name, text in variables.items()],
         envFrom=profile.secret and [{"secretRef": {"name": profile.secret}}],
         resources={"requests": resources, "limits": resources},
         volumeMounts=[
             {"name": "shared-memory", "mountPath": "/dev/shm"},
             *({"name": name, "mountPath": volume.path} for name, volume in claims.items()),
         ],
-        securityContext={"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        **(_LOCKING_MEMORY if locks else {"securityContext": _UNPRIVILEGED}),
     )
     tolerated = [*gpus, *(profile.spot_labels if spot else ())]
+    user = {"runAsUser": 0} if locks else {"runAsNonRoot": True}
     spec = _present(
         containers=[container],
         volumes=[
@@ -364,17 +422,19 @@ def _pod(profile: KubernetesLauncher, pods: Pods, own_variables: dict[str, str])
         terminationGracePeriodSeconds=worker and worker.grace_seconds,
         serviceAccountName=profile.service_account,
         imagePullSecrets=[{"name": name} for name in profile.image_pull_secrets],
-        securityContext={"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}},
+        securityContext={**user, "seccompProfile": {"type": "RuntimeDefault"}},
         nodeSelector=pods.node_selector,
         affinity=_affinity(profile.spot_labels, spot),
         tolerations=[
+            *_LEAVING_DEAD_NODES,
             *(toleration.model_dump(exclude_none=True) for toleration in pods.tolerations),
             *({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in tolerated),
         ],
     )
     # Node autoscalers would otherwise move the head to pack the nodes, and the run would start again.
     staying = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
-    annotations = ({} if worker else staying) | profile.annotations
+    own_command = {"ray.io/overwrite-container-cmd": "true"} if locks else {}
+    annotations = (own_command if worker else staying) | profile.annotations
     return _present(metadata=_present(labels=profile.labels, annotations=annotations), spec=spec)
 
 
@@ -398,6 +458,7 @@ def _overlaid(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
 
 
 _MODES = ("K8sJobMode", "HTTPMode", "SidecarMode")
+_KUBERAYS_VARIABLES = ("RAY_REDIS_ADDRESS", "REDIS_USERNAME", "RAY_enable_autoscaler_v2")
 RAY_START_OPTIONS = (
     *("num-cpus", "num-gpus", "memory", "resources", "labels", "labels-file", "node-name", "node-ip-address"),
     *("object-store-memory", "object-spilling-directory", "plasma-directory", "temp-dir"),
@@ -430,6 +491,8 @@ def _problems(name: str, spec: dict[str, Any]) -> Iterator[str]:
         yield "spec.ttlSecondsAfterFinished and spec.suspend need spec.shutdownAfterJobFinishes"
     if spec.get("shutdownAfterJobFinishes") and "deletionRules" in spec.get("deletionStrategy", {}):
         yield "spec.deletionStrategy.deletionRules cannot go with spec.shutdownAfterJobFinishes"
+    if mode == "SidecarMode" and (others := sorted(spec.keys() & {"submitterConfig", "submitterPodTemplate"})):
+        yield f"spec.{others[0]} cannot go with SidecarMode"
     if "clusterSelector" in spec:
         yield "spec.clusterSelector names a cluster that is already there: use a profile of `kind: ray` for that"
     try:
@@ -443,6 +506,9 @@ def _problems(name: str, spec: dict[str, Any]) -> Iterator[str]:
     cluster = spec["rayClusterSpec"]
     if cluster["authOptions"]["mode"] != "token" or cluster["authOptions"].get("enableK8sTokenAuth"):
         yield "authOptions should stay `mode: token`, without enableK8sTokenAuth"
+    for variable in cluster["headGroupSpec"]["template"]["spec"]["containers"][0].get("env", ()):
+        if variable["name"] in _KUBERAYS_VARIABLES:
+            yield f"env.{variable['name']} is for KubeRay to set"
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         yield from _problems_of_group(group.get("groupName", "head"), group)
 
@@ -453,6 +519,8 @@ def _problems_of_group(name: str, group: dict[str, Any]) -> Iterator[str]:
     for option, value in group.get("rayStartParams", {}).items():
         if option not in RAY_START_OPTIONS:
             yield f"{name}.ray_start: `ray start` has no {option!r}; {did_you_mean(option, RAY_START_OPTIONS)}"
+        elif option == "labels":
+            yield f"{name}.ray_start.labels: KubeRay refuses this option"
         elif option != "resources" and not re.fullmatch(r"[\w.,:/=@+-]+", value, re.ASCII):
             yield f"{name}.ray_start.{option}: KubeRay hands this to a shell unquoted, so it cannot be {value!r:.60}"
         elif option == "resources" and not re.fullmatch(r'"\{[\w\\":,. /-]*\}"', value, re.ASCII):

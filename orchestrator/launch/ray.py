@@ -6,7 +6,7 @@ import json
 import shlex
 import shutil
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -16,9 +16,13 @@ import yaml
 import orchestrator
 from orchestrator import registry
 from orchestrator.config.loading import shipped_folder
+from orchestrator.errors import InputError
 from orchestrator.launch.launcher import COMMAND, Handle, JobSpec, JobState, Launcher, Line, Natural, matching
 
 _JOB_FILE = "job.json"
+_LEFT_OUT = shutil.ignore_patterns("__pycache__", ".*")
+# Ray's dashboard takes an upload of 100 MiB, uncompressed, and this package needs a few of them.
+_MOST_PLUGIN_BYTES = 95 << 20
 
 
 class RayLauncher(Launcher):
@@ -36,6 +40,10 @@ class RayLauncher(Launcher):
     """How often the job resumes a run that has lost its store or its machines."""
 
     def render(self, job: JobSpec, stages: Collection[str]) -> str:
+        sizes = {file: file.stat().st_size for path in registry.plugin_paths() for file in _files_sent(path)}
+        if sum(sizes.values()) > _MOST_PLUGIN_BYTES:
+            found = f"{sum(sizes.values()) >> 20} MiB, of which {max(sizes, key=sizes.__getitem__)} is the most"
+            raise InputError(f"your components hold {found}. A Ray job brings 100 MiB in all: move data out of them")
         request = {
             "address": self.address,
             "submission_id": job.job_name,
@@ -59,7 +67,7 @@ class RayLauncher(Launcher):
             package = Path(orchestrator.__file__).parent
             for path in (package, *registry.plugin_paths()):
                 if path.is_dir():
-                    shutil.copytree(path, Path(bundle, path.name), ignore=shutil.ignore_patterns("__pycache__", ".*"))
+                    shutil.copytree(path, Path(bundle, path.name), ignore=_LEFT_OUT)
                 else:
                     shutil.copy(path, bundle)
             shutil.copytree(shipped_folder(), Path(bundle, package.name, "configs"), dirs_exist_ok=True)
@@ -90,3 +98,8 @@ class RayLauncher(Launcher):
 
     def _text(self, job: JobSpec) -> str:
         return replace(job, retries=self.retries, gpus=self.gpus).to_json()
+
+
+def _files_sent(path: Path) -> Iterator[Path]:
+    if not _LEFT_OUT(path.parent, [path.name]):
+        yield from (file for inner in path.iterdir() for file in _files_sent(inner)) if path.is_dir() else [path]

@@ -63,7 +63,7 @@ def test_the_server_accepts_each_pod_that_the_operator_would_make(tmp_path):
         "annotations": {"note": AWKWARD},
         "env": {"A": "0o7", "B": "1e3", "C": "y"},
     }
-    profile["gpu"] |= {"spot": True, "tolerations": [{"key": "a", "value": "b"}], "resources": {"rdma/hca": 1}}
+    profile["gpu"] |= {"spot": True, "tolerations": [{"key": "a", "value": "b"}]}
     (tmp_path / "full.yaml").write_text(json.dumps(profile))
     manifest = submit(tmp_path, "--dry-run", profile="full.yaml").stdout
     accepted = kubectl("create", "--dry-run=server", "--output=json", "--filename=-", text=manifest).stdout
@@ -73,10 +73,39 @@ def test_the_server_accepts_each_pod_that_the_operator_would_make(tmp_path):
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         pod = {"apiVersion": "v1", "kind": "Pod", **group["template"]}
         pod["metadata"]["name"] = "pod"
+        if group is cluster["headGroupSpec"]:
+            autoscaler = {"securityContext": cluster["autoscalerOptions"].get("securityContext")}
+            pod["spec"]["containers"].append({"name": "autoscaler", "image": "a"} | autoscaler)
         kubectl("create", "--dry-run=server", "--filename=-", text=json.dumps(pod))
         assert [entry["value"] for entry in pod["spec"]["containers"][0]["env"][:3]] == ["0o7", "1e3", "y"]
     submitter = {"apiVersion": "v1", "kind": "Pod", **json.loads(accepted)["spec"]["submitterPodTemplate"]}
     kubectl("create", "--dry-run=server", "--filename=-", text=json.dumps(submitter | {"metadata": {"name": "pod"}}))
+
+
+def test_a_lost_head_fails_the_submitter_and_so_is_retried_before_kuberay_gives_up(tmp_path):
+    kubectl("create", "serviceaccount", "default", check=False)
+    spec = yaml.safe_load(submit(tmp_path, "--dry-run").stdout)["spec"]
+    pod = {"apiVersion": "v1", "kind": "Pod", **spec["submitterPodTemplate"], "metadata": {"name": "pod"}}
+    admitted = json.loads(kubectl("create", "--dry-run=server", "-o=json", "-f=-", text=json.dumps(pod)).stdout)["spec"]
+    # The submitter may have been on the head's node, which Kubernetes takes 50 seconds to miss.
+    evicted = 50 + max(entry.get("tolerationSeconds", 0) for entry in admitted["tolerations"])
+    assert evicted < 100
+    probe = admitted["containers"][0]["livenessProbe"]
+    failed = (probe["failureThreshold"] + 1) * probe["periodSeconds"] + probe["terminationGracePeriodSeconds"]
+    # A Job waits 10 and then 20 seconds between its three pods. A quarter of KubeRay's 300 is left for them to start.
+    assert max(evicted, failed) + 10 + failed + 20 + failed <= 225
+
+
+def test_a_namespace_that_forbids_what_rdma_needs_says_so_at_once(tmp_path):
+    kubectl("create", "namespace", "guarded")
+    kubectl("label", "namespace", "guarded", "pod-security.kubernetes.io/enforce=baseline")
+    kubectl("create", "serviceaccount", "default", "--namespace=guarded")
+    profile = {"kind": "kubernetes", "image": "a", "namespace": "guarded", "gpu": {"resources": {"rdma/hca": 1}}}
+    (tmp_path / "p.yaml").write_text(json.dumps(profile))
+    refused = submit(tmp_path, "name=rdma", profile="p.yaml")
+    assert (refused.returncode, "IPC_LOCK" in refused.stderr) == (2, True), refused.stderr
+    kubectl("label", "--overwrite", "namespace", "guarded", "pod-security.kubernetes.io/enforce=privileged")
+    assert submit(tmp_path, "name=rdma", profile="p.yaml").returncode == 0
 
 
 def test_what_the_server_refuses_and_a_store_that_no_pod_sees_are_mistakes_in_the_input(tmp_path):

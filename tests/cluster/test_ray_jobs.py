@@ -1,15 +1,19 @@
 """Two Ray nodes with no disk in common, and SeaweedFS. The last test takes the cluster apart."""
 
 import json
+import os
 import re
 import secrets
 import shutil
 import signal
+import subprocess
 
 import pytest
 
 from orchestrator.checkpoints.catalog import checkpoint_folder
 from orchestrator.checkpoints.reader import Checkpoint
+from orchestrator.launch.kubernetes import KubernetesLauncher, ray_job
+from orchestrator.launch.launcher import JobSpec
 from orchestrator.launch.status import status_of
 from orchestrator.steps.step import Lock, StoredRun
 from orchestrator.store.folder import Folder
@@ -146,6 +150,18 @@ def test_a_users_package_adds_an_objective_an_optimizer_and_a_task(cluster, lapt
     assert (train.summary["workers"], train.summary["objective"]) == (2, "mylab.objective:SmoothedMaskedLM")
     assert Checkpoint(checkpoint_folder(run.training, 4)).shapes("momentum_buffer")
     assert "close_enough" in run.result("evaluate").summary["model"]["tasks"]["stars"]["metrics"]
+
+
+def test_the_submitters_probe_needs_no_token_and_fails_without_a_head(cluster):
+    profile = KubernetesLauncher(kind="kubernetes", image="a", cpu={})
+    submitter = ray_job(profile, JobSpec("run", {}, f"{STORE}/runs/a", "kubernetes"), {"corpus"})["spec"]
+    command = submitter["submitterPodTemplate"]["spec"]["containers"][0]["livenessProbe"]["exec"]["command"]
+
+    def passes(machine):
+        environment = {"PATH": os.environ["PATH"], "RAY_DASHBOARD_ADDRESS": f"{machine.ip}:8265"}
+        return subprocess.run(command, env=environment).returncode == 0
+
+    assert (passes(cluster.head), passes(cluster.worker)) == (True, False)
 
 
 def test_doctor_checks_both_nodes(cluster, laptop):

@@ -139,6 +139,21 @@ def test_a_further_node_joins_through_the_jobs_own_launcher(monkeypatch, capsys)
         job(join="head:1")
 
 
+def test_components_that_rays_dashboard_would_not_take_are_refused(tmp_path, monkeypatch):
+    from ray._private.ray_constants import DASHBOARD_CLIENT_MAX_SIZE
+
+    from orchestrator import registry
+
+    monkeypatch.setattr(registry, "plugin_paths", lambda: [tmp_path])
+    profile, spec = load_profile(str(ROOT / "cluster/ray.yaml")), JobSpec("run", {}, "store/runs/a", "ray")
+    with (tmp_path / ".weights").open("wb") as file:
+        file.truncate(DASHBOARD_CLIENT_MAX_SIZE - (4 << 20))
+    assert "working_dir" in profile.render(spec, {"train"})
+    (tmp_path / ".weights").rename(tmp_path / "weights")
+    with pytest.raises(InputError, match=f"96 MiB, of which {tmp_path}/weights is the most"):
+        profile.render(spec, {"train"})
+
+
 def test_a_ray_job_brings_the_users_modules_and_packages(tmp_path, monkeypatch):
     from orchestrator import registry
     from orchestrator.compute import jobs_api

@@ -175,6 +175,9 @@ def test_gpu_pods_start_at_none_and_only_workers_are_on_spot_nodes():
         ({"spec": {"rayClusterSpec": {"workerGroupSpecs": [{"minReplicas": 2, "maxReplicas": 1}]}}}, "minReplicas"),
         ({"spec": {"rayClusterSpec": {"authOptions": {"mode": "disabled"}}}}, "should stay `mode: token`"),
         ({"spec": {"rayClusterSpec": None}}, "removes a field"),
+        ({"spec": {"submissionMode": "SidecarMode", "submitterConfig": {}}}, "cannot go with SidecarMode"),
+        ({"env": {"RAY_enable_autoscaler_v2": "1"}}, "is for KubeRay to set"),
+        ({"cpu": {"ray_start": {"labels": "a=b"}}}, "KubeRay refuses this option"),
         ({"cpu": {"ray_start": {"num-cpu": 1}}}, "did you mean 'num-cpus'"),
         ({"cpu": {"ray_start": {"temp-dir": "/a b"}}}, "hands this to a shell unquoted"),
     ],
@@ -182,6 +185,11 @@ def test_gpu_pods_start_at_none_and_only_workers_are_on_spot_nodes():
 def test_what_the_api_server_would_wrongly_accept_is_refused(keys, message):
     with pytest.raises(InputError, match=re.escape(message)):
         ray_job(**keys)
+
+
+def test_only_a_pod_that_is_granted_gpus_sees_any():
+    seen = {name: variables_of(pod).get("NVIDIA_VISIBLE_DEVICES") for name, pod in pods_of(ray_job(gpu={})).items()}
+    assert seen == {"head": "void", "cpu": "void", "gpu": None}
 
 
 def test_ray_start_has_the_options_that_we_allow():
@@ -200,5 +208,5 @@ def test_the_pod_that_submits_may_run_wherever_the_head_may():
     submitter, head = manifest["spec"]["submitterPodTemplate"]["spec"], pods_of(manifest)["head"]
     keys = ("imagePullSecrets", "nodeSelector", "affinity", "securityContext", "restartPolicy")
     assert [submitter[key] for key in keys] == [head[key] for key in keys]
-    assert submitter["containers"][0].keys() == {"name", "image", "resources", "securityContext"}
+    assert submitter["containers"][0].keys() == {"name", "image", "resources", "securityContext", "livenessProbe"}
     assert "submitterPodTemplate" not in ray_job(spec={"submissionMode": "SidecarMode"})["spec"]
