@@ -80,6 +80,7 @@ bench-training: install
 	$(BIN)/python -m benchmarks.adaptation
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.planning
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.memory --logits
 	$(BIN)/python -m benchmarks.batches

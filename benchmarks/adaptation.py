@@ -9,7 +9,7 @@ from pathlib import Path
 
 import orchestrator
 from benchmarks.common import print_table
-from orchestrator.pipeline.planning import forecast
+from orchestrator.pipeline.forecast import forecast
 from tests.support.hub import download
 from tests.support.jobs import InProcess
 from tests.support.shared import shared_data

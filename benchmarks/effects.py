@@ -41,7 +41,7 @@ def distillation(store):
 
 def electra(store):
     """Two tiny models of one shape with the same FLOPs, fine-tuned to find names in Dutch."""
-    from orchestrator.training.estimates import size_up
+    from orchestrator.training.sizing import size_up
 
     files = f"{SHARED}/data/tasks/conll2002-nl"
     common = (

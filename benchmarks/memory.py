@@ -17,7 +17,7 @@ from pathlib import Path
 
 from benchmarks.common import LENGTH, print_table, workshop_in
 from orchestrator.errors import StoppedError
-from orchestrator.pipeline.planning import forecast
+from orchestrator.pipeline.forecast import forecast
 from tests.support.jobs import InProcess
 from tests.support.training import execute
 

@@ -63,7 +63,8 @@ def submit(
     profile, work = load_profile(cluster), submit.load_work(config, overrides, until, restart)
     address = work.address
     if dry_run:
-        text = submit.dry_run(work, profile)
+        with terminal_progress() as progress:
+            text = submit.dry_run(work, profile, progress)
         return show({"run": address, "job_id": None, "dry_run": text}, text.rstrip("\n"), as_json)
     submit.refuse_if_under_way(address)
     reader = LogReader(Folder(address), skip_existing=True)

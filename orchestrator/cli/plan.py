@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import orchestrator
-from orchestrator.cli.output import ConfigArgument, Json, Overrides, Until, printable, show, size, table
+from orchestrator.cli.output import ConfigArgument, Json, Overrides, Until, duration, printable, show, size, table
 from orchestrator.errors import InputError
 from orchestrator.store.filesystem import absolute
 from orchestrator.store.folder import StoredFile
@@ -19,26 +19,61 @@ from orchestrator.store.folder import StoredFile
 if TYPE_CHECKING:
     from orchestrator.config.schema import Config
     from orchestrator.corpus.explain import DocumentOutcome
+    from orchestrator.launch.launcher import Launcher
+    from orchestrator.studies.design import Study
 
 
-def plan(config: ConfigArgument, overrides: Overrides = None, until: Until = None, as_json: Json = False) -> None:
-    """Check a config or a study, and say what would run, why, and what it needs."""
+Cluster = Annotated[str | None, typer.Option(metavar="PROFILE", help="Plans for that cluster, and not this machine.")]
+
+
+def plan(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    until: Until = None,
+    cluster: Cluster = None,
+    as_json: Json = False,
+) -> None:
+    """Check a config or a study, and say what would run, why, and what it costs."""
+    from orchestrator.launch.launcher import load_profile
     from orchestrator.studies.design import is_study, load_study
 
+    profile = load_profile(cluster) if cluster else None
     if is_study(config):
-        from orchestrator.studies.sweep import forecast_study
-
         if until:
             raise InputError("--until is for a config: a study needs every stage")
-        result = forecast_study(load_study(config, overrides))
-        return show(result, "\n".join(map(printable, _describe_study(result))), as_json)
+        result = _forecast_study(load_study(config, overrides), profile)
+        show(result, "\n".join(map(printable, _describe_study(result))), as_json)
+    else:
+        loaded = orchestrator.load(config, overrides)
+        result = _forecast(loaded, until, profile) | {
+            "auto": {key: one._asdict() for key, one in loaded.automatic.items()}
+        }
+        show(result, "\n".join(_describe(result)), as_json)
+    if result.get("problems"):
+        raise InputError("\n".join(result["problems"]))
 
-    loaded = orchestrator.load(config, overrides)
 
-    from orchestrator.pipeline.planning import forecast
+def _forecast(config: Config, until: str | None, profile: Launcher | None) -> dict[str, Any]:
+    from orchestrator.launch import review, submit
+    from orchestrator.pipeline.forecast import forecast
 
-    result = forecast(loaded, until) | {"auto": {key: choice._asdict() for key, choice in loaded.automatic.items()}}
-    return show(result, "\n".join(_describe(result)), as_json)
+    if profile:
+        submit.render(submit.RunSubmission(config, until, restart=False), profile)
+    if profile and review.is_out_of_sight(config, profile):
+        return {"run": config.run_url, "parameters": None, "stages": {}} | review.review(config, profile, measure=True)
+    return forecast(config, until, profile.hardware if profile else None, measure=True)
+
+
+def _forecast_study(study: Study, profile: Launcher | None) -> dict[str, Any]:
+    from orchestrator.launch import review, submit
+    from orchestrator.studies.sweep import forecast_study
+
+    result = forecast_study(study, sizes_warn=not profile)
+    if not profile:
+        return result
+    submit.render(work := submit.StudySubmission(study, None, restart=False), profile)
+    total = review.total([review.review(plan, profile) for plan in work.plans])
+    return result | total | {"warnings": result["warnings"] + total["warnings"]}
 
 
 def _describe_study(result: dict[str, Any]) -> Iterator[str]:
@@ -52,6 +87,7 @@ def _describe_study(result: dict[str, Any]) -> Iterator[str]:
         state = "cached  " if run["cached"] else "will run"
         yield f"  {name:<{max(map(len, names))}}  {state}  {run['parameters']:,} parameters{budget}"
     yield from ("", f"Compared on: {result['metric'] or 'task scores'}")
+    yield from _describe_cost(result)
     yield from (f"Warning: {warning}" for warning in result["warnings"])
 
 
@@ -69,16 +105,50 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
             yield f"Training: {result['steps']:,} steps, {result['tokens']:,} tokens, {result['flops']:.2e} FLOPs"
         else:
             yield "Training: the budget is in epochs, so its size is known once the tokens stage has run"
+        if result["corpus_tokens"]:
+            yield f"Epochs: {_figure(result['epochs'])}, over a corpus of {result['corpus_tokens']:,} tokens"
+        elif result["tokens"]:
+            yield "Epochs: known once the tokens stage has run"
         host = size(result["checkpoint_host_bytes"])
         yield f"Checkpoint: {size(result['checkpoint_bytes'])}; each worker keeps {host} of host memory for saving"
         available = size(result["device_memory_bytes"])
-        yield f"\nMemory per worker ({result['workers']} × {result['device']} with {available}, {result['precision']})"
+        nodes = f" on {result['nodes']:,} nodes" * (result["nodes"] > 1)
+        workers = f"{result['workers']:,} × {result['gpu_model'] or result['device']} with {available}{nodes}"
+        yield f"\nMemory per worker ({workers}, {result['precision']})"
         for stage, entry in result["memory"].items():
             marks = ["fits" if entry["fits"] else "does not fit"] + ["chosen"] * (int(stage) == result["zero_stage"])
             yield f"  ZeRO {stage}  {size(entry['bytes']):>8}  {', '.join(marks)}"
         recomputed = ", with activation checkpointing" * result["activation_checkpointing"]
         yield f"  Micro-batch: {result['micro_batch_size']:,} sequences{recomputed}"
+    if cost := list(_describe_cost(result)):
+        yield from ("\nCost of what is left of training", *(f"  {line}" for line in cost))
     yield from (f"\nWarning: {warning}" for warning in result["warnings"])
+
+
+def _describe_cost(result: dict[str, Any]) -> Iterator[str]:
+    ranges: dict[str, tuple[str, Callable[[float], str]]] = {
+        "seconds": ("Wall time", _span),
+        "gpu_hours": ("GPU hours", _figure),
+        "cpu_hours": ("CPU hours", _figure),
+        "requeues": ("Requeues", "{:,}".format),
+    }
+    for key, (label, spell) in ranges.items():
+        if ends := result.get(key):
+            yield f"{label}: {' to '.join(dict.fromkeys(map(spell, ends.values())))}"
+    if stored := result.get("storage"):
+        tokens = f", {size(stored['tokens'])} for tokens" if stored["tokens"] else ""
+        checkpoints = f"up to {size(stored['checkpoints'])} for {stored['most_checkpoints']:,} checkpoints"
+        yield f"Storage: {checkpoints}, {size(stored['export'])} for the export{tokens}"
+    if result.get("assumed"):
+        yield f"Assumed: {'; '.join(result['assumed'])}"
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 10 else f"{value:.2g}"
+
+
+def _span(seconds: float) -> str:
+    return f"{_figure(seconds / 86400)} days" if seconds >= 2 * 86400 else duration(seconds)
 
 
 _SHOWN_CHANGES = 8

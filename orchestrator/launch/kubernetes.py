@@ -40,6 +40,7 @@ from orchestrator.launch.launcher import (
     matching,
 )
 from orchestrator.store.filesystem import is_local, redacted, without_secrets
+from orchestrator.training.hardware import Hardware
 
 _RESOURCE = "rayjobs.ray.io"
 _OWN_DASHBOARD = "http://127.0.0.1:8265"
@@ -170,10 +171,19 @@ class KubernetesLauncher(Launcher):
     """Other fields of the RayJob's `spec`, laid over ours."""
 
     @property
-    def max_world_size(self) -> int | None:
-        if self.gpu:
-            return self.gpu.workers * self.gpu.gpus
-        return self.cpu.workers * self.cpu.cpus if self.cpu else None
+    def hardware(self) -> Hardware:
+        pods, deadline = self.gpu or self.cpu, self.spec.get("activeDeadlineSeconds")
+        assert pods
+        named = (value for key, value in pods.node_selector.items() if re.search(r"gpu|accelerator", key))
+        return replace(
+            super().hardware,
+            has_gpus=bool(self.gpu),
+            devices=pods.workers * (self.gpu.gpus if self.gpu else pods.cpus),
+            nodes=pods.workers,
+            node_bytes=pods.memory << 20,
+            gpu_name=self.gpu_model or " ".join(named),
+            job_seconds=deadline if isinstance(deadline, int) else None,
+        )
 
     @model_validator(mode="after")
     def _check_pods(self) -> Self:

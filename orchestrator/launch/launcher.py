@@ -22,6 +22,7 @@ from orchestrator.errors import InputError, OrchestratorError, did_you_mean, mis
 from orchestrator.steps.job import Progress
 from orchestrator.steps.step import STAGES, check_format
 from orchestrator.store.filesystem import absolute, without_secrets
+from orchestrator.training.hardware import Hardware
 
 VARIABLE = "ORCHESTRATOR_JOB"
 """Holds the `JobSpec` under SLURM and Kubernetes."""
@@ -186,11 +187,22 @@ class Launcher(Component):
     """A local input of up to this size is copied into the store. The nodes must see a larger one where it is."""
     cluster_only: list[Line] = []
     """Folders and URLs that the nodes reach and this machine may not. `submit` neither checks nor uploads them."""
+    gpu_model: Line | None = None
+    """The GPUs' model, such as `H100` or `A100-40GB`, for `plan`. By default, what the profile asks for by name."""
+    gpu_memory: Mebibytes | None = None
+    """The memory of each GPU. By default, that of the model's largest version, or else 80 GB."""
+    network_gbps: Annotated[float | None, Field(gt=0)] = None
+    """Each node's bandwidth to the others in Gbit/s, over all its links. It narrows `plan`'s range."""
 
     @property
-    def max_world_size(self) -> int | None:
-        """How many workers training could have, where the profile says."""
-        return None
+    def hardware(self) -> Hardware:
+        """What training would run on, as far as the profile says. A subclass adds what its own keys tell."""
+        return Hardware(
+            has_gpus=bool(self.gpu_model or self.gpu_memory) or None,
+            gpu_name=self.gpu_model or "",
+            gpu_bytes=self.gpu_memory and self.gpu_memory << 20,
+            network_gbps=self.network_gbps,
+        )
 
     def render(self, job: JobSpec, stages: Collection[str]) -> str:
         """What `start` would submit for the `stages` that are left to do. It contacts nothing."""

@@ -18,6 +18,7 @@ from orchestrator import registry
 from orchestrator.config.loading import shipped_folder
 from orchestrator.errors import InputError
 from orchestrator.launch.launcher import COMMAND, Handle, JobSpec, JobState, Launcher, Line, Natural, matching
+from orchestrator.training.hardware import Hardware
 
 _JOB_FILE = "job.json"
 _LEFT_OUT = shutil.ignore_patterns("__pycache__", ".*")
@@ -35,9 +36,13 @@ class RayLauncher(Launcher):
     python: Line = "python"
     """The Python on the head."""
     gpus: Natural | None = None
-    """The GPUs to wait for, where their nodes start later and Ray's autoscaler does not know of them."""
+    """How many GPUs the cluster has, for `plan`. Training waits for those whose nodes start later."""
     retries: Natural = 3
     """How often the job resumes a run that has lost its store or its machines."""
+
+    @property
+    def hardware(self) -> Hardware:
+        return replace(super().hardware, has_gpus=True, devices=self.gpus) if self.gpus else super().hardware
 
     def render(self, job: JobSpec, stages: Collection[str]) -> str:
         sizes = {file: file.stat().st_size for path in registry.plugin_paths() for file in _files_sent(path)}

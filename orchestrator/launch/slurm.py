@@ -44,6 +44,7 @@ from orchestrator.launch.launcher import (
 )
 from orchestrator.steps.job import Progress
 from orchestrator.steps.process import interruptible, uninterruptible
+from orchestrator.training.hardware import Hardware
 
 INTERFACE = "ORCHESTRATOR_INTERFACE"
 ANNOUNCEMENT = "RAY_HEAD="
@@ -139,10 +140,24 @@ class SlurmLauncher(Launcher):
     """How often a job requeues itself."""
 
     @property
-    def max_world_size(self) -> int | None:
+    def hardware(self) -> Hardware:
         last = self.gpu or self.cpu
-        each = (self.gpu and self.gpu.gpus) or (last and last.cpus)
-        return last.nodes * each if last and each else None
+        assert last
+        each, features = (
+            _gpus(last) or last.cpus,
+            re.findall(r"--constraint=(\S+)", " ".join(self.options + last.options)),
+        )
+        return replace(
+            super().hardware,
+            has_gpus=bool(_gpus(last)),
+            devices=each and last.nodes * each,
+            nodes=last.nodes,
+            node_bytes=last.memory and last.memory << 20,
+            gpu_name=self.gpu_model or (self.gpu and self.gpu.gpu_type) or " ".join(features),
+            is_allocated=True,
+            job_seconds=last.seconds - self.save_seconds if last.seconds else None,
+            max_requeues=self.max_requeues,
+        )
 
     @model_validator(mode="after")
     def _check_allocations(self) -> Self:

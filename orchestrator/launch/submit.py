@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 from pydantic import ValidationError
@@ -19,9 +20,10 @@ from orchestrator.config.section import Place
 from orchestrator.config.validation import require_files
 from orchestrator.errors import InputError, did_you_mean
 from orchestrator.launch.launcher import Handle, JobSpec, Launcher
+from orchestrator.launch.review import is_on_disk, is_out_of_sight, is_within, refuse_what_cannot_work
 from orchestrator.launch.status import State, observe, write_job
 from orchestrator.pipeline.graph import steps_of
-from orchestrator.pipeline.planning import blaming
+from orchestrator.pipeline.planning import Plan, blaming
 from orchestrator.pipeline.running import Run, build_alone
 from orchestrator.pretrained import KIND as PRETRAINED
 from orchestrator.steps.job import Compute, Progress
@@ -52,10 +54,6 @@ def resolved(config: Config, relocate: Callable[[str, str], str] = lambda key, p
         return relocate(key, str(value)) if isinstance(value, Place) and key != "store" else value
 
     return walk(config.model_dump(exclude_unset=True) | {"name": config.name, "store": config.store}, "")
-
-
-def is_within(place: str, folders: Sequence[str]) -> bool:
-    return any(f"{place}/".startswith(f"{folder.rstrip('/')}/") for folder in folders)
 
 
 def stage(config: Config, profile: Launcher, progress: Progress) -> dict[str, Any]:
@@ -146,9 +144,13 @@ class RunSubmission:
     def invocation(self) -> Run:
         return Run(self.config, self.until, self.restart)
 
+    @cached_property
+    def plans(self) -> list[Plan]:
+        return [self.invocation().plan]
+
     def checked_steps(self) -> list[Step] | None:
         """The steps that are left to build, or None when a cluster would have nothing to do."""
-        plan = self.invocation().plan
+        (plan,) = self.plans
         if not self.restart and (warning := plan.abandoned_work()):
             raise InputError(warning)
         for planned in plan.missing:
@@ -179,6 +181,10 @@ class StudySubmission:
 
         return Sweep(self.study, self.restart, data_only=self.until is not None)
 
+    @cached_property
+    def plans(self) -> list[Plan]:
+        return [arm.run.plan for arm in self.invocation().arms]
+
     def checked_steps(self) -> list[Step] | None:
         sweep = self.invocation()
         sweep.arms.check()
@@ -206,7 +212,29 @@ def work_of(job: JobSpec) -> Work:
         raise InputError(f"the cluster refuses what `submit` accepted, so its release may differ: {wrong}") from None
 
 
-def dry_run(work: Work, profile: Launcher) -> str:
+def dry_run(work: Work, profile: Launcher, progress: Progress | None = None) -> str:
+    """Makes the checks of `submit` that need no network, and returns the job."""
+    text, progress = render(work, profile), progress or Progress()
+    if _can_plan_offline(work, profile, progress):
+        steps_to_do(work, profile, progress)
+    elif any(step.ranks for step in _all_steps(work)):
+        refuse_what_cannot_work(work.configs, profile, progress, offline=True)
+    return text
+
+
+def _can_plan_offline(work: Work, profile: Launcher, progress: Progress) -> bool:
+    if not all(is_on_disk(config) and not is_out_of_sight(config, profile) for config in work.configs):
+        return False
+    try:
+        for config in work.configs:
+            require_files(config)
+        return bool(work.plans)
+    except InputError as error:  # Inputs may be yet to come.
+        progress.note(f"warning: `submit` would refuse this today: {error}")
+        return False
+
+
+def render(work: Work, profile: Launcher) -> str:
     """As for an empty store, and with the inputs where they are now."""
     with blaming(work.configs[0]):
         job = work.job_spec(profile.kind, resolved)
@@ -217,13 +245,13 @@ def submit(work: Work, profile: Launcher, progress: Progress) -> Handle | None:
     """Returns None when everything is in the store already."""
     for config in work.configs:
         require_files(config)
-    dry_run(work, profile)
+    render(work, profile)
     with blaming(work.configs[0]):
         job = work.job_spec(profile.kind, lambda config: stage(config, profile, progress))
         staged = work_of(job)
         for config, original in zip(staged.configs, work.configs, strict=True):
             config._origins = original._origins
-        steps = steps_to_do(staged, profile)
+        steps = steps_to_do(staged, profile, progress)
     if steps is None:
         staged.invocation().execute(progress)
         State("finished", exit_status=0).write(Folder(work.address))
@@ -231,15 +259,11 @@ def submit(work: Work, profile: Launcher, progress: Progress) -> Handle | None:
     return start_job(job, profile, _stages(steps))
 
 
-def steps_to_do(work: Work, profile: Launcher) -> list[Step] | None:
-    places = (place for config in work.configs for place in config.places().values())
-    # With such a place, only the cluster can tell which steps are in the store.
-    out_of_sight = any(is_within(place, profile.cluster_only) for place in places)
+def steps_to_do(work: Work, profile: Launcher, progress: Progress | None = None) -> list[Step] | None:
+    out_of_sight = any(is_out_of_sight(config, profile) for config in work.configs)
     steps = _all_steps(work) if out_of_sight else work.checked_steps()
-    ranks = max((step.ranks for step in steps or ()), default=0)
-    if profile.max_world_size and ranks > profile.max_world_size:
-        message = f"asks for {ranks} workers, but the profile has room for {profile.max_world_size}"
-        raise InputError(message, "train.workers")
+    if any(step.ranks for step in steps or ()):
+        refuse_what_cannot_work(work.configs if out_of_sight else work.plans, profile, progress or Progress())
     return steps
 
 

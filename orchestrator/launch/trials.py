@@ -17,20 +17,18 @@ import torch
 
 from orchestrator.checkpoints.catalog import checkpoint_folder
 from orchestrator.config.schema import Config, train_settings
-from orchestrator.data.packing import Rows
-from orchestrator.data.sampling import mix
 from orchestrator.objectives.base import Batch, Objective, objective_of
 from orchestrator.store.folder import Folder
 from orchestrator.tokenization.text import Vocabulary
 from orchestrator.training.checkpointing import CheckpointSaver, TrainState, restore, start_fresh
 from orchestrator.training.devices import ProcessGroup
 from orchestrator.training.loop import Item, TrainingLoop
+from orchestrator.training.random_text import random_batch
 from orchestrator.training.schedule import Schedule
 from orchestrator.training.setup import RankSetup
 from orchestrator.training.single_device import NoCheckpoints
 from orchestrator.training.status import Request
 
-_DOCUMENTS_IN_A_SEQUENCE = 2
 FASTEST_TRAINER = {
     "per_device_train_batch_size": 1,
     "remove_unused_columns": False,
@@ -54,16 +52,8 @@ class RandomText:
 
     def micro_batches(self, tokens_before: int, batch_size: int, length: int) -> list[Batch]:
         numbers = tokens_before // length + np.arange(self.group.rank, batch_size, self.group.size)
-        return [self._batch(some, length) for some in np.array_split(numbers, -(-len(numbers) // self.most_rows))]
-
-    def _batch(self, numbers: np.ndarray, length: int) -> Batch:
-        vocabulary, width = self.objective.vocabulary, self.objective.cut(length).width
-        draws, ends = (mix(numbers[:, None], kind, np.arange(width)) / 2**64 for kind in range(2))
-        first = len(vocabulary.special)
-        tokens = first - 1 + ((vocabulary.size - first) ** draws).astype(np.int64)
-        tokens[ends < _DOCUMENTS_IN_A_SEQUENCE / width] = vocabulary.sep
-        rows = Rows(tokens, np.ones_like(tokens, bool), np.full(len(numbers), width), mix(numbers))
-        return self.objective.batch(rows)
+        parts = np.array_split(numbers, -(-len(numbers) // self.most_rows))
+        return [random_batch(self.objective, some, length) for some in parts]
 
 
 @dataclass

@@ -7,11 +7,10 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from math import inf
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from orchestrator.checkpoints.catalog import list_steps
 from orchestrator.config.schema import Config
-from orchestrator.config.validation import missing_files
 from orchestrator.corpus.sources.listing import LISTING
 from orchestrator.errors import InputError, OrchestratorError, did_you_mean
 from orchestrator.evaluation.steps import TRIAL_KIND
@@ -22,7 +21,8 @@ from orchestrator.steps.step import EXTENDED, STAGES, Lock, Result, Step, step_u
 from orchestrator.store.filesystem import first_contact, redacted, retry_for, without_secrets
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile
-from orchestrator.training.steps import BUDGET_KEYS, as_of_version
+from orchestrator.training.epochs import tokens_in, too_many_epochs
+from orchestrator.training.steps import BUDGET_KEYS
 
 
 @dataclass
@@ -67,6 +67,10 @@ class Plan:
             if name in needed and planned.result is None:
                 needed.update(need.name for need in planned.step.needs)
         return [planned for name, planned in self.steps.items() if name in needed and planned.result is None]
+
+    @property
+    def trains(self) -> bool:
+        return any(planned.step.name == "train" for planned in self.missing)
 
     @property
     def kept(self) -> list[str]:
@@ -347,9 +351,17 @@ def remarks_on(plan: Plan) -> Iterator[str]:
             "with another budget this run trains from nothing. Only a larger one goes on, and only from the checkpoint "
             "at which `train.schedule: wsd` began to decay. train.continue_from can start from any other"
         )
+    yield from remarks_on_epochs(plan)
     pinned = (planned for planned in plan.steps.values() if planned.from_lock and planned.step.stage == "corpus")
     if plan.missing and (change := next(filter(None, map(_change_in, pinned)), None)):
         yield f"{change}. This unfinished run goes on with the text that it began with; --restart takes today's"
+
+
+def remarks_on_epochs(plan: Plan) -> list[str]:
+    """There are none until the `tokens` stage is finished."""
+    if not plan.config.train or "train" not in plan.steps or plan.steps["train"].result:
+        return []
+    return too_many_epochs(plan.config.train, tokens_in(plan.steps["tokens"].result))
 
 
 def _has_only_another_budget(plan: Plan) -> bool:
@@ -370,40 +382,3 @@ def _change_in(planned: Planned) -> str | None:
     if planned.record["version"] == planned.step.version and len(found) < len(own):
         changed += [f"{file.url} is gone" for file in own if file.url not in urls]
     return changed[0] if changed else None
-
-
-def forecast(config: Config, until: str | None = None) -> dict[str, Any]:
-    plan = make_plan(config, until)
-    stages = {
-        stage: {"cached": planned.result is not None, "url": planned.url, "reason": _reason(plan, stage)}
-        for stage, planned in plan.stages.items()
-    }
-    result: dict[str, Any] = {"run": config.run_url, "parameters": None, "stages": stages, "warnings": []}
-    lacking = [f"{key} {message}" for key, message, _ in missing_files(config)]
-    with blaming(config):
-        for planned in () if lacking else plan.missing:
-            planned.step.check()
-        if config.train or "model" in config.model_fields_set:
-            from orchestrator.training.estimates import size_up
-
-            finished = {name: planned.result for name, planned in plan.steps.items()}
-            train = plan.steps.get("train")
-            parent = train.inputs[-1].url if train and train.inputs else None
-            result |= size_up(as_of_version(config, train.record["version"] if train else None), finished, parent)
-    result["warnings"] += [*lacking, *remarks_on(plan), *(note for one in plan.missing for note in one.step.notes)]
-    if warning := plan.abandoned_work():
-        result["warnings"].append(warning)
-    return result
-
-
-def _reason(plan: Plan, stage: str) -> str | None:
-    if plan.steps[stage].result:
-        return None
-    if stage == "train" and (step := plan.unfinished_training(plan.lock(unfinished=True))):
-        return f"it resumes from step {step}"
-    reason = "; ".join(plan.causes(stage)) or "it is not in the store yet"
-    if plan.steps[stage].extended and plan.steps[stage].step.grows:
-        return f"{reason}. It grows from this run's earlier {stage}, whose work and profiles are kept"
-    if extended := plan.steps[stage].extended:
-        return f"{reason}. It goes on from step {extended.partition('/')[2]}, where the shorter run's decay began"
-    return reason

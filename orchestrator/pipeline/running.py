@@ -16,7 +16,7 @@ from orchestrator.config.schema import Config
 from orchestrator.config.validation import require_files
 from orchestrator.errors import DamagedError, InputError, StoppedError
 from orchestrator.pipeline.checks import check_cluster, find_damage, withdraw
-from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone, remarks_on
+from orchestrator.pipeline.planning import Plan, Planned, blaming, make_plan, plan_alone, remarks_on, remarks_on_epochs
 from orchestrator.steps.job import WORK, Compute, Job, Progress, run_concurrently
 from orchestrator.steps.process import interruptible, release_of, uninterruptible
 from orchestrator.steps.step import MANIFEST, MANIFEST_FORMAT, Lock, Result, Step, describe_files, step_url
@@ -274,6 +274,8 @@ class Run:
         self._seconds[first.stage] += time.monotonic() - started
         if first.name == first.stage:
             progress.stage_finished(first.stage, first.stage not in self._built, self._seconds[first.stage])
+        for note in remarks_on_epochs(self.plan) if first.name == "tokens" else ():
+            progress.note(note)
 
     def _needs(self, planned: Planned) -> dict[str, Result]:
         return {need.name: found for need in planned.step.needs if (found := self.plan.steps[need.name].result)}

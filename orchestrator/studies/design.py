@@ -289,7 +289,7 @@ def _tokens(config: Config) -> int:
 
 def _flops(config: Config) -> float:
     from orchestrator.pipeline.planning import blaming
-    from orchestrator.training.estimates import size_up
+    from orchestrator.training.sizing import size_up
 
     with blaming(config):
         return size_up(config, {})["flops"]

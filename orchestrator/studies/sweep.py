@@ -436,8 +436,9 @@ class Sweep:
             self.failures |= {arm.address: error for arm in arms}
 
 
-def forecast_study(study: Study) -> dict[str, Any]:
-    from orchestrator.training.estimates import size_up
+def forecast_study(study: Study, sizes_warn: bool = True) -> dict[str, Any]:
+    """With `sizes_warn`, an arm that is too large for this machine gets a warning."""
+    from orchestrator.training.sizing import size_up
 
     arms = Arms(study, restart=False)
     arms.check()
@@ -461,5 +462,5 @@ def forecast_study(study: Study) -> dict[str, Any]:
         "metric": study.protocol.metric or study.protocol.loss,
         "stages": {stage: {"cached": not urls, "to_build": len(urls)} for stage, urls in builds.items()},
         "runs": runs,
-        "warnings": [*study.protocol.warnings, *confounders(study), *too_large],
+        "warnings": [*study.protocol.warnings, *confounders(study), *too_large * sizes_warn],
     }

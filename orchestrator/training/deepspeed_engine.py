@@ -24,7 +24,7 @@ from orchestrator.config.training import TrainConfig
 from orchestrator.errors import InputError
 from orchestrator.training import devices
 from orchestrator.training.schedule import Rates
-from orchestrator.training.sharding import Shard, ShardedOptimizer, ShardGroup
+from orchestrator.training.sharding import Shard, ShardedOptimizer, ShardGroup, hidden_matrices
 
 _LOSS_SCALE_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -161,12 +161,12 @@ class DeepSpeedEngine:
         model: Any = self.learner.model
         layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
         embeddings = {id(weight) for layer in layers for weight in layer.parameters()}
-        tables = embeddings | {id(inner.weight) for inner in self.learner.modules() if isinstance(inner, nn.Embedding)}
+        hidden = set(map(id, hidden_matrices(self.learner)))
         groups: dict[tuple[Any, ...], dict[str, Any]] = {}
         for weight in self._parameters.values():
             options = {
                 "embeddings": id(weight) in embeddings,
-                "hidden": len(_shape(weight)) == 2 and id(weight) not in tables,
+                "hidden": id(weight) in hidden,
                 "weight_decay": self._train.weight_decay if len(_shape(weight)) > 1 else 0.0,
             }
             groups.setdefault(tuple(options.values()), {"params": [], **options})["params"].append(weight)

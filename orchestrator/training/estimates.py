@@ -7,32 +7,25 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from tokenizers import Tokenizer
 
-from orchestrator.checkpoints.reader import state_of
-from orchestrator.config.schema import Config, models_keeping_vocabulary, models_named, source_weights, train_settings
+from orchestrator.config.schema import Config, models_keeping_vocabulary, models_named
 from orchestrator.config.tokenizer import TokenizerConfig
 from orchestrator.config.training import Phase, TrainConfig
-from orchestrator.data.packing import count_sequences
-from orchestrator.data.sampling import epoch_slots, part_weights
-from orchestrator.data.shards import parts_of
 from orchestrator.errors import InputError
 from orchestrator.models.attention import LONGEST_DENSE
-from orchestrator.models.building import count_parameters
 from orchestrator.models.forward import window_of
 from orchestrator.models.loading import StoredModel
 from orchestrator.models.losses import chunk_rows
 from orchestrator.objectives.base import Objective, objective_of
 from orchestrator.pretrained import config_of
 from orchestrator.steps.step import Result
-from orchestrator.store.folder import Folder
 from orchestrator.tokenization.text import Vocabulary
-from orchestrator.training import devices
 from orchestrator.training.deepspeed_engine import bucket_elements
-from orchestrator.training.schedule import Origin, Rates, Schedule
+from orchestrator.training.schedule import Schedule
+from orchestrator.training.sharding import hidden_matrices
 
 _DESCRIPTION = "tokenizer.json"
 
@@ -90,6 +83,7 @@ class Estimates:
         self.parameters = sum(weight.numel() for weight in learner.model.parameters())
         """Those of the export. An objective may train more."""
         self._sizes = [weight.numel() for weight in learner.parameters()]
+        self.in_matrices = sum(weight.numel() for weight in hidden_matrices(learner))
         self._fuses_attention = learner.model.config._attn_implementation != "eager"
         self._active_weights = objective.active_weights(learner)
         self._phases = [(phase.batch_in(train), phase.length_in(train)) for phase in train.phases or [Phase(share=1)]]
@@ -122,11 +116,12 @@ class Estimates:
 
     @property
     def checkpoint_bytes(self) -> int:
-        return sum(self._sizes) * (4 + self._moment_bytes)
+        return 4 * sum(self._sizes) + self._moment_bytes
 
     @property
     def _moment_bytes(self) -> int:
-        return 4 * len(self.train.chosen_optimizer.moments)
+        moments = self.train.chosen_optimizer.moments_of
+        return 4 * (len(moments(True)) * self.in_matrices + len(moments(False)) * (sum(self._sizes) - self.in_matrices))
 
     def memory(self, stage: int, ranks: int, precision: str, device: str, tokens: int | None = None) -> int:
         """One rank's peak bytes with so many tokens in a micro-batch, or else the fewest that the config allows.
@@ -142,20 +137,33 @@ class Estimates:
         latest = whole if stage == 1 and width == 2 else largest if stage > 1 else 0
         gradients = 4 * (whole if stage < 2 else share) + width * latest
         gradients += 2 * 4 * bucket if device == "cuda" and stage else 0
-        # ZeRO keeps a master copy even of fp32 weights, and flattens the gradient for the optimiser's step.
-        master = 0 if stage == 0 and precision == "fp32" else 4
-        state = (master + self._moment_bytes) * (whole if stage == 0 else share)
+        # ZeRO flattens the gradient for the optimiser's step.
         flattened = 4 * (whole if stage == 0 else min(share, 4 * bucket) if stage == 3 else share)
         on_device = (
             _RUNTIME_BYTES[device]
             + weights
             + width * self._objective.spec.frozen_parameters
             + gradients
-            + state
+            + self._state_bytes(stage, ranks, precision)
             + max(flattened, self._activations(tokens, width, device))
         )
-        offloaded = {"none": 0, "optimizer": state, "all": state + width * share}[self.train.offload]
-        return int(on_device + self.checkpoint_bytes / ranks if device == "cpu" else on_device - offloaded)
+        in_host = self.checkpoint_bytes / ranks if device == "cpu" else -self._offloaded(stage, ranks, precision)
+        return int(on_device + in_host)
+
+    def host_memory(self, stage: int, ranks: int, precision: str) -> int:
+        """What a rank on a GPU keeps in host memory."""
+        return int(_RUNTIME_BYTES["cpu"] + self.checkpoint_bytes / ranks + self._offloaded(stage, ranks, precision))
+
+    def _state_bytes(self, stage: int, ranks: int, precision: str) -> float:
+        """The optimiser's, and the master copy that ZeRO keeps even of fp32 weights."""
+        if stage == 0:
+            return self._moment_bytes if precision == "fp32" else self.checkpoint_bytes
+        return self.checkpoint_bytes / ranks
+
+    def _offloaded(self, stage: int, ranks: int, precision: str) -> float:
+        state = self._state_bytes(stage, ranks, precision)
+        weights = (4 if precision == "fp32" else 2) * sum(self._sizes) / ranks
+        return {"none": 0, "optimizer": state, "all": state + weights}[self.train.offload]
 
     def bucket_elements(self, device: str) -> int:
         return bucket_elements(sum(self._sizes), device)
@@ -164,7 +172,9 @@ class Estimates:
         """With a copy of the weights in each node, ZeRO 3's backward pass gathers none from other nodes. 0 for none."""
         if plan.zero_stage < 3 or self.train.offload == "all" or not 1 < per_node < ranks:
             return 0
-        planned = self._with(plan.activation_checkpointing).memory(3, ranks, precision, "cuda", plan.micro_batch_tokens)
+        planned = self.recomputing(plan.activation_checkpointing).memory(
+            3, ranks, precision, "cuda", plan.micro_batch_tokens
+        )
         own_share = sum(self._sizes) * (4 if precision == "fp32" else 2) / per_node
         return per_node if planned + own_share <= _USABLE_SHARE * available else 0
 
@@ -187,10 +197,10 @@ class Estimates:
         """With `activation_checkpointing: auto` decided."""
         if self.train.activation_checkpointing != "auto":
             return self
-        plain, layout = self._with(False), (ranks, precision, device, available)
-        return plain if plain.fits(plain.choose_stage(*layout), *layout) else self._with(True)
+        plain, layout = self.recomputing(False), (ranks, precision, device, available)
+        return plain if plain.fits(plain.choose_stage(*layout), *layout) else self.recomputing(True)
 
-    def _with(self, activation_checkpointing: bool) -> Estimates:
+    def recomputing(self, activation_checkpointing: bool) -> Estimates:
         changed = copy.copy(self)
         changed.train = self.train.model_copy(update={"activation_checkpointing": activation_checkpointing})
         return changed
@@ -250,94 +260,3 @@ class Estimates:
         if not self._objective.holds_logits:  # A chunk of them, and the output layer's gradient.
             rows = min(rows, chunk_rows(shape.vocab_size, device)) + hidden
         return tokens * width * kept + (4 if width == 4 else 8) * rows * shape.vocab_size
-
-
-_MOST_WORKERS = 1 << 16
-
-
-def size_up(config: Config, finished: Mapping[str, Result | None], parent: str | None = None) -> dict[str, Any]:
-    """`finished` has the results that exist, by the name of their step. `parent` is the checkpoint to go on from."""
-    if config.train is None and config.model.pretrained:  # It need not be a model that we can train.
-        return {"parameters": count_parameters(config_of(config.model.pretrained, config.store, "model.pretrained"))}
-    objective = planned_objective(config, finished)
-    estimates = Estimates(objective, config.train or TrainConfig())
-    if config.train is None:
-        return {"parameters": estimates.parameters}
-
-    train, here = config.train, devices.likely_device()
-    workers = train.workers.min if train.workers else max(1, torch.cuda.device_count())
-    # A stated memory describes a cluster's GPUs, since this machine's own is known without being told.
-    device = "cuda" if train.device_memory_gb else here.type
-    available = int(train.device_memory_gb * 1e9) if train.device_memory_gb else devices.memory_bytes(here, workers)
-    fast_bf16 = bool(train.device_memory_gb) or devices.has_fast_bf16(here)
-    precision = train.precision if train.precision != "auto" else "bf16" if fast_bf16 else "fp32"
-    estimates = estimates.fitted(workers, precision, device, available)
-    chosen = estimates.choose_stage(workers, precision, device, available)
-    tokens = [estimates.micro_batch_tokens(stage, workers, precision, device, available) for stage in range(4)]
-    memory = {
-        str(stage): {
-            "bytes": estimates.memory(stage, workers, precision, device, tokens[stage]),
-            "fits": estimates.fits(stage, workers, precision, device, available),
-        }
-        for stage in range(4)
-    }
-    warnings = []
-    if not memory[str(chosen)]["fits"]:
-        remedy = next(_remedies(objective, workers, precision, device, available), "a smaller model or sequence")
-        warnings.append(f"this run will not fit in memory at ZeRO {chosen}. What would: {remedy}")
-    return {
-        "parameters": estimates.parameters,
-        **_budget(objective, estimates, finished.get("tokens"), parent),
-        "checkpoint_bytes": estimates.checkpoint_bytes,
-        "checkpoint_host_bytes": estimates.checkpoint_bytes // workers,
-        "workers": workers,
-        "device": "GPU" if device == "cuda" else "CPU",
-        "device_memory_bytes": available,
-        "precision": precision,
-        "zero_stage": chosen,
-        "activation_checkpointing": estimates.train.activation_checkpointing,
-        "micro_batch_size": tokens[chosen] // estimates.longest,
-        "memory": memory,
-        "warnings": warnings,
-    }
-
-
-def _budget(objective: Objective, estimates: Estimates, tokens: Result | None, parent: str | None) -> dict[str, Any]:
-    train, epoch_tokens = estimates.train, 0
-    if tokens:
-        parts = parts_of(tokens, "train")
-        sizes = count_sequences(parts, objective.cut(train.sequence_length))
-        weights = part_weights(parts, source_weights(objective.spec.config), train.language_exponent)
-        epoch_tokens = int(epoch_slots(sizes, weights).sum()) * train.sequence_length
-    elif not train.steps and not train.tokens:
-        return {"steps": None, "tokens": None, "flops": None}
-    state = state_of(Folder(parent)) if parent else {}
-    origin = Origin(state["step"], state["tokens"], 0, Rates(0, 0)) if state else None
-    schedule = Schedule.of(train, epoch_tokens, origin)
-    return {
-        "steps": schedule.steps,
-        "tokens": schedule.tokens_after(schedule.steps),
-        "flops": estimates.flops(schedule),
-    }
-
-
-def _remedies(objective: Objective, workers: int, precision: str, device: str, available: int) -> Iterator[str]:
-    """Sets of overrides that fit, the mildest first."""
-    train = train_settings(objective.spec.config)
-    sharded: dict[str, Any] = {"zero_stage": "auto"}
-    recomputed = sharded | {"activation_checkpointing": True}
-    frugal = recomputed | {"micro_batch_size": 1}
-    options = [Estimates(objective, train.model_copy(update=changes)) for changes in (sharded, recomputed, frugal)]
-    count = workers
-    while count <= _MOST_WORKERS:
-        for estimates in options:
-            stage = estimates.choose_stage(count, precision, device, available)
-            if estimates.fits(stage, count, precision, device, available):
-                changed = [
-                    key
-                    for key in frugal
-                    if key != "zero_stage" and getattr(estimates.train, key) != getattr(train, key)
-                ]
-                settings = {"workers": count, "zero_stage": stage} | {key: frugal[key] for key in changed}
-                yield " ".join(f"train.{key}={str(value).lower()}" for key, value in settings.items())
-        count *= 2

@@ -34,6 +34,10 @@ class Optimizer(Component):
         """Each group has `params`, `weight_decay`, and `hidden` for the layers' matrices. The loop sets `lr`."""
         raise NotImplementedError
 
+    def moments_of(self, hidden: bool) -> tuple[str, ...]:
+        """Those that it keeps for the layers' matrices, or for the other weights."""
+        return self.moments
+
     def initial_state(self, weight: Tensor, updates: int) -> dict[str, Tensor]:
         """A weight's state, for a checkpoint to be loaded into. torch would make it only at the first step."""
         return {
@@ -68,7 +72,8 @@ class TensorwiseOptimizer(Optimizer):
 
     def allocate(self, shard: Shard) -> None:
         """Gives the shard its state, as zeros."""
-        shard.moments = {name: shard.master.new_zeros(shard.count) for name in self.moments}
+        names = self.moments_of(shard.group.get("hidden", False))
+        shard.moments = {name: shard.master.new_zeros(shard.count) for name in names}
 
     def update(self, shards: list[Shard], group: dict[str, Any], ranks: ShardGroup) -> None:
         """Changes the weights. It may overwrite the gradients."""
@@ -84,9 +89,8 @@ class Muon(TensorwiseOptimizer):
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.95
     """The rate of the matrices' Nesterov momentum."""
 
-    def allocate(self, shard: Shard) -> None:
-        names = self.moments[:1] if shard.group["hidden"] else self.moments
-        shard.moments = {name: shard.master.new_zeros(shard.count) for name in names}
+    def moments_of(self, hidden: bool) -> tuple[str, ...]:
+        return self.moments[:1] if hidden else self.moments
 
     def update(self, shards: list[Shard], group: dict[str, Any], ranks: ShardGroup) -> None:
         import torch

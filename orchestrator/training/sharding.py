@@ -9,12 +9,21 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
 if TYPE_CHECKING:
     from orchestrator.training.optimizers import ParameterGroups, TensorwiseOptimizer
 
 _MOST_STACKED = {"cpu": 1 << 19, "cuda": 1 << 26}
+
+
+def hidden_matrices(learner: Any) -> list[Tensor]:
+    """The layers' matrices that learn: all but the embeddings and the output layer."""
+    tables = [module for module in learner.modules() if isinstance(module, nn.Embedding)]
+    tables += filter(None, (learner.model.get_input_embeddings(), learner.model.get_output_embeddings()))
+    others = {id(weight) for table in tables for weight in table.parameters()}
+    matrices = (weight for weight in learner.parameters() if len(getattr(weight, "ds_shape", weight.shape)) == 2)
+    return [weight for weight in matrices if weight.requires_grad and id(weight) not in others]
 
 
 @dataclass

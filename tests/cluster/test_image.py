@@ -81,7 +81,7 @@ def test_ray_in_a_pod_with_rdma_locks_memory_beyond_the_limit_and_is_not_root(in
     (tmp_path / "lock it.py").write_text(LOCKING)
     start = '--env=KUBERAY_GEN_RAY_START_CMD=python "/mnt/lock it.py"'
     command = container.get("command", ["bash", "-c", 'eval "$KUBERAY_GEN_RAY_START_CMD"'])
-    options = ("--user=0", "--cap-add=IPC_LOCK", f"--volume={tmp_path}:/mnt", start)
+    options = ("--user=0", "--cap-add=CAP_IPC_LOCK", f"--volume={tmp_path}:/mnt", start)
     assert inside(*runtime, *command, options=options) == "1000 /home/orchestrator True\n"
 
 

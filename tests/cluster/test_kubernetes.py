@@ -100,7 +100,8 @@ def test_a_namespace_that_forbids_what_rdma_needs_says_so_at_once(tmp_path):
     kubectl("create", "namespace", "guarded")
     kubectl("label", "namespace", "guarded", "pod-security.kubernetes.io/enforce=baseline")
     kubectl("create", "serviceaccount", "default", "--namespace=guarded")
-    profile = {"kind": "kubernetes", "image": "a", "namespace": "guarded", "gpu": {"resources": {"rdma/hca": 1}}}
+    profile = {"kind": "kubernetes", "image": "a", "namespace": "guarded", "gpu": {"gpus": 2}}
+    profile["gpu"]["resources"] = {"rdma/hca": 1}
     (tmp_path / "p.yaml").write_text(json.dumps(profile))
     refused = submit(tmp_path, "name=rdma", profile="p.yaml")
     assert (refused.returncode, "IPC_LOCK" in refused.stderr) == (2, True), refused.stderr

@@ -6,7 +6,7 @@ import pytest
 
 import orchestrator
 from orchestrator.errors import InputError
-from orchestrator.pipeline.planning import forecast
+from orchestrator.pipeline.forecast import forecast
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from orchestrator.config import scaling
 from orchestrator.errors import InputError
 from orchestrator.launch.submit import resolved
 from orchestrator.studies.design import derive
-from orchestrator.training.estimates import size_up
 from orchestrator.training.schedule import Schedule
+from orchestrator.training.sizing import size_up
 from tests.support.cli import status_of
 
 

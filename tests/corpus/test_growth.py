@@ -13,7 +13,8 @@ from orchestrator.corpus.filtering import FilterChain
 from orchestrator.corpus.sources import listing
 from orchestrator.corpus.sources.extract import Converter
 from orchestrator.errors import InputError
-from orchestrator.pipeline.planning import forecast, make_plan
+from orchestrator.pipeline.forecast import forecast
+from orchestrator.pipeline.planning import make_plan
 from tests.corpus.helpers import real_texts, write_jsonl
 from tests.corpus.junk import articles
 from tests.corpus.sources.helpers import Dying

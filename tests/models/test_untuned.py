@@ -10,7 +10,7 @@ from orchestrator.errors import InputError
 from orchestrator.models.building import skeleton
 from orchestrator.models.forward import Predictor
 from orchestrator.models.loading import ContinuedWeights, StoredModel
-from orchestrator.pipeline.planning import forecast
+from orchestrator.pipeline.forecast import forecast
 from orchestrator.store.folder import Folder
 from tests.models.test_models import config_for, model_for
 from tests.objectives.helpers import LearnerSetup

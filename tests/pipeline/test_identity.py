@@ -12,7 +12,8 @@ import pytest
 import orchestrator
 from orchestrator.errors import InputError, OrchestratorError
 from orchestrator.pipeline import graph
-from orchestrator.pipeline.planning import forecast, make_plan, remarks_on
+from orchestrator.pipeline.forecast import forecast
+from orchestrator.pipeline.planning import make_plan, remarks_on
 from orchestrator.steps.step import Lock
 from orchestrator.store import lease
 from orchestrator.store.folder import Folder

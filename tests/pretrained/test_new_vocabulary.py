@@ -16,7 +16,8 @@ from orchestrator.errors import InputError
 from orchestrator.models import loading, new_vocabulary
 from orchestrator.models.new_vocabulary import Pieces
 from orchestrator.pipeline import graph
-from orchestrator.pipeline.planning import forecast, make_plan
+from orchestrator.pipeline.forecast import forecast
+from orchestrator.pipeline.planning import make_plan
 from orchestrator.steps.step import Lock, Result, describe_files
 from orchestrator.store.folder import Folder
 from orchestrator.tokenization.text import Vocabulary

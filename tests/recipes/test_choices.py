@@ -11,9 +11,10 @@ import orchestrator
 from orchestrator.config.loading import recipes, shipped_configs
 from orchestrator.errors import InputError
 from orchestrator.models.building import empty_model
-from orchestrator.pipeline.planning import forecast
-from orchestrator.training.estimates import planned_objective, size_up
+from orchestrator.pipeline.forecast import forecast
+from orchestrator.training.estimates import planned_objective
 from orchestrator.training.schedule import Schedule
+from orchestrator.training.sizing import size_up
 from tests.recipes.helpers import SHRUNK
 from tests.support import command
 from tests.support.hub import hub_model

@@ -6,7 +6,7 @@ import pytest
 from orchestrator.config.loading import shipped_configs
 from orchestrator.errors import InputError
 from orchestrator.studies.design import Study, confounders, load_study, run_name
-from orchestrator.training.estimates import size_up
+from orchestrator.training.sizing import size_up
 
 BASE = """
 corpus: {sources: [a.txt, b.txt]}

@@ -7,7 +7,8 @@ import pytest
 
 from orchestrator.checkpoints.catalog import list_steps
 from orchestrator.errors import OrchestratorError
-from orchestrator.pipeline.planning import forecast, make_plan
+from orchestrator.pipeline.forecast import forecast
+from orchestrator.pipeline.planning import make_plan
 from tests.support import faults
 from tests.support.cli import status_of
 

@@ -8,7 +8,7 @@ import torch
 
 import orchestrator
 from orchestrator.errors import InputError, OrchestratorError
-from orchestrator.pipeline.planning import forecast
+from orchestrator.pipeline.forecast import forecast
 from orchestrator.steps.job import RanksLostError, RanksOutOfMemoryError
 from orchestrator.training.estimates import Estimates, planned_objective
 from tests.support import faults
