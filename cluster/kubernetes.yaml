@@ -31,6 +31,7 @@ gpu:                      # they start when training does
   spot: false
   grace_seconds: 120      # for a checkpoint, when a pod is told to go
   # node_selector: {nvidia.com/gpu.product: NVIDIA-A100-SXM4-80GB}
+  # resources: {rdma/hca: 1}   # InfiniBand, by your cluster's name for it
   # tolerations: [{key: dedicated, value: training, effect: NoSchedule}]
 
 retries: 3                # each on a new Ray cluster, from the last checkpoint

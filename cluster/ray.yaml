@@ -6,7 +6,8 @@ address: http://127.0.0.1:8265   # the head's dashboard, here through `ssh -L 82
 python: python                   # on the head
 retries: 3                       # resumes a run that has lost its store or its machines
 
-# gpus: 16                       # wait for GPU nodes that start later, if Ray's autoscaler does not know of them
+# gpus: 16                       # the cluster's GPUs, for `plan`. Training waits for those that start later
+# gpu_model: H100
 # env: {AWS_ENDPOINT_URL: "https://s3.example.org"}
 # upload_limit: 1G               # smaller local inputs are copied into the store
 # cluster_only: [/mnt/data]      # the nodes see this, and this machine need not

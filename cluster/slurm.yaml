@@ -20,6 +20,7 @@ gpu:                      # training and what follows. It waits for the CPU job
   # options: [--constraint=ib]
 
 save_seconds: 300         # how long before the time limit to save
+# network_gbps: 200       # of each node, for `plan`
 # interface: ib0          # for Ray, NCCL and gloo
 
 # setup:                  # shell lines that run first

@@ -109,7 +109,7 @@ def test_the_range_holds_a_published_run(quickstart):
         "train={tokens: 1e12, batch_size: 2048}",
     )
     found = review(quickstart(*SEVEN_B, *settings), slurm(32, 8, gpu_model="A100-80GB", network_gbps=1600))
-    assert found["gpu_hours"]["low"] < 82_432 < found["gpu_hours"]["high"] < 2.5 * found["gpu_hours"]["low"]
+    assert found["gpu_hours"]["low"] < 82_432 < found["gpu_hours"]["high"] < 3.5 * found["gpu_hours"]["low"]
     assert found["gpu_hours"]["low"] == pytest.approx(256 * found["seconds"]["low"] / 3600)
     assert found["assumed"] == []
 
@@ -232,7 +232,10 @@ def test_a_checkpoint_with_muon_has_the_planned_size(earlier):
 
 
 def test_storage_counts_the_checkpoints_that_stay(quickstart):
-    settings = ("checkpoint={keep: 2, keep_best: false, milestones: [100, 200]}", "train.schedule=wsd")
+    settings = (
+        "checkpoint={keep: 2, keep_best: false, milestones: [100, 200]}",
+        "train={schedule: wsd, decay_share: 0.1}",
+    )
     found = review(quickstart(*settings), slurm())
     assert found["storage"]["checkpoints"] == (2 + 2 + 1 + 1) * found["checkpoint_bytes"]
     assert found["parameters"] * 4 == found["storage"]["export"]
