@@ -89,7 +89,7 @@ def test_plan_sizes_175b_parameters_and_what_it_suggests_fits(tmp_path):
     result = forecast(api.load("quickstart", large))
     assert result["parameters"] == pytest.approx(174.6e9, rel=0.002)
     assert result["flops"] == pytest.approx(3.14e23, rel=0.03)  # Brown et al. 2020, table D.1.
-    assert result["checkpoint_bytes"] == 12 * result["parameters"]
+    assert result["checkpoint_bytes"] == pytest.approx(8 * result["parameters"], rel=0.01)  # Muon has one moment.
     sizes = [result["memory"][str(stage)]["bytes"] for stage in range(4)]
     assert sizes == sorted(sizes, reverse=True)
     assert "will not fit" in result["warnings"][0]

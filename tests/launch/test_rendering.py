@@ -105,7 +105,7 @@ def test_slurm_asks_for_gpus_only_where_the_stages_need_them(stages, expected):
 
 def test_a_study_gets_a_job_for_its_data_and_one_for_its_arms():
     text = dry_run(
-        load_work("cleaning", ["held_out=[a.txt]"], None, False), SlurmLauncher(kind="slurm", cpu={}, gpu={})
+        load_work("cleaning", ["held_out=[a.txt]"], None, False), SlurmLauncher(kind="slurm", cpu={}, gpu={"gpus": 2})
     )
     orders = [JobSpec.from_json(shlex.split(line)[0]) for line in re.findall(f"export {VARIABLE}=(.*)", text)]
     assert [(order.task, order.until, order.last) for order in orders] == [

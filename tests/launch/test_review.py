@@ -102,14 +102,14 @@ def test_offloading_needs_the_hosts_memory(quickstart):
 
 
 def test_the_range_holds_a_published_run(quickstart):
-    """Touvron et al. 2023, table 15: LLaMA 7B took 82,432 A100 hours for a trillion tokens."""
+    """Touvron et al. 2023: LLaMA 13B took 135,168 A100 hours for a trillion tokens."""
     settings = (
-        "model={architecture: llama, size: 7b}",
+        "model={architecture: llama, size: 13b}",
         "tokenizer.vocab_size=32000",
         "train={tokens: 1e12, batch_size: 2048}",
     )
     found = review(quickstart(*SEVEN_B, *settings), slurm(32, 8, gpu_model="A100-80GB", network_gbps=1600))
-    assert found["gpu_hours"]["low"] < 82_432 < found["gpu_hours"]["high"] < 3.5 * found["gpu_hours"]["low"]
+    assert found["gpu_hours"]["low"] < 135_168 < found["gpu_hours"]["high"] < 3.5 * found["gpu_hours"]["low"]
     assert found["gpu_hours"]["low"] == pytest.approx(256 * found["seconds"]["low"] / 3600)
     assert found["assumed"] == []
 
