@@ -49,7 +49,8 @@ def speeds(sizing: Sizing) -> tuple[Speed, Speed]:
         return best, worst
     # In a ring, all that a rank sends passes through each node's link once.
     fast, slow = (1e9 / 8 * (sizing.hardware.network_gbps or gbps) for gbps in _UNKNOWN_NETWORK_GBPS)
-    return best._replace(link_bytes=0.9 * fast), worst._replace(link_bytes=min(0.6 * slow, worst.link_bytes))
+    links = [min(link, best.link_bytes) for link in (0.9 * fast, 0.6 * slow)]
+    return best._replace(link_bytes=links[0]), worst._replace(link_bytes=links[1])
 
 
 def step_seconds(sizing: Sizing, speed: Speed, batch_size: int, length: int) -> float:
