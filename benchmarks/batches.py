@@ -4,6 +4,7 @@ python -m benchmarks.batches
 """
 
 import itertools
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -12,9 +13,8 @@ import torch
 
 import orchestrator
 from orchestrator.data.loader import DataLoader
-from orchestrator.models.attention import use_own_attention
-from orchestrator.models.building import empty_model
 from orchestrator.store.cache import FileCache
+from orchestrator.training.devices import tune_allocator
 from orchestrator.training.estimates import planned_objective
 from tests.support.shared import SHARED
 from tests.support.training import execute
@@ -58,29 +58,34 @@ def making_rate(config, prepared):
     return sum(text_tokens(batch) for passes in steps for batch in passes) / (time.process_time() - started)
 
 
-def consuming_rate(config, prepared):
+def consuming_rate(config, prepared, unpads=True):
     """Forward and backward passes alone, on the shortest sequences: a real step is slower still."""
     objective, loader = feed_of(config, prepared)
-    model, initial = empty_model(objective.spec.model_config), objective.spec.initial_weights(print)
-    use_own_attention(model, torch.device("cpu"))
-    learner = objective.learner(model)
+    learner, initial = objective.spec.learner(), objective.spec.initial_weights(print)
+    learner.prepare_for(torch.device("cpu"), recomputes=False, compiles=False)
     for name, weight in learner.named_parameters():
         weight.data = initial(name)
-    (batch,) = loader.micro_batches(0, 16, config.train.sequence_length)
-    rates = []
-    for _ in range(3):
+    length, rates = config.train.sequence_length, []
+    for step in range(5):
+        (batch,) = loader.micro_batches(step * 8 * length, 8, length)
+        given = {name: torch.from_numpy(values) for name, values in batch.items() if unpads or name != "present"}
         started = time.process_time()
-        sum(learner({name: torch.from_numpy(values) for name, values in batch.items()}).values()).backward()
+        sum(learner(given).values()).backward()
         rates.append(text_tokens(batch) / (time.process_time() - started))
-    return max(rates)
+    return statistics.median(rates)
 
 
 def main():
     torch.set_num_threads(1)
+    tune_allocator(torch.device("cpu"), zero_stage=0)
     with tempfile.TemporaryDirectory() as folder:
         prepared = execute(load(folder, 128), until="tokens")
         consumed = consuming_rate(load(folder, 128, "objective=null"), prepared)
-        print(f"A mini BERT consumes {consumed:,.0f} tokens a second on one core.\n")
+        print(f"A mini BERT consumes {consumed:,.0f} tokens a second on one core.")
+        for name in ("doc_sentences", "segment_pair", "sentence_pair"):
+            config = load(folder, 128, f"objective={{input_format: {name}, sentence_task: none}}")
+            gain = consuming_rate(config, prepared) / consuming_rate(config, prepared, unpads=False)
+            print(f"`{name}` without padding in the layers: {gain:.2f} times as fast")
         print("| Input format | Sentence task | Million tokens/s at 128 | At 512 | Times the model, at least |")
         print("|---|---|--:|--:|--:|")
         for input_format, task in FORMATS:
