@@ -61,7 +61,7 @@ def character_classes() -> np.ndarray:
     return table
 
 
-_FIRST_UNSPACED = 0xE00
+_FIRST_UNSPACED, _PUNCTUATION_BLOCK = 0xE00, 0x20
 _NO_BREAKS = np.zeros(0, bool)
 
 
@@ -88,10 +88,13 @@ def with_spaces(text: str) -> str:
 
 @njit(cache=True)
 def _has_unspaced(points: np.ndarray, classes: np.ndarray) -> bool:
-    for point in points:  # noqa: SIM110
-        if point >= _FIRST_UNSPACED and classes[point] >= IDEOGRAPH:
-            return True
-    return False
+    found = False
+    for index in range(len(points)):  # Many at a time. Most text has nothing this high but quotes and dashes.
+        found |= (points[index] >= _FIRST_UNSPACED) & (points[index] >> 8 != _PUNCTUATION_BLOCK)
+    highest = 0
+    for point in points[: len(points) * found]:
+        highest = max(highest, classes[point])
+    return highest >= IDEOGRAPH
 
 
 def count_classes(text: str) -> np.ndarray:
@@ -175,14 +178,19 @@ def _split(text: np.ndarray, classes: np.ndarray, breaks: np.ndarray) -> tuple[n
         if classes[text[start]] == SPACE:
             start += 1
             continue
-        if classes[text[start]] >= IDEOGRAPH:
+        plain, digest = start, HASH_START  # Most words are only letters, and are hashed as their end is found.
+        while plain < size and classes[text[np.uint64(plain)]] == LETTER:
+            plain, digest = plain + 1, (digest ^ np.uint64(text[np.uint64(plain)])) * HASH_FACTOR
+        if plain > start and (plain == size or classes[text[plain]] == SPACE):
+            end = plain
+        elif classes[text[start]] >= IDEOGRAPH:
             end = start + 1
             while end < size and not breaks[end]:
                 end += 1
         else:
             end = _end_of_word(text, classes, start)
-        digest, kind = HASH_START, PUNCTUATION
-        for index in range(start, end):
+        kind = LETTER if plain > start else PUNCTUATION
+        for index in range(plain, end):
             digest = (digest ^ np.uint64(text[index])) * HASH_FACTOR
             found = classes[text[index]]
             if found == LETTER or found >= IDEOGRAPH:

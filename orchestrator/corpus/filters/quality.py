@@ -81,11 +81,13 @@ class GopherRepetition(Filter):
         from orchestrator.corpus.words import Ngrams
 
         text, size = document.text, len(document.text)
-        paragraphs = _PARAGRAPH_BREAK.split(text.strip())
+        lines = text.split("\n")
+        has_gaps = "" in lines
+        paragraphs = _PARAGRAPH_BREAK.split(text.strip()) if has_gaps else [text]
         count, characters = repeats(paragraphs)
         yield at_most("max_repeated_paragraphs", count / len(paragraphs), self.max_repeated_paragraphs)
         yield at_most("max_repeated_paragraph_characters", characters / size, self.max_repeated_paragraph_characters)
-        lines = _LINE_BREAK.split(text)
+        lines = _LINE_BREAK.split(text) if has_gaps else lines
         count, characters = repeats(lines)
         yield at_most("max_repeated_lines", count / len(lines), self.max_repeated_lines)
         yield at_most("max_repeated_line_characters", characters / size, self.max_repeated_line_characters)
@@ -196,9 +198,9 @@ class C4Quality(Filter):
         from orchestrator.corpus.words import sentence_starts
 
         profile = document.profile
-        whole = document.text.lower()
-        phrases = [phrase for phrase in map(str.lower, self.remove_lines_with) if phrase in whole]
-        has_phrase = bool(phrases) or "lorem ipsum" in whole or "javascript" in whole
+        whole = _lower_ascii(document.text)
+        phrases = [phrase for phrase in map(str.lower, self.remove_lines_with) if _lower_ascii(phrase) in whole]
+        has_phrase = bool(phrases) or b"lorem ipsum" in whole or b"javascript" in whole
         kept, sentences = [], 0
         for raw in document.text.splitlines():
             line = raw.strip()
@@ -233,6 +235,11 @@ class C4Quality(Filter):
         if len(line) > self.max_word_length and max(map(len, line.split())) > self.max_word_length:
             return False
         return len(line.split(maxsplit=self.min_line_words)) >= self.min_line_words
+
+
+def _lower_ascii(text: str) -> bytes:
+    """The ASCII characters of `text.lower()`, several times as fast: enough to rule a phrase out."""
+    return text.replace("\u212a", "k").replace("\u0130", "i").encode("ascii", "ignore").lower()
 
 
 def _ends_sentence(line: str) -> bool:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.corpus.filters.quality import _lower_ascii
 from orchestrator.corpus.words import Ngrams, sentence_starts, split_words
 from tests.corpus.helpers import DUTCH, ENGLISH, cleaner, edited, real_texts, rule_that_drops
 
@@ -30,6 +31,12 @@ def test_english_is_split_as_fineweb_split_it(words):
 @given(st.text() | st.text("a1 .-/:'’)中ก\n"))
 def test_every_character_but_white_space_is_in_one_word(text):
     assert split_words(text).lengths.sum() == len("".join(text.split()))
+
+
+@quickly
+@given(st.text() | st.text("aB É\u212a\u0130Σ"))
+def test_the_quick_search_for_phrases_sees_all_that_lower_case_has_of_ascii(text):
+    assert _lower_ascii(text) == text.lower().encode("ascii", "ignore")
 
 
 @quickly
