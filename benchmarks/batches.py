@@ -69,8 +69,9 @@ def consuming_rate(config, prepared, unpads=True):
     for step in range(5):
         (batch,) = loader.micro_batches(step * 8 * length, 8, length)
         given = {name: torch.from_numpy(values) for name, values in batch.items() if unpads or name != "present"}
-        started = time.process_time()
-        sum(learner(given).values()).backward()
+        for _ in range(2):  # The first makes the kernels for its shapes, which recur in a longer run.
+            started = time.process_time()
+            sum(learner(given).values()).backward()
         rates.append(text_tokens(batch) / (time.process_time() - started))
     return statistics.median(rates)
 

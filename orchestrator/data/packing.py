@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _WIDTH_MULTIPLE = 8  # It keeps a GPU's tensor cores at work.
+_TOKENS_MULTIPLE = 16
 
 
 class Cut(NamedTuple):
@@ -55,6 +56,13 @@ def frame(rows: Rows, ids: Vocabulary, trim: bool = False) -> tuple[np.ndarray, 
     tokens[np.arange(len(tokens)), rows.lengths + 1] = ids.sep
     tokens[~present] = ids.pad
     return tokens, word_starts, present
+
+
+def places_to_compute(present: np.ndarray) -> np.ndarray:
+    """Those of a batch's tokens, with up to 15 of its padding, so that shapes recur and kernels can be used again."""
+    chosen = present.flatten()
+    chosen[np.flatnonzero(~chosen)[: -chosen.sum() % _TOKENS_MULTIPLE]] = True
+    return np.flatnonzero(chosen)
 
 
 def count_sequences(parts: Sequence[Part], cut: Cut) -> np.ndarray:

@@ -134,15 +134,16 @@ class Predictor(nn.Module):
         """The last hidden states at `positions`, and the backbone's whole output.
 
         With `documents`, a number for each token, no token sees another document. `attention_mask` marks one unbroken
-        run of tokens in each row. With `present`, their places, the layers may leave out the padding after them.
+        run of tokens in each row. With `present`, places that include all of those, the layers may skip the rest.
         """
         self.rows, arguments = len(input_ids), {"input_ids": input_ids} | self._arguments(input_ids, **inputs)
         if present is not None and positions is not None and attention.takes_spans(self.model):
-            unpadded = attention.Unpadded(present, inputs["attention_mask"].flatten().cumsum(0).view_as(input_ids) - 1)
+            ranks = input_ids.new_zeros(input_ids.numel()).index_fill_(0, present, 1).cumsum(0) - 1
+            unpadded = attention.Unpadded(present, ranks.view_as(input_ids))
             first = self.architecture.first_position(self.model.config.pad_token_id)
             arguments |= {name: unpadded.joined(arguments[name]) for name in _PER_TOKEN if name in arguments}
             arguments |= {"position_ids": present[None] % input_ids.shape[1] + first, "unpadded": unpadded}
-            positions = unpadded.ranks.flatten()[positions]
+            positions = ranks[positions]
         self._positions = positions  # Still needed in the backward pass, when activations are computed again.
         output = self.model.base_model(**arguments)
         hidden = output.last_hidden_state.flatten(0, 1)

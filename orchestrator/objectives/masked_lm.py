@@ -12,7 +12,7 @@ from pydantic import Field
 
 from orchestrator.config.model import NeverIgnored
 from orchestrator.data.masking import choose, hide
-from orchestrator.data.packing import Cut, PackedSequences, Rows, frame
+from orchestrator.data.packing import Cut, PackedSequences, Rows, frame, places_to_compute
 from orchestrator.data.sentences import PairSequences, SentenceFormat, SentenceSequences, is_negative
 from orchestrator.data.shards import Part
 from orchestrator.errors import InputError
@@ -193,7 +193,7 @@ class MaskedLM(MaskingObjective):
         if self.has_task and not validation:
             batch["sentence_labels"] = np.where(rows.lengths > 0, is_negative(rows.keys), NO_LABEL)
         if self.unpads and not validation:
-            batch["present"] = np.flatnonzero(batch["attention_mask"])  # On a device, finding them would be a wait.
+            batch["present"] = places_to_compute(batch["attention_mask"])  # Finding them on a device would be a wait.
         return batch
 
     def label_counts(self, batch: Batch) -> dict[str, int]:

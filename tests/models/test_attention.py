@@ -62,7 +62,7 @@ def test_rows_of_sentences_have_no_padding_in_the_layers(workshop, architecture,
     learner.prepare_for(CPU, recomputes, compiles=False)
     next(layers_of(learner.model)).register_forward_pre_hook(lambda layer, given: seen.append(given[0].shape[:2]))
     found = [loss := setup.loss(), *torch.autograd.grad(loss, weights, allow_unused=True)]
-    assert seen[0] == (1, present.sum()) and not present.all()
+    assert seen[0] == (1, -(-present.sum() // 16) * 16) and seen[0][1] < present.numel()
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
 
 
