@@ -1,7 +1,7 @@
 """What many files and many shards cost the driver, and what a resume reads. It runs the real command, on Ray.
 
     python -m benchmarks.corpus_driver files [1000 10000 100000]
-    python -m benchmarks.corpus_driver shards [1000 5000]
+    python -m benchmarks.corpus_driver shards [1000 4000]
     python -m benchmarks.corpus_driver resume [10000]
 
 `files` reads so many files of one document each. `shards` makes each such file a shard of its own, which is then
@@ -91,6 +91,6 @@ def resume(count):
 if __name__ == "__main__":
     kind, *counts = sys.argv[1:] or ["files"]
     for count in map(
-        int, counts or {"files": [1000, 10_000, 100_000], "shards": [1000, 5000], "resume": [10_000]}[kind]
+        int, counts or {"files": [1000, 10_000, 100_000], "shards": [1000, 4000], "resume": [10_000]}[kind]
     ):
         resume(count) if kind == "resume" else measure(kind, count)
