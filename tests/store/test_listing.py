@@ -35,6 +35,14 @@ def test_whichever_request_fails_every_file_is_found(remote, pattern, count):
     assert proxy.delivered["error"] >= 2
 
 
+def test_a_subfolder_whose_listing_fails_once_is_not_left_out(s3):
+    url, proxy = s3
+    fill(url)
+    proxy.plan(["error"], "prefix=[^&]*data(/|%2F)b(/|%2F)&")
+    assert [file.url for file in find_files(f"{url}/data/*/*.jsonl")] == [f"{url}/{name}" for name in NAMES[:2]]
+    assert proxy.injected == ["error"]
+
+
 def failing(monkeypatch, folder, numbers):
     scan = os.scandir
 

@@ -28,7 +28,7 @@ def hub(request):
     """One repository, which has been pushed to since it was at `COMMIT`."""
     path = unquote(urlsplit(request.path).path)
     if found := re.search(r"/resolve/(\w+)/(.+)", path):
-        reply = with_ranges(FILES[found[2]] if found[1] == COMMIT else FILES[found[2]].upper())(request)
+        reply = with_ranges(FILES[found[2]] if found[1] == COMMIT else FILES[found[2]].replace(b"o", b"0"))(request)
         reply.headers["X-Repo-Commit"] = COMMIT
         return reply
     if found := re.search(r"/tree/\w+/?(.*)", path):
@@ -71,7 +71,7 @@ def test_a_dataset_is_read_through_faults_at_the_commit_that_was_planned(proxy, 
 
 @pytest.mark.parametrize(("code", "sound"), [(FIND, 0), (EXTRACT, 1)], ids=["while planning", "in a worker"])
 def test_a_gated_dataset_is_a_wrong_input_and_no_outage(proxy, use, code, sound):
-    proxy.plan([*[None] * sound, *["forbidden"] * 9], "/resolve/")
+    proxy.plan([*[None] * sound, *["forbidden"] * 99], "/resolve/")
     status, message = use(code)
     assert (status, proxy.delivered["forbidden"]) == (2, 1) and "HF_TOKEN" in message
 
