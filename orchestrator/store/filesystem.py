@@ -185,7 +185,7 @@ def first_contact(failure: str, key: str | None = None, seconds: float | None = 
             raise
         message = without_secrets(f"{failure}: {getattr(error, 'strerror', None) or error.__cause__ or error}")
         if isinstance(error, StoppedError) and (key or is_busy(error)):
-            raise StoppedError(message) from None
+            raise StoppedError(message) from error  # An outer `first_contact` asks the same of it.
         raise InputError(message, key) from None
 
 

@@ -197,7 +197,7 @@ def test_a_busy_server_is_never_taken_for_a_wrong_config(remote, monkeypatch, fa
     monkeypatch.setattr("orchestrator.store.filesystem._FIRST_CONTACT_SECONDS", 0.05)
     monkeypatch.setattr("orchestrator.store.filesystem.BUSY_AT_FIRST_CONTACT_SECONDS", 0.1)
     proxy.outage(60, fault)
-    with pytest.raises(StoppedError):
+    with pytest.raises(StoppedError), first_contact("as for a model in a bucket"):
         find_files(f"{url}/file")
 
 
