@@ -137,7 +137,7 @@ class Sizing:
             "workers": self.workers,
             "nodes": self.nodes,
             "device": "GPU" if self.hardware.has_gpus else "CPU",
-            "gpu_model": self.hardware.card,
+            "gpu_model": self.hardware.card if self.hardware.has_gpus else None,
             "device_memory_bytes": self.available,
             "precision": self.precision,
             "zero_stage": self.plan.zero_stage,
