@@ -1,5 +1,6 @@
 """The store's tests run against each kind of server, and always through the proxy."""
 
+import time
 import uuid
 
 import pytest
@@ -25,7 +26,11 @@ def little_patience():
 def seaweed_server(tmp_path_factory):
     if not WEED.exists():
         unavailable("needs weed, which `make services` installs")
-    with seaweedfs(tmp_path_factory.mktemp("seaweed")) as environment:
+    with seaweedfs(folder := tmp_path_factory.mktemp("seaweed")) as environment:
+        # A new master makes its second volume only after 15 seconds. A write that waits for it would be sent again.
+        deadline = time.monotonic() + 30
+        while len(list(folder.glob("models_*.dat"))) < 2 and time.monotonic() < deadline:
+            time.sleep(0.2)
         yield environment["AWS_ENDPOINT_URL"]
 
 
