@@ -41,8 +41,8 @@ def own_gpus_and_fault() -> tuple[int, str | None]:
     gpus = next(int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["NodeID"] == here)
     if not gpus:
         return 0, None
-    # In a process of its own, since Ray hides the GPUs from a task that has reserved none.
-    variables = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    # In a process of its own, so that this worker holds no GPU. Ray may have hidden them all, since it reserved none.
+    variables = {name: value for name, value in os.environ.items() if (name, value) != ("CUDA_VISIBLE_DEVICES", "")}
     script = f"from torch import cuda; cuda.init(); n = cuda.device_count(); exit(n < {gpus} and f'only {{n}} found')"
     tried = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
     return gpus, (tried.stderr.strip() or "it crashed").splitlines()[-1][:300] if tried.returncode else None

@@ -58,28 +58,32 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), wanted = context.saved_tensors, context.needs_input_grad
-        inputs, outputs = (values.reshape(-1, values.shape[-1]).contiguous() for values in (rows, gradient))
+        inputs, outputs = rows.contiguous(), gradient.contiguous()
         left, right = (outputs, inputs) if context.is_transposed else (inputs, outputs)
         return (
-            product(outputs, weight if context.is_transposed else weight.T).view(rows.shape) if wanted[0] else None,
+            product(outputs, weight if context.is_transposed else weight.T) if wanted[0] else None,
             product(left.T, right) if wanted[1] else None,
             outputs.sum(0) if wanted[2] else None,
             None,
         )
 
 
+def _linear(values: Tensor, weight: Tensor, bias: Tensor | None, is_transposed: bool) -> Tensor:
+    # Reshaped out here: nobody may change a view in place that was made inside a Function.
+    output = _Product.apply(values.reshape(-1, values.shape[-1]), weight, bias, is_transposed)
+    return output.view(*values.shape[:-1], output.shape[-1])
+
+
 class _Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if _is_plain_fp32(input, self.weight):
-            return _Product.apply(input, self.weight, self.bias, True)
+            return _linear(input, self.weight, self.bias, True)
         return super().forward(input)
 
 
 class _Conv1D(Conv1D):
     def forward(self, x: Tensor) -> Tensor:
-        return (
-            _Product.apply(x, self.weight, self.bias, False) if _is_plain_fp32(x, self.weight) else super().forward(x)
-        )
+        return _linear(x, self.weight, self.bias, False) if _is_plain_fp32(x, self.weight) else super().forward(x)
 
 
 _FASTER: dict[type, type] = {nn.Linear: _Linear, Conv1D: _Conv1D}

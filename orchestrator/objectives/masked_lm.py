@@ -167,9 +167,9 @@ class MaskedLM(MaskingObjective):
 
     @property
     def unpads(self) -> bool:
-        """Whether its rows are padded, and the layers can leave that out."""
+        """Whether its rows are padded, and the layers can leave that out. A subclass may expect its states in rows."""
         is_padded = self.format != "packed" and not self.isolate
-        return is_padded and self.spec.architecture.unpads and not self.needs_all_positions
+        return is_padded and self.spec.architecture.unpads and type(self) is MaskedLM
 
     def identity(self, prefix: str, *, without: Iterable[str] = ()) -> dict[str, Any]:
         return super().identity(prefix, without=without) | {f"{prefix}.input_format".lstrip("."): self.format}

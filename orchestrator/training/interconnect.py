@@ -65,9 +65,9 @@ def _bus_bandwidth(device: torch.device, channel: Any = None) -> float:
     values, seconds = torch.empty(1 << (26 if device.type == "cuda" else 20), device=device), []
     for _ in range(4):
         started = time.perf_counter()
-        distributed.all_reduce(values.fill_(rank + 1), group=channel)
+        distributed.all_reduce(values.fill_(rank % 2 + 1), group=channel)
         values[0].item()  # Reading a value waits for the device.
         seconds.append(time.perf_counter() - started)
-    if not (values == size * (size + 1) / 2).all():
+    if not (values == size + size // 2).all():
         raise OrchestratorError(f"an all-reduce gives a wrong sum on {socket.gethostname()}")
     return 2 * (size - 1) / size * values.nbytes / min(seconds)

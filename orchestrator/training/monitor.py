@@ -98,7 +98,9 @@ class Monitor:
         if time.monotonic() - self._last_change < min(_SECONDS_BETWEEN_INSPECTIONS, timeout / 4):
             return
         self._last_change = time.monotonic()
-        found = hangs.culprits(hangs.inspect(self._job.compute, ranks)) if (ranks := self._processes()) else []
+        states = hangs.inspect(self._job.compute, ranks) if (ranks := self._processes()) else []
+        found, alive = hangs.culprits(states), {state.process for state in states if state.stack}
+        self.culprits = [state for state in self.culprits if state in found or state.process not in alive]
         confirmed, self._in_doubt = [state for state in found if state in self._in_doubt], found
         if not confirmed or confirmed == self.culprits:
             return

@@ -26,7 +26,7 @@ class Kernels(TorchDispatchMode):
 @pytest.mark.parametrize(("is_amd", "rows", "calls"), [(True, 100, 9), (True, 2, 0), (False, 100, 0)])
 def test_large_products_take_onednn_on_amd_and_give_the_same_gradients(monkeypatch, is_amd, rows, calls):
     monkeypatch.setattr(products, "_prefers_onednn", lambda: is_amd)
-    plain = nn.Sequential(nn.Linear(200, 300), Conv1D(250, 300), nn.Linear(250, 180, bias=False))
+    plain = nn.Sequential(nn.Linear(200, 300), nn.SiLU(inplace=True), Conv1D(250, 300), nn.Linear(250, 180, bias=False))
     products.use_faster_products(ours := copy.deepcopy(plain))
     given, found = torch.randn(rows, 3, 200, requires_grad=True), []
     with Kernels() as kernels:
