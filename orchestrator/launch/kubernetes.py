@@ -46,7 +46,7 @@ _RESOURCE = "rayjobs.ray.io"
 _OWN_DASHBOARD = "http://127.0.0.1:8265"
 _REFUSALS = ("(BadRequest)", "(Forbidden)", "(NotFound)", "is invalid", "error validating")
 
-_RDMA_DEVICE = re.compile(r"rdma|infiniband|roce|hca|mlnx|hostdev|\befa\b|\bib\b", re.IGNORECASE)
+_RDMA_DEVICE = re.compile(r"rdma|infiniband|\broce|hca|mlnx|hostdev|\befa\b|\bib\b", re.IGNORECASE)
 
 _LABEL = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
@@ -436,8 +436,8 @@ def _pod(profile: KubernetesLauncher, pods: Pods, own_variables: dict[str, str])
         nodeSelector=pods.node_selector,
         affinity=_affinity(profile.spot_labels, spot),
         tolerations=[
-            *_LEAVING_DEAD_NODES,
             *(toleration.model_dump(exclude_none=True) for toleration in pods.tolerations),
+            *_LEAVING_DEAD_NODES,  # The first that matches a taint counts.
             *({"key": key, "operator": "Exists", "effect": "NoSchedule"} for key in tolerated),
         ],
     )

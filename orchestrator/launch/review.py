@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from orchestrator.checkpoints.catalog import list_steps
 from orchestrator.config.corpus import source_kind
 from orchestrator.config.schema import Config
 from orchestrator.config.section import is_hub_name
@@ -15,6 +16,7 @@ from orchestrator.pipeline.graph import steps_of
 from orchestrator.pipeline.planning import Plan, blaming, remarks_on_epochs
 from orchestrator.pretrained import KIND as PRETRAINED
 from orchestrator.steps.job import Progress
+from orchestrator.steps.step import Lock, StoredRun
 from orchestrator.store.filesystem import is_local, scheme_of
 
 
@@ -60,6 +62,8 @@ def review(run: Plan | Config, profile: Launcher, offline: bool = False, measure
         return {"warnings": [], "problems": []}
     models = [step.argument[0] for step in steps.values() if step.kind == PRETRAINED and step.stage == "tokenizer"]
     parent = run.train.continue_from and run.train.continue_from.url_in(run.store)
+    if parent and is_readable(run.store) and _has_checkpoint(run):
+        parent = None  # It resumes from its own, whatever has become of that run.
     with blaming(run):
         check_room(steps["train"].ranks, profile.hardware)
         if unread := next((source for source in models if not is_readable(source)), None):
@@ -68,6 +72,10 @@ def review(run: Plan | Config, profile: Launcher, offline: bool = False, measure
         result = forecast_training(run, None, profile.hardware, found[0].url if found else None, measure)
     unchecked = [f"train.continue_from is not checked, since {parent} is not read"] if parent and not found else []
     return result | {"warnings": result["warnings"] + unchecked}
+
+
+def _has_checkpoint(config: Config) -> bool:
+    return "train" in Lock.read(config.run_url).steps and bool(list_steps(StoredRun.open(config.run_url).training))
 
 
 def refuse_what_cannot_work(

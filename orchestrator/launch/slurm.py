@@ -143,17 +143,16 @@ class SlurmLauncher(Launcher):
     def hardware(self) -> Hardware:
         last = self.gpu or self.cpu
         assert last
-        each, features = (
-            _gpus(last) or last.cpus,
-            re.findall(r"--constraint=(\S+)", " ".join(self.options + last.options)),
-        )
+        each = _gpus(last) or last.cpus
+        constraints = re.findall(r"--constraint=(\S+)", " ".join(self.options + last.options))
+        cards = [name for name in re.findall(r"[\w.-]+", " ".join(constraints)) if Hardware(True, gpu_name=name).card]
         return replace(
             super().hardware,
             has_gpus=bool(_gpus(last)),
             devices=each and last.nodes * each,
             nodes=last.nodes,
             node_bytes=last.memory and last.memory << 20,
-            gpu_name=self.gpu_model or (self.gpu and self.gpu.gpu_type) or " ".join(features),
+            gpu_name=self.gpu_model or (self.gpu and self.gpu.gpu_type) or next(iter(cards), ""),
             is_allocated=True,
             job_seconds=last.seconds - self.save_seconds if last.seconds else None,
             max_requeues=self.max_requeues,
@@ -225,7 +224,8 @@ class SlurmLauncher(Launcher):
                 while count_nodes() < nodes and time.monotonic() < deadline:
                     time.sleep(0.25)
                 slurm_names = compute.on_every_node(partial(os.getenv, "SLURMD_NODENAME"))
-                if absent := [name for name in os.environ[_NODES].split() if name not in slurm_names.values()]:
+                if len(slurm_names) < nodes:
+                    absent = [name for name in os.environ.get(_NODES, "").split() if name not in slurm_names.values()]
                     print(_SUSPECTS + ",".join(absent), flush=True)
                     raise StoppedError(f"{some_of(absent)} did not join Ray at {head.head_address}")
                 print(f"Ray is up on {nodes} × {share.cpus} CPUs and {share.gpus} GPUs", file=sys.stderr, flush=True)
@@ -334,7 +334,8 @@ if ((status == stopped && ${SLURM_RESTART_COUNT:-0} < max_requeues)) &&
     if [[ $excluded ]]; then
         before=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%x)
         excluded+=${before:+,$before}
-        if ! sbatch --test-only --exclude="$excluded" "$0" &>/dev/null; then
+        # Where this node may not submit at all, the first test tells nothing.
+        if ! sbatch --test-only --exclude="$excluded" "$0" && sbatch --test-only "$0"; then
             echo "SLURM has no room for this job without $excluded"
             grep -q "^$broken" "$said" && exit "$status"
             excluded=

@@ -372,7 +372,7 @@ def _has_only_another_budget(plan: Plan) -> bool:
 
 def _change_in(planned: Planned) -> str | None:
     try:
-        with retry_for(0):
+        with retry_for(2):  # Enough for a lone failure.
             found = planned.step.find_inputs()
     except OrchestratorError as error:
         return str(error)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import logging
+import re
 from typing import Any
 
 from gcsfs.core import GCSFileSystem
@@ -18,8 +19,9 @@ class GoogleStorage(GCSFileSystem):
         return {}  # Or else a name that ends in `#1` would stand for a version of another.
 
     async def _request(self, method: str, path: str, *arguments: Any, **keywords: Any) -> Any:
-        # A later page of a listing or a chunk of an upload is worth retrying by itself.
-        is_part = keywords.get("pageToken") or (method != "DELETE" and "upload_id=" in path)
+        # A later page of a listing or a chunk of an upload is worth retrying by itself. The last chunk publishes.
+        chunk = re.search(r"-(\d+)/(\d+)", (keywords.get("headers") or {}).get("Content-Range", ""))
+        is_part = keywords.get("pageToken") or (chunk and int(chunk[1]) + 1 < int(chunk[2]))
         request = GCSFileSystem._request if is_part else GCSFileSystem._request.__wrapped__
         try:
             return await request(self, method, path, *arguments, **keywords)

@@ -32,6 +32,7 @@ Finished = Mapping[str, Result | None]
 
 _MOST_WORKERS = 1 << 16
 _USUAL_GPUS_IN_A_NODE = 8
+_GIBIBYTE_CARDS = 2**30 / 1e9  # The GB in a card's name may be GiB.
 
 
 def size_up(config: Config, finished: Finished) -> dict[str, Any]:
@@ -64,7 +65,8 @@ class Sizing:
             hardware = replace(hardware, has_gpus=True)
         self.hardware = hardware
         self.device = "cuda" if hardware.has_gpus else "cpu"
-        least, room = train.workers.min if train.workers else 1, hardware.devices or 1
+        least = train.workers.min if train.workers else 1
+        room = hardware.devices or (train.workers.max if train.workers and cluster else 1)
         self.workers = max(least, min(room, train.workers.max if train.workers else room if hardware.has_gpus else 1))
         usual = _USUAL_GPUS_IN_A_NODE if hardware.has_gpus else os.cpu_count() or 1
         self.node_devices = -(-room // hardware.nodes) if hardware.nodes and hardware.devices else usual
@@ -124,7 +126,10 @@ class Sizing:
             for stage in range(4)
         }
         shortages = [self._shortage()] if self._memory_is_known and not self.fits else []
-        is_fatal = self._least_memory > self.available
+        is_fatal = self._least_memory > self.available * (_GIBIBYTE_CARDS if self._memory_is_nominal else 1)
+        problems, warnings = [*shortages * is_fatal, *self._host_shortage()], [] if is_fatal else shortages
+        if not (self.is_here or self.hardware.devices or self.train.workers):  # There may be any number of workers.
+            problems, warnings = [], [f"on a single worker, {text}" for text in problems + warnings]
         return {
             "parameters": estimates.parameters,
             "steps": schedule and schedule.steps,
@@ -144,9 +149,13 @@ class Sizing:
             "activation_checkpointing": estimates.train.activation_checkpointing,
             "micro_batch_size": self.plan.micro_batch_tokens // estimates.longest,
             "memory": memory,
-            "warnings": [] if is_fatal else shortages,
-            "problems": [*shortages * is_fatal, *self._host_shortage()],
+            "warnings": warnings,
+            "problems": problems,
         }
+
+    @property
+    def _memory_is_nominal(self) -> bool:
+        return bool(self.hardware.has_gpus) and not (self.hardware.gpu_bytes or self.train.device_memory_gb)
 
     @property
     def _least_memory(self) -> int:

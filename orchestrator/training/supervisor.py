@@ -85,9 +85,8 @@ def _supervise(job: Job) -> dict[str, Any]:
             except RanksLostError as error:
                 lost = error
         status, latest = read_status(output, attempt), _latest_checkpoint(output)
-        blamed = sorted({state.process.node for state in monitor.culprits}) if lost else []
-        for node in blamed:
-            job.compute.suspect(node)
+        for state in monitor.culprits if lost else ():
+            job.compute.suspect(state.process.node)
         downtime.write(output)
         if stop.is_set():
             raise StoppedError(f"stopped with a checkpoint at step {latest}" if latest else "stopped")
@@ -107,20 +106,19 @@ def _supervise(job: Job) -> dict[str, Any]:
         elif lost:
             failures += 1
             if failures > train.max_restarts:
-                _give_up(
-                    job.compute, f"the workers failed {failures} times with no new checkpoint between", lost, blamed
-                )
-            job.progress.note(
-                f"train: {monitor.name_of(lost.rank)} failed, and training goes on from step {latest}. {lost}"
-            )
+                _give_up(job.compute, failures, lost, monitor)
+            who = monitor.name_of(lost.rank)
+            job.progress.note(f"train: {who} failed, and training goes on from step {latest}. {lost}")
 
 
-def _give_up(compute: Compute, failures: str, last: RanksLostError, blamed: list[str]) -> NoReturn:
-    """Where a node is at fault, the run is only stopped, so that its launcher tries other machines."""
-    if blamed and compute.capacity().can_grow:
-        raise BadNodesError(f"{failures}, the last time because a rank on {some_of(blamed)} hung", blamed)
+def _give_up(compute: Compute, failures: int, last: RanksLostError, monitor: Monitor) -> NoReturn:
+    """Where a node is at fault the run is only stopped, to resume on others. A rank that is busy may hang anywhere."""
+    message = f"the workers failed {failures} times with no new checkpoint between"
+    frozen = sorted({state.process.node for state in monitor.culprits if state.state == "frozen"})
+    if frozen and compute.capacity().can_grow:
+        raise BadNodesError(f"{message}, the last time because a rank on {some_of(frozen)} froze", frozen)
     check_gpus(compute)
-    raise OrchestratorError(f"{failures}: {last}")
+    raise OrchestratorError(f"{message}, the last time {monitor.name_of(last.rank)}: {last}")
 
 
 def _latest_checkpoint(output: Folder) -> int:

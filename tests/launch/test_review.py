@@ -16,6 +16,7 @@ from orchestrator.launch.review import review
 from orchestrator.launch.slurm import SlurmLauncher
 from orchestrator.launch.submit import RunSubmission, dry_run, load_work, submit
 from orchestrator.pipeline.forecast import forecast
+from orchestrator.steps.step import StoredRun
 from orchestrator.training.devices import peak_flops
 from orchestrator.training.hardware import CARDS, Hardware
 from tests.support import command
@@ -53,6 +54,7 @@ def quickstart(tmp_path):
         (slurm(allocation={"gpu_type": "v100"}), "V100", 32, "fp32"),
         (slurm(allocation={"gpu_type": "a100_3g.20gb"}), "A100", 20, "bf16"),
         (slurm(options=["--constraint=h200&ib"]), "H200", 141, "bf16"),
+        (slurm(options=["--constraint=mem_192gb&a100&eth-25g"]), "A100", 80, "bf16"),
         (slurm(allocation={"gpu_type": "big"}, gpu_model="L40S"), "L40S", 48, "bf16"),
         (slurm(gpu_memory="24G"), None, 25.77, "bf16"),
         (kubernetes(node_selector={"nvidia.com/gpu.product": "NVIDIA-H100-80GB-HBM3"}), "H100", 80, "bf16"),
@@ -86,6 +88,13 @@ def test_submit_and_its_dry_run_refuse_what_cannot_work(quickstart, tmp_path, pr
         submit(RunSubmission(quickstart(*overrides), None, False), profile, Notes())
     assert not (tmp_path / "store/runs").exists()
     assert dry_run(RunSubmission(quickstart(*overrides), "tokens", False), profile)
+
+
+@pytest.mark.parametrize(("workers", "warnings"), [("null", 1), ("{min: 1, max: 64}", 0)])
+def test_a_cluster_of_unknown_size_is_not_taken_for_one_gpu(quickstart, workers, warnings):
+    config = quickstart(*SEVEN_B, f"train.workers={workers}", "train.device_memory_gb=80")
+    found = review(config, RayLauncher(kind="ray"))
+    assert (found["problems"], str(found["warnings"]).count("will not fit")) == ([], warnings)
 
 
 def test_what_the_ranks_can_fall_back_from_is_only_a_warning(quickstart):
@@ -218,6 +227,13 @@ def test_continuing_needs_the_same_tokenizer_and_costs_only_the_further_steps(wo
     execute(other, "tokenizer")
     with pytest.raises(InputError, match="was trained with another tokenizer"):
         forecast(other)
+
+
+def test_a_branch_with_checkpoints_of_its_own_needs_its_parent_no_more(workshop, earlier):
+    store = workshop.new_store(like=earlier.config.store)
+    branch = workshop.train("train={steps: 12, optimizer: muon, continue_from: {run: earlier, step: 10}}", store=store)
+    checkpoint_folder(StoredRun.open(f"{store}/runs/earlier").training, 10).remove("")
+    assert review(branch.config, slurm())["problems"] == []
 
 
 def test_a_checkpoint_with_muon_has_the_planned_size(earlier):

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from orchestrator.errors import BadNodesError, InputError
+from orchestrator.errors import BadNodesError, InputError, OrchestratorError
 from orchestrator.steps.job import Capacity
 from orchestrator.training import hangs, interconnect, monitor, preflight, stragglers
 from orchestrator.training.hangs import RankState
@@ -74,9 +74,18 @@ def test_a_rank_that_goes_on_after_all_costs_no_restart_and_no_node(workshop):
 def test_a_node_that_keeps_freezing_stops_the_run_for_other_machines(workshop):
     compute = faults.at_step(2, freeze, rank=1)
     compute.capacity = lambda: Capacity(2, can_grow=True)
-    with pytest.raises(BadNodesError, match=f"because a rank on {HOST} hung") as caught:
+    with pytest.raises(BadNodesError, match=f"because a rank on {HOST} froze") as caught:
         workshop.train(*TWO, compute=compute)
     assert (caught.value.nodes, caught.value.exit_status) == ([HOST], 75)
+
+
+@pytest.mark.slow
+def test_a_hang_that_may_be_the_runs_own_is_not_tried_on_other_machines(workshop):
+    compute = faults.at_step(2, faults.hang, rank=1)
+    compute.capacity = lambda: Capacity(2, can_grow=True)
+    with pytest.raises(OrchestratorError, match="failed 1 times") as caught:
+        workshop.train(*TWO, "train.timeout_minutes=0.15", compute=compute)
+    assert caught.value.exit_status == 1
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import asyncio
 import re
 import socket
 import time
-from codecs import BOM_UTF8
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from html import unescape
@@ -201,7 +200,8 @@ async def fetch_rules(client: Client, origin: str) -> str:
             if len(content) > MAX_ROBOTS_BYTES:  # Half a line could allow more than the whole one.
                 content = content[: max(content.rfind(end, 0, MAX_ROBOTS_BYTES) for end in b"\r\n") + 1]
             # A path in another character set than UTF-8 stands for those very bytes.
-            return re.sub(rb"[\x80-\xff]", lambda byte: b"%%%02X" % byte[0][0], content.removeprefix(BOM_UTF8)).decode()
+            text = content.decode("utf-8-sig", "surrogateescape")
+            return re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:02X}", text)
     return ""
 
 

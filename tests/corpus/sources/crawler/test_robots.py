@@ -21,6 +21,7 @@ def rules(text):
         b"User-agent: MyBot/1.0|Disallow: /a",
         b"User-agent: *|Disallow: /a|Allow: /a/index.html",
         "User-agent: *|Disallow: /a # Formerly:\u2028Allow: /a/".encode(),
+        "User-agent:\xa0*|Disallow:\xa0/a\xa0".encode(),
         b"User-agent: *|Disallow: /a/?caf\xe9|Disallow: /a/$",
     ],
 )
