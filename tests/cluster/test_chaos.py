@@ -57,13 +57,13 @@ class Storm:
 
     def on_request(self, method, path, body):
         with self.guard:
-            if method == "PUT" and any(attempt in path for attempt in self.cut_off):
-                return "cut_request"  # The ranks outlive a kill by a moment, in which they could bury the damage.
             if method == "PUT" and self.driver not in self.doomed:
                 if "/receipts/" in path and self.with_the_data:
                     self.at_the_end_of_a_task(phase=path.rpartition("/")[0])
                 if (save := re.search(r"/optimizer-(\w+)-0000-", path)) and self.in_training:
                     self.during_a_save(attempt=save[1], path=path)
+            if method == "PUT" and any(attempt in path for attempt in self.cut_off):
+                return "cut_request"  # The ranks outlive a kill by a moment, in which they could bury the damage.
             return self.store_fault(method, path)
 
     def store_fault(self, method, path):
