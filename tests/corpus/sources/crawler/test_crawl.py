@@ -125,8 +125,10 @@ def test_bombs_and_endless_bodies_are_counted(site):
     assert (crawled.paths, crawled.skipped) == (["/"], {"too_large": 4})
 
 
-def test_an_answer_that_breaks_a_parser_costs_only_itself(site):
+def test_an_answer_that_breaks_a_parser_costs_only_itself(site, monkeypatch):
     odd = site({"/robots.txt": b"User-agent: *\nRequest-rate: 1/" + b"9" * 400, "/": html()})
+    assert crawl(odd, site({"/": html()})).skipped == {"wait_too_long": 1}
+    monkeypatch.setattr("orchestrator.corpus.sources.crawler.robots._delay", lambda field, value: float(int(value[2:])))
     crawled = crawl(odd, site({"/": html()}))
     assert crawled.skipped == {"robots_unreachable": 1} and "OverflowError" in str(crawled.summary["examples"])
 
