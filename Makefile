@@ -63,7 +63,7 @@ $(AZURITE)/bin/azurite-blob: | $(SERVICES_BIN)/kube-apiserver
 image: $(SERVICES)/image/built
 
 $(SERVICES)/image/built: cluster/Dockerfile tests/cluster/image.py $(VENV)/.installed \
-		$(shell find orchestrator configs -type f ! -name '*.pyc') | $(SERVICES_BIN)/kube-apiserver debian-packages
+		$(shell find orchestrator configs -type f ! -path '*/__pycache__/*') | $(SERVICES_BIN)/kube-apiserver debian-packages
 	$(BIN)/python -m tests.cluster.image
 
 debian-packages:
