@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
+from orchestrator.errors import InputError
 from orchestrator.steps.step import MANIFEST
 from orchestrator.store.folder import Folder
 
@@ -32,6 +33,12 @@ def training_of(checkpoint: Folder) -> Folder:
 def list_steps(training: Folder) -> list[int]:
     """The steps whose checkpoints were committed, oldest first."""
     return [step for step in _begun_steps(training) if checkpoint_folder(training, step).exists(MANIFEST)]
+
+
+def require_committed(checkpoint: Folder, key: str) -> None:
+    """`key` is the setting that names its step."""
+    if not checkpoint.exists(MANIFEST):
+        raise InputError(f"is no checkpoint of that run, which has kept {list_steps(training_of(checkpoint))}", key)
 
 
 def keep_for_good(training: Folder, step: int, reason: str) -> None:

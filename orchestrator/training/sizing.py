@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from orchestrator.checkpoints.catalog import list_steps, training_of
+from orchestrator.checkpoints.catalog import require_committed
 from orchestrator.checkpoints.reader import WEIGHTS, Checkpoint, state_of
 from orchestrator.config.schema import Config, source_weights, train_settings
 from orchestrator.config.training import TrainConfig
@@ -19,7 +19,7 @@ from orchestrator.data.shards import parts_of
 from orchestrator.errors import DamagedError, InputError
 from orchestrator.models.building import count_parameters
 from orchestrator.pretrained import config_of
-from orchestrator.steps.step import MANIFEST, Result
+from orchestrator.steps.step import Result
 from orchestrator.store.folder import Folder
 from orchestrator.training import devices
 from orchestrator.training.epochs import epochs_of, tokens_in
@@ -201,9 +201,7 @@ class Sizing:
         if not self.parent:
             return
         folder, key = Folder(self.parent), "train.continue_from"
-        if not folder.exists(MANIFEST):
-            kept = list_steps(training_of(folder))
-            raise InputError(f"is no checkpoint of that run, which has kept {kept}", f"{key}.step")
+        require_committed(folder, f"{key}.step")
         try:
             checkpoint = Checkpoint(folder)
         except DamagedError as error:

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 
 from orchestrator.checkpoints import catalog
 from orchestrator.config.schema import Config, train_settings
-from orchestrator.errors import BadNodesError, InputError, OrchestratorError, StoppedError, some_of
+from orchestrator.errors import BadNodesError, OrchestratorError, StoppedError, some_of
 from orchestrator.steps.job import Compute, Job, RanksLostError, RanksNotPlacedError, RanksOutOfMemoryError
 from orchestrator.steps.process import deferred_stop, heavy_imports
-from orchestrator.steps.step import EXTENDED, MANIFEST, Result
+from orchestrator.steps.step import EXTENDED, Result
 from orchestrator.store.folder import Folder
 from orchestrator.store.inputs import InputFile
 from orchestrator.training.downtime import Downtime
@@ -62,9 +62,8 @@ def _supervise(job: Job) -> dict[str, Any]:
     train, output = train_settings(job.config), job.output
     config, parent = as_of_version(job.config, job.version), job.inputs[-1] if job.inputs else None
     failures, best, last_placed = 0, _latest_checkpoint(output), time.monotonic()
-    if parent and not best and not Folder(parent.url).exists(MANIFEST):
-        kept = catalog.list_steps(catalog.training_of(Folder(parent.url)))
-        raise InputError(f"is no checkpoint of that run, which has kept {kept}", "train.continue_from.step")
+    if parent and not best:
+        catalog.require_committed(Folder(parent.url), "train.continue_from.step")
     if parent and parent.name == EXTENDED and not best:
         job.progress.note("train: going on from where the shorter run's decay began; --restart trains from nothing")
         output.write(METRICS, catalog.training_of(Folder(parent.url)).read(METRICS))
