@@ -1,4 +1,4 @@
-"""Matrix products in fp32 on a CPU. torch leaves them to MKL, which takes twice as long as oneDNN on AMD's."""
+"""Matrix products in fp32 on a CPU. torch leaves them to MKL, which leaves AVX-512 unused on AMD's."""
 
 from __future__ import annotations
 
@@ -15,8 +15,10 @@ _FEWEST_PRODUCTS = 10_000_000
 
 @cache
 def _prefers_onednn() -> bool:
+    """With AVX-512 it is up to twice as fast. With only AVX2 it ties, and loses a third where shapes vary."""
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
-    return has_both and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+    capabilities = torch.cpu.get_capabilities()
+    return has_both and "AMD" in capabilities.get("cpu_name", "") and bool(capabilities.get("avx512_f"))
 
 
 def _is_plain_fp32(rows: Tensor, weight: Tensor) -> bool:

@@ -37,6 +37,16 @@ def test_large_products_take_onednn_on_amd_and_give_the_same_gradients(monkeypat
     assert sum("mkldnn" in name for name in kernels.names) == calls
 
 
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs torch with MKL")
+@pytest.mark.parametrize(
+    ("name", "has_avx512", "expected"),
+    [("AMD EPYC", True, True), ("AMD EPYC", False, False), ("Intel Xeon", True, False)],
+)
+def test_onednn_is_taken_only_where_mkl_leaves_avx512_unused(monkeypatch, name, has_avx512, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": has_avx512})
+    assert products._prefers_onednn.__wrapped__() == expected
+
+
 def on_unlike_processors(rank_task):
     products._prefers_onednn, products._FEWEST_PRODUCTS = lambda: torch.distributed.get_rank() == 0, 0
     rank_task()
