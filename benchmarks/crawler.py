@@ -6,6 +6,7 @@ Beside it stands aiohttp alone, which fetches the same pages and does nothing wi
 
 import argparse
 import asyncio
+import gc
 import multiprocessing
 import random
 import resource
@@ -89,6 +90,8 @@ def main():
     parser.add_argument("--hosts", type=int, default=200)
     parser.add_argument("--pages", type=int, default=6000)
     options, rows = parser.parse_args(), []
+    gc.freeze()  # The tests' helpers import torch, which a crawler does not, and collections would search it all.
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for name, shape in PAGES.items():
         listeners = [socket.create_server((f"127.0.{1 + n // 250}.{1 + n % 250}", 0)) for n in range(options.hosts)]
         hosts = ["http://{}:{}".format(*listener.getsockname()) for listener in listeners]
@@ -98,10 +101,10 @@ def main():
             listener.close()
         rates = [f"{rate(function, hosts, options.pages):,.0f}" for function in (crawl, fetch_only)]
         server.kill()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+        peak = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10
         rows.append([f"{name}: {shape[0]} kB, {sum(shape[1:])} links", *rates, peak])
     title = f"Pages a second for each core, {options.pages:,} pages from {options.hosts} hosts"
-    print_table(title, ["Pages", "Crawler", "aiohttp alone", "Peak MB"], rows)
+    print_table(title, ["Pages", "Crawler", "aiohttp alone", "Peak MB above the imports"], rows)
 
 
 if __name__ == "__main__":
