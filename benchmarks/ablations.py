@@ -28,7 +28,7 @@ CHANGES = {
         **COMMON,
         "Initial weights of 0.02": ["model.config.initializer_range=0.02"],
         "ModernBERT's window of 128": ["model.config.local_attention=128"],
-        "No output bias from frequencies": ["model.output_bias=zero"],
+        "An output bias from frequencies": ["model.output_bias=frequencies"],
         "Masking pieces, not words": ["objective.unit=subword"],
     },
     "decoder": {**COMMON, "Initial weights of 0.06": ["model.config.initializer_range=0.06"]},

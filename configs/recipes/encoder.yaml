@@ -5,7 +5,6 @@ tokenizer: {kind: unigram, vocab_size: auto}
 model:
   architecture: modernbert
   size: auto
-  output_bias: auto
   config: {initializer_range: auto, local_attention: auto}
 objective: {unit: word, mask_rate: 0.3}
 train:

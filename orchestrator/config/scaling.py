@@ -12,7 +12,6 @@ from orchestrator.config.training import TrainConfig
 AUTO = "auto"
 KEYS = (
     "model.size",
-    "model.output_bias",
     "model.config.initializer_range",
     "model.config.local_attention",
     "tokenizer.vocab_size",
@@ -46,9 +45,7 @@ def choose(wanted: list[str], model: ModelConfig, train: TrainConfig) -> dict[st
     if isinstance(given := model.config.get("hidden_size"), int) and given > 0:
         width = given
     chosen |= {key: Chosen(value, f"for a width of {width}") for key, value in _by_width(width).items()}
-    if model.architecture == "modernbert":
-        chosen["model.output_bias"] = Chosen("frequencies", "its output layer has a bias")
-    else:
+    if model.architecture != "modernbert":
         del chosen["model.config.local_attention"]
 
     length = chosen["train.sequence_length"].value if "train.sequence_length" in wanted else train.sequence_length

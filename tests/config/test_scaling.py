@@ -27,7 +27,6 @@ def test_plan_shows_what_was_chosen(tmp_path, capfd):
     # An unfinished run resumes only for as long as these stay.
     assert chosen == {
         "model.size": "base",
-        "model.output_bias": "frequencies",
         "model.config.initializer_range": 0.025,
         "model.config.local_attention": 128,
         "tokenizer.vocab_size": 32_000,
