@@ -15,7 +15,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	@# On all cores, where pip would use one. Some packages ship files that are not meant to compile.
-	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests|test|testing)/.*test_' $(VENV)/lib || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/(tests|test|testing)/.*test_' $(VENV)/lib orchestrator || true
 	touch $@
 
 demo: install
@@ -77,6 +77,7 @@ bench: bench-training bench-corpus
 bench-training: install
 	$(BIN)/python -m benchmarks.cost_to_quality
 	$(BIN)/python -m benchmarks.ablations
+	$(BIN)/python -m benchmarks.transfer
 	$(BIN)/python -m benchmarks.adaptation
 	$(BIN)/python -m benchmarks.training
 	$(BIN)/python -m benchmarks.startup
