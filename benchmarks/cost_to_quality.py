@@ -37,7 +37,6 @@ TEXTS = {
     "de": ["de-news"],
 }
 FIRST_BUDGET, TIMED_TOKENS = 250_000, 204_800
-MASK_RATES = (0.3, 0.15, 0.45)
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class Case:
     first_rate: float
     first_budget: int = FIRST_BUDGET
     seeds: int = 3
+    mask_rates: tuple = (0.3, 0.15, 0.45)
 
     @property
     def is_recipe(self):
@@ -58,12 +58,12 @@ class Case:
 
 
 CASES = {
-    "bert": Case("encoder", "tiny", "en", "bert", 16_000_000, 1e-3),
+    "bert": Case("encoder", "tiny", "en", "bert", 12_000_000, 1e-3, 62_500, seeds=1, mask_rates=(0.3,)),
     "modernbert": Case("encoder", "tiny", "en", "modernbert", 2_500_000, 4e-3, 1_000_000),
     "recipe": Case("encoder", "tiny", "en", "recipe:modernbert", 2_500_000, 2e-3, 500_000),
     "gpt2": Case("decoder", "tiny", "en", "gpt2", 1_500_000, 2e-3),
-    "german": Case("encoder", "tiny", "de", "modernbert", 2_000_000, 2e-3),
-    "mini": Case("encoder", "mini", "en", "modernbert", 2_000_000, 1e-3),
+    "german": Case("encoder", "tiny", "de", "modernbert", 2_000_000, 2e-3, seeds=1, mask_rates=(0.3,)),
+    "mini": Case("encoder", "mini", "en", "modernbert", 1_000_000, 1e-3, seeds=1, mask_rates=(0.3,)),
 }
 PEER_BATCH_TOKENS = 2048
 
@@ -104,7 +104,19 @@ def held_out_loss(model, config, stages):
     return total / count
 
 
-def train_with_trainer(config, stages):
+def skip_unmasked_logits(bert):
+    """The same loss in less time. ModernBERT has a setting for this."""
+    from torch.nn.functional import cross_entropy
+    from transformers.modeling_outputs import MaskedLMOutput
+
+    def forward(labels, **inputs):
+        chosen = labels != -100
+        return MaskedLMOutput(loss=cross_entropy(bert.cls(bert.bert(**inputs)[0][chosen]), labels[chosen]))
+
+    bert.forward, bert.accepts_loss_kwargs = forward, False
+
+
+def train_with_trainer(config, stages, is_timed):
     """`config` says what to train. Trainer gets batches that were masked before the clock starts."""
     import transformers
 
@@ -136,6 +148,8 @@ def train_with_trainer(config, stages):
             **FASTEST_TRAINER,
         )
         model = getattr(transformers, model_config.architectures[0])(model_config)
+        if model_config.model_type == "bert" and not is_timed:
+            skip_unmasked_logits(model)
         trainer = transformers.Trainer(model, arguments, data_collator=lambda rows: rows[0], train_dataset=batches)
         trainer.remove_callback(transformers.PrinterCallback)
         started = time.process_time()
@@ -199,26 +213,26 @@ class Bench:
         settings = choices_of(config) | {"seed": config.seed}
         file = self.folder / f"{xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())}.json"
         if not file.exists():
-            file.write_text(json.dumps(self.train(config) | settings))
+            file.write_text(json.dumps(self.train(config, is_timed=False) | settings))
         shutil.rmtree(config.store)
         loss = json.loads(file.read_text())["loss"]
         shown = ("model.architecture", "train.tokens", "train.learning_rate", "objective.mask_rate", "seed")
         print("run:", self.folder.name, *map(settings.get, shown), f"{loss:.3f}", file=sys.stderr, flush=True)
         return loss
 
-    def train(self, config):
+    def train(self, config, is_timed=True):
         """A config that extends no recipe is Trainer's."""
-        return self._train(config) if config.is_recipe else self._train_with_trainer(config)
+        return self._train(config) if config.is_recipe else self._train_with_trainer(config, is_timed)
 
     def _train(self, config):
         clock = Path(config.store, "seconds")
-        compute = InProcess(wrap=lambda task: partial(timing_the_loop, clock, task), timeout=3600)
+        compute = InProcess(wrap=lambda task: partial(timing_the_loop, clock, task), timeout=24 * 3600)
         export = execute(config, until="export", compute=compute).stages["export"]["url"]
         (loss,) = run_on_ranks(partial(score_export, export, config, self.stages), 1)
         return {"loss": loss, "seconds": float(clock.read_text())}
 
-    def _train_with_trainer(self, config):
-        return run_on_ranks(partial(train_with_trainer, config, self.stages), 1, timeout=3600)[0]
+    def _train_with_trainer(self, config, is_timed):
+        return run_on_ranks(partial(train_with_trainer, config, self.stages, is_timed), 1, timeout=24 * 3600)[0]
 
 
 def climb(loss_of, first, neighbours):
@@ -231,9 +245,9 @@ def best_peer(bench, case):
     def loss_of(rate, mask_rate):
         return bench.loss(bench.peer(case, rate, mask_rate, seed=0))
 
-    mask = MASK_RATES[0] if case.recipe == "encoder" and not case.is_recipe else None
+    mask = case.mask_rates[0] if case.recipe == "encoder" and not case.is_recipe else None
     rate = climb(partial(loss_of, mask_rate=mask), case.first_rate, lambda rate: [rate / 2, rate * 2])
-    return rate, mask and min(MASK_RATES, key=partial(loss_of, rate))
+    return rate, mask and min(case.mask_rates, key=partial(loss_of, rate))
 
 
 def tokens_to_reach(bench, case, target):

@@ -1,0 +1,61 @@
+"""Whether a lower held-out loss carries over to tasks: `python -m benchmarks.transfer`.
+
+`encoder` with 40% of the tokens, beside the `modernbert` recipe at its best rate. Both are fine-tuned alike.
+"""
+
+import tempfile
+
+from benchmarks.common import print_table
+from benchmarks.cost_to_quality import CASES, Bench
+from tests.evaluation.helpers import Evaluation, config_for
+from tests.support.jobs import InProcess
+from tests.support.shared import SHARED
+from tests.support.training import execute
+
+TOKEN_SHARE, SEEDS = 0.4, 3
+DATA = SHARED / "data/tasks"
+FINE_TUNING = {"epochs": 2, "batch_size": 32, "learning_rate": [3e-4, 1e-3]}
+TASKS = {
+    "pos": {
+        "kind": "tagging",
+        "train": DATA / "ud-en-ewt/en_ewt-ud-train.conllu.gz",
+        "test": DATA / "ud-en-ewt/en_ewt-ud-test.conllu.gz",
+        "train_limit": 1500,
+    },
+    "diseases": {
+        "kind": "tagging",
+        "train": DATA / "ncbi-disease/train.tsv.gz",
+        "test": DATA / "ncbi-disease/test.tsv.gz",
+        "train_limit": 1500,
+    },
+    "sst2": {
+        "kind": "classification",
+        "train": DATA / "sst2/train.tsv.gz",
+        "test": DATA / "sst2/dev.tsv.gz",
+        "train_limit": 4000,
+    },
+}
+
+
+def scores(config):
+    export = execute(config, "export", compute=InProcess(timeout=24 * 3600)).stages["export"]["url"]
+    tasks = {name: FINE_TUNING | task for name, task in TASKS.items()}
+    details = Evaluation(config_for(config.store, export, tasks, seeds=SEEDS)).details["model"]["tasks"]
+    counted = (details[name]["metrics"][details[name]["counted"][0]] for name in TASKS)
+    return ["{:.3f} ({:.3f} to {:.3f})".format(metric["mean"], *metric["interval"]) for metric in counted]
+
+
+def main():
+    case = CASES["recipe"]
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(folder, case.recipe, case.size, case.language)
+        configs = {
+            "`encoder`": bench.ours(round(TOKEN_SHARE * case.tokens), seed=0),
+            "`modernbert`": bench.peer(case, case.first_rate, mask_rate=None, seed=0),
+        }
+        rows = ([name, f"{config.train.tokens:,}", *scores(config)] for name, config in configs.items())
+        print_table("Scores after fine-tuning, with 95% intervals", ["Recipe", "Tokens", *TASKS], rows)
+
+
+if __name__ == "__main__":
+    main()
