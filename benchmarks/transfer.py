@@ -3,6 +3,7 @@
 `encoder` with 40% of the tokens, beside the `modernbert` recipe at its best rate. Both are fine-tuned alike.
 """
 
+import argparse
 import tempfile
 
 from benchmarks.common import print_table
@@ -12,9 +13,9 @@ from tests.support.jobs import InProcess
 from tests.support.shared import SHARED
 from tests.support.training import execute
 
-TOKEN_SHARE, SEEDS = 0.4, 3
+TOKEN_SHARE = 0.4
 DATA = SHARED / "data/tasks"
-FINE_TUNING = {"epochs": 2, "batch_size": 32, "learning_rate": [3e-4, 1e-3]}
+FINE_TUNING = {"epochs": 2, "batch_size": 32}
 TASKS = {
     "pos": {
         "kind": "tagging",
@@ -37,23 +38,33 @@ TASKS = {
 }
 
 
-def scores(config):
+def scores(config, rates, seeds):
     export = execute(config, "export", compute=InProcess(timeout=24 * 3600)).stages["export"]["url"]
-    tasks = {name: FINE_TUNING | task for name, task in TASKS.items()}
-    details = Evaluation(config_for(config.store, export, tasks, seeds=SEEDS)).details["model"]["tasks"]
+    tasks = {name: FINE_TUNING | task | {"learning_rate": rates} for name, task in TASKS.items()}
+    details = Evaluation(config_for(config.store, export, tasks, seeds=seeds)).details["model"]["tasks"]
     counted = (details[name]["metrics"][details[name]["counted"][0]] for name in TASKS)
-    return ["{:.3f} ({:.3f} to {:.3f})".format(metric["mean"], *metric["interval"]) for metric in counted]
+    return [shown(metric["mean"], metric["interval"]) for metric in counted]
+
+
+def shown(mean, interval):
+    return f"{mean:.3f}" + (" ({:.3f} to {:.3f})".format(*interval) if interval else "")
 
 
 def main():
-    case = CASES["recipe"]
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 3e-3, 1e-2], help="the best on dev counts")
+    parser.add_argument("--seeds", type=int, default=3, help="fine-tunings of each model at each rate")
+    options, case = parser.parse_args(), CASES["recipe"]
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(folder, case.recipe, case.size, case.language)
         configs = {
             "`encoder`": bench.ours(round(TOKEN_SHARE * case.tokens), seed=0),
             "`modernbert`": bench.peer(case, case.first_rate, mask_rate=None, seed=0),
         }
-        rows = ([name, f"{config.train.tokens:,}", *scores(config)] for name, config in configs.items())
+        rows = (
+            [name, f"{config.train.tokens:,}", *scores(config, options.rates, options.seeds)]
+            for name, config in configs.items()
+        )
         print_table("Scores after fine-tuning, with 95% intervals", ["Recipe", "Tokens", *TASKS], rows)
 
 
