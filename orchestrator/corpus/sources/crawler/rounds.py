@@ -195,8 +195,9 @@ def build(job: Job) -> dict[str, Any]:
     job.progress.begin("corpus: crawling", crawl.settings.max_pages, "pages", crawl.stored)
     while not (ended_by := crawl.end()):
         if not crawl.rest():
-            crawl.run_round()
+            crawl.run_round(crawl.quotas())
         job.progress.update(crawl.stored, f"{sum(part.waiting for part in state.partitions):,} URLs wait")
+    crawl.deliver_mail()
 
     tally = Tally.from_json(state.tally)
     tally.dropped["not_reached"] = sum(partition.waiting for partition in state.partitions)
@@ -260,8 +261,23 @@ class _Crawl:
             self.state.seconds += pause
         return pause > 0
 
-    def run_round(self) -> None:
-        state, began, tasks = self.state, time.time(), self._plan()
+    def deliver_mail(self) -> None:
+        """A round that fetches nothing. Only its own partition can tell whether a link is new, and so count it."""
+        if idle := {number: 0 for number, part in enumerate(self.state.partitions) if part.mail}:
+            self.run_round(idle)
+
+    def quotas(self) -> dict[int, int]:
+        """The most pages that each partition of the next round may store."""
+        state = self.state
+        busy = [number for number, part in enumerate(state.partitions) if part.waiting or part.mail]
+        # The last few pages go to each partition in turn, so that a slow one cannot sit on them.
+        busy = busy[state.round % len(busy) :] + busy[: state.round % len(busy)]
+        paces = [1 + state.partitions[number].pace for number in busy]
+        shares = share_out(self.settings.max_pages - self.stored, paces)
+        return {number: share for number, share in zip(busy, shares, strict=True) if share}
+
+    def run_round(self, quotas: dict[int, int]) -> None:
+        state, began, tasks = self.state, time.time(), self._plan(quotas)
         parts = [state.partitions[task.partition] for task in tasks]
         quiet = replace(self.job, progress=Progress())
         outcomes = quiet.map(f"round {state.round}", crawl, tasks, workers=self.workers)
@@ -278,22 +294,17 @@ class _Crawl:
         for name in spent:
             self.job.output.remove(name)
 
-    def _plan(self) -> list[RoundTask]:
+    def _plan(self, quotas: dict[int, int]) -> list[RoundTask]:
         state, settings, output = self.state, self.settings, self.job.output
         seconds = ROUND_SECONDS[min(state.round, len(ROUND_SECONDS) - 1)]
         if settings.max_seconds is not None:
             seconds = min(seconds, settings.max_seconds - state.seconds)
-        busy = [(number, part) for number, part in enumerate(state.partitions) if part.waiting or part.mail]
-        # The last few pages go to each partition in turn, so that a slow one cannot sit on them.
-        busy = busy[state.round % len(busy) :] + busy[: state.round % len(busy)]
-        quotas = share_out(settings.max_pages - self.stored, [1 + part.pace for _, part in busy])
-        tasks = []
-        for (number, part), quota in zip(busy, quotas, strict=True):
+        tasks, count = [], len(state.partitions)
+        for number, quota in quotas.items():
+            part = state.partitions[number]
             frontier = next(iter(locate_files(output, part.frontier).values()), None)
             mail = list(locate_files(output, part.mail).values())
-            if quota:
-                count = len(state.partitions)
-                tasks.append(RoundTask(settings, state.round, number, count, frontier, mail, quota, seconds))
+            tasks.append(RoundTask(settings, state.round, number, count, frontier, mail, quota, seconds))
         return tasks
 
     def _advance(self) -> None:

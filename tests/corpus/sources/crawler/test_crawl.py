@@ -96,7 +96,14 @@ def test_max_pages_holds_exactly_against_endless_calendars(site, limit):
     crawled = crawl(*servers, max_pages=limit)
     assert len(crawled.pages) == limit and crawled.summary["ended_by"] == "max_pages"
     assert sum(path != "/robots.txt" for server in servers for path in server.paths) == limit
-    assert crawled.skipped["not_reached"] > 0
+    found = len(servers) + 2 * sum(path != "/robots.txt" for server in servers[:-1] for path in server.paths)
+    assert crawled.skipped == {"not_reached": found - limit}
+
+
+def test_every_url_left_is_counted_once_whichever_partition_has_it(site):
+    others = [site({}) for _ in range(24)]
+    first = site({"/": html(*(other.url for other in others * 2))})
+    assert crawl(first, scope="any", max_pages=1).skipped == {"not_reached": len(others)}
 
 
 @pytest.mark.slow
