@@ -72,7 +72,7 @@ def rows(options, scratch):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", choices=["general", "news"], default="general", help="The corpus.")
-    parser.add_argument("--kind", default="wordpiece", help="The new tokenizer's.")
+    parser.add_argument("--kind", default="trimmed_wordpiece", help="The new tokenizer's.")
     parser.add_argument("--steps", type=int, default=60, help="Of 16 × 128 tokens. With 0, the model is only moved.")
     parser.add_argument("--seeds", type=int, default=1, help="Fine-tunings of each model.")
     parser.add_argument("--threads", type=int, default=1)

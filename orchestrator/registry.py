@@ -65,6 +65,7 @@ BUILT_IN["tokenizer"] = {
     "bpe": "tokenization.kinds:Bpe",
     "unigram_wordpiece": "tokenization.kinds:UnigramWordPiece",
     "bpe_wordpiece": "tokenization.kinds:BpeWordPiece",
+    "trimmed_wordpiece": "tokenization.kinds:TrimmedWordPiece",
     "wordpiece": "tokenization.kinds:WordPiece",
     "word_bpe": "tokenization.kinds:WordBpe",
     "byte_bpe": "tokenization.kinds:ByteBpe",

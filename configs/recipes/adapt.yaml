@@ -1,6 +1,7 @@
 # Our advice for a small corpus: a multilingual model, moved to a vocabulary of your language. Set corpus.sources.
 corpus: {filters: [auto], dedup: [exact, minhash]}
-tokenizer: {kind: wordpiece, vocab_size: 16000}  # WordPiece drops white space: give a decoder `unigram` or `byte_bpe`.
+# WordPiece drops white space: give a decoder `unigram` or `byte_bpe`.
+tokenizer: {kind: trimmed_wordpiece, vocab_size: 16000}
 model: {pretrained: google-bert/bert-base-multilingual-cased}
 train:
   epochs: 3

@@ -12,6 +12,7 @@ train:
   sequence_length: auto
   optimizer: muon
   learning_rate: auto
+  weight_decay: auto
   schedule: wsd
   warmup_share: 0.03
   decay_share: 0.5

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator
 
 from orchestrator.config.section import Component, How, Location, Pretrained, Section
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
 DEFAULT_KIND = "unigram"
 _SMALLEST_VOCABULARY = 300
@@ -20,6 +23,8 @@ class TokenizerConfig(Component):
     group = "tokenizer"
     keeps_spaces: ClassVar[bool] = True
     """Whether it can spell any text. The other kinds cut text into words first, and have unknown ones."""
+    reads_pretrained: ClassVar[bool] = False
+    """Whether it starts from the tokenizer of `model.pretrained`, which `learn_files` then gets."""
 
     from_: Annotated[Location | None, How, Field(alias="from")] = None
     """The URL of a finished tokenizer stage, to use in place of training one."""
@@ -57,7 +62,7 @@ class TokenizerConfig(Component):
     def default(cls) -> Self:
         return cls.choose(DEFAULT_KIND, {})
 
-    def learn_files(self, text: str) -> dict[str, bytes]:
+    def learn_files(self, text: str, pretrained: Tokenizer | None = None) -> dict[str, bytes]:
         """Trains on a sample of the corpus, and returns the files that `AutoTokenizer` loads, by name."""
         raise NotImplementedError
 

@@ -44,6 +44,8 @@ def find_conflicts(config: Config) -> Iterator[Conflict]:
         yield Conflict("corpus", "is required: it says where the text comes from", ("evaluate",))
     elif config.corpus and not config.corpus.sources and not config.corpus.from_ and not config.is_recipe:
         yield Conflict("corpus.sources", "needs at least one source", ("corpus.from",))
+    if (tokenizer := config.tokenizer) and tokenizer.reads_pretrained and not config.model.pretrained:
+        yield Conflict("tokenizer.kind", f"{tokenizer.kind} needs a model.pretrained", ("model.pretrained",))
     yield from _objective_conflicts(config)
     if config.evaluate:
         yield from _evaluation_conflicts(config, config.evaluate)

@@ -47,7 +47,7 @@ def _goals(config: Config, until: str | None) -> Iterator[Step]:
     if corpus:
         yield corpus
     if corpus or config.tokenizer or config.train:
-        tokenizer = tokenizer_step(config, corpus, vocabulary)
+        tokenizer = tokenizer_step(config, corpus, vocabulary, subject)
         if config.tokenizer or until == "tokenizer":
             yield tokenizer
         own = {step.name: step for step in config.objective.steps(config, tokenizer)} if config.train else {}

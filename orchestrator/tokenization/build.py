@@ -170,6 +170,12 @@ def load_tokenizer(folder: str, source: str, key: str) -> Any:
     return tokenizer
 
 
+def tokenizer_of(model: Result) -> Any:
+    """That of `model.pretrained`, from the step that brought it in."""
+    with downloaded(model.files, with_weights=False) as scratch:
+        return load_tokenizer(scratch, model.summary["source"], "model.pretrained")
+
+
 def _adopt(pretrained: Result, key: str, probes: list[StoredFile], output: Folder) -> dict[str, Any]:
     origin = {name: pretrained.summary.get(name) for name in ("source", "commit")}
     with downloaded(pretrained.files, with_weights=False) as scratch:
@@ -213,7 +219,8 @@ def train_tokenizer(job: Job) -> dict[str, Any]:
     sample = draw_sample(job, settings.sample_bytes, settings.language_exponent)
     size = sum(file.size for file in sample.texts)
     with _ticking(job.progress, f"{settings.vocab_size:,} {settings.kind} pieces from {size / 1e6:,.1f} MB"):
-        summary = job.call("learning and measuring pieces", partial(_learn, settings), sample).value
+        learn = partial(_learn, settings, job.needs.get("pretrained"))
+        summary = job.call("learning and measuring pieces", learn, sample).value
     for warning in warnings_of(summary["languages"]):
         job.progress.note(warning)
     return summary | {"sample_bytes": size}
@@ -238,8 +245,9 @@ def _ticking(progress: Progress, detail: str) -> Iterator[None]:
         ticker.join()
 
 
-def _learn(settings: TokenizerConfig, sample: Sample, output: Folder) -> dict[str, Any]:
-    for name, content in settings.learn_files("\n".join(file.read().decode() for file in sample.texts)).items():
+def _learn(settings: TokenizerConfig, model: Result | None, sample: Sample, output: Folder) -> dict[str, Any]:
+    text = "\n".join(file.read().decode() for file in sample.texts)
+    for name, content in settings.learn_files(text, model and tokenizer_of(model).backend_tokenizer).items():
         output.write(name, content)
     vocabulary = Vocabulary(settings.vocab_size, sentinels=settings.sentinels)
     return {"vocabulary": asdict(vocabulary), "languages": measure(output.written, vocabulary, sample.probes)}

@@ -30,13 +30,15 @@ class TokenizerKind(TokenizerConfig):
 
         return normalize(text, self)
 
-    def learn_files(self, text: str) -> dict[str, bytes]:
+    def learn_files(self, text: str, pretrained: Tokenizer | None = None) -> dict[str, bytes]:
+        return self._files_of(self.train(text))
+
+    def _files_of(self, tokenizer: Tokenizer) -> dict[str, bytes]:
         from tokenizers import normalizers
 
         from orchestrator.tokenization.conversion import add_special_tokens, transformers_files
         from orchestrator.tokenization.text import SPELLINGS, normalizers_of
 
-        tokenizer = self.train(text)
         if steps := normalizers_of(self):
             tokenizer.normalizer = normalizers.Sequence(steps)
         add_special_tokens(tokenizer, self.sentinels)
@@ -51,7 +53,7 @@ class SentencePiece(TokenizerConfig):
 
     algorithm: ClassVar[str]
 
-    def learn_files(self, text: str) -> dict[str, bytes]:
+    def learn_files(self, text: str, pretrained: Tokenizer | None = None) -> dict[str, bytes]:
         from orchestrator.tokenization import learners
         from orchestrator.tokenization.conversion import convert, transformers_files
 
@@ -113,3 +115,14 @@ class BpeWordPiece(WordPiece):
     """A SentencePiece BPE vocabulary rewritten as WordPiece."""
 
     sentencepiece_algorithm = "bpe"
+
+
+class TrimmedWordPiece(WordPiece):
+    """The pieces of `model.pretrained` that the text needs most, and some new ones, as WordPiece."""
+
+    reads_pretrained = True
+
+    def learn_files(self, text: str, pretrained: Tokenizer | None = None) -> dict[str, bytes]:
+        from orchestrator.tokenization import learners
+
+        return self._files_of(learners.train_wordpiece(text, self, self.sentencepiece_algorithm, pretrained))

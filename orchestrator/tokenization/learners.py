@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+from collections import Counter
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -17,6 +18,7 @@ from orchestrator.errors import InputError
 from orchestrator.tokenization.text import (
     CJK,
     IDEOGRAPH,
+    INSIDE,
     JOINERS,
     SPACE,
     SPELLINGS,
@@ -106,7 +108,7 @@ def _character_map(settings: TokenizerConfig) -> bytes:
     return ModelProto.FromString(compiled).normalizer_spec.precompiled_charsmap
 
 
-_INSIDE, _END = "##", "</w>"
+_END = "</w>"
 # GPT-2's own pattern ends a word at each mark, so that no piece could span a vowel sign of Hindi or Thai.
 GPT2_WORD = rf"'(?:s|t|re|ve|m|ll|d)| ?[\p{{L}}\p{{M}}{JOINERS}]+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
 # WordPiece gives up on a word of over 100 characters, which in Thai is a sentence. A letter keeps its marks.
@@ -153,6 +155,13 @@ class _WordAlphabet:
     def merges(self, **marks: str) -> Merges:
         return _learn_merges(lines_of(self.text), pre_tokenizers.Sequence(self.cuts), self.symbols, self.size, **marks)
 
+    def words(self) -> Counter[str]:
+        cutting, words = pre_tokenizers.Sequence(self.cuts), Counter[str]()
+        for chunk, count in Counter(chunk for line in lines_of(self.text) for chunk in line.split()).items():
+            for word, _ in cutting.pre_tokenize_str(chunk):
+                words[word] += count
+        return words
+
 
 def train_word_bpe(text: str, settings: TokenizerConfig) -> Tokenizer:
     alphabet = _WordAlphabet(text, settings, lambda character: [character + _END, character])
@@ -164,14 +173,21 @@ def train_word_bpe(text: str, settings: TokenizerConfig) -> Tokenizer:
     return tokenizer
 
 
-def train_wordpiece(text: str, settings: TokenizerConfig, sentencepiece_algorithm: str | None) -> Tokenizer:
-    alphabet = _WordAlphabet(text, settings, lambda character: [character, _INSIDE + character])
+def train_wordpiece(
+    text: str, settings: TokenizerConfig, sentencepiece_algorithm: str | None, pretrained: Tokenizer | None = None
+) -> Tokenizer:
+    alphabet = _WordAlphabet(text, settings, lambda character: [character, INSIDE + character])
     if sentencepiece_algorithm:
         spaced = alphabet.text.translate({ord(character): f" {character} " for character in alphabet.alone})
         learnt = _rewritten_sentencepiece(spaced, sentencepiece_algorithm, alphabet.size, set(alphabet.alone))
     else:
-        merges = alphabet.merges(continuing_subword_prefix=_INSIDE)
-        learnt = [left + right.removeprefix(_INSIDE) for left, right in merges]
+        merges = alphabet.merges(continuing_subword_prefix=INSIDE)
+        learnt = [left + right.removeprefix(INSIDE) for left, right in merges]
+    if pretrained:
+        from orchestrator.tokenization.trimming import rank_pieces
+
+        room = _room(settings) - len(alphabet.symbols)
+        learnt = rank_pieces(alphabet.words(), alphabet.symbols, learnt, pretrained, room)
     numbers = number_pieces([*alphabet.symbols, *learnt, *alphabet.spare], settings, text)
     tokenizer = Tokenizer(models.WordPiece(numbers, unk_token=SPELLINGS["unk"]))
     # WordPiece gives up on a whole word for one unknown character, unless that is a word of its own.
@@ -195,7 +211,7 @@ def _rewritten_sentencepiece(text: str, algorithm: str, size: int, alone: set[st
     """As for BERTje: a piece that opens a word loses its `▁`, and any other gains `##`. The best come first."""
     proto = run_trainer(lines_of(text), model_type=algorithm, vocab_size=size, bos_id=-1, eos_id=-1)
     pieces = [piece.piece for piece in proto.pieces if piece.type == piece.NORMAL and piece.piece not in alone]
-    return [piece[1:] if piece[0] == SPACE else _INSIDE + piece for piece in pieces if piece != SPACE]
+    return [piece[1:] if piece[0] == SPACE else INSIDE + piece for piece in pieces if piece != SPACE]
 
 
 def number_pieces(candidates: list[str], settings: TokenizerConfig, text: str) -> dict[str, int]:

@@ -7,8 +7,10 @@ from orchestrator.config.tokenizer import TokenizerConfig, TokensConfig
 from orchestrator.steps.step import Step
 
 
-def tokenizer_step(config: Config, corpus: Step | None, pretrained: Step | None = None) -> Step:
-    """`pretrained` is the step that brings in a tokenizer to use as it is."""
+def tokenizer_step(
+    config: Config, corpus: Step | None, pretrained: Step | None = None, model: Step | None = None
+) -> Step:
+    """`pretrained` is the step that brings in a tokenizer to use as it is, and `model` brings in `model.pretrained`."""
     settings = config.tokenizer or TokenizerConfig.default()
     if pretrained and not settings.from_:
         return Step(
@@ -20,6 +22,7 @@ def tokenizer_step(config: Config, corpus: Step | None, pretrained: Step | None 
             build="orchestrator.tokenization.build:adopt_tokenizer",
             needs=(pretrained, corpus) if corpus else (pretrained,),
         )
+    sources = (corpus, model if settings.reads_pretrained else None)
     return Step(
         name="tokenizer",
         stage="tokenizer",
@@ -27,7 +30,7 @@ def tokenizer_step(config: Config, corpus: Step | None, pretrained: Step | None 
         version=3,
         settings=settings.identity("tokenizer") | {"data_seed": config.data_seed},
         build="orchestrator.tokenization.build:train_tokenizer",
-        needs=(corpus,) if corpus and not settings.from_ else (),
+        needs=() if settings.from_ else tuple(filter(None, sources)),
         adopted_from=settings.from_,
     )
 

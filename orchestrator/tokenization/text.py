@@ -20,6 +20,8 @@ from orchestrator.errors import InputError
 SPELLINGS = {"pad": "[PAD]", "unk": "[UNK]", "cls": "[CLS]", "sep": "[SEP]", "mask": "[MASK]"}
 SPACE = "▁"
 """SentencePiece's stand-in for a space."""
+INSIDE = "##"
+"""WordPiece's mark on a piece that does not start a word."""
 
 
 def sentinel_spellings(count: int) -> list[str]:

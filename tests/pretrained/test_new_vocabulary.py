@@ -14,12 +14,12 @@ import orchestrator
 from orchestrator.data.shards import pack_shard
 from orchestrator.errors import InputError
 from orchestrator.models import loading, new_vocabulary
-from orchestrator.models.new_vocabulary import Pieces
 from orchestrator.pipeline import graph
 from orchestrator.pipeline.forecast import forecast
 from orchestrator.pipeline.planning import make_plan
 from orchestrator.steps.step import Lock, Result, describe_files
 from orchestrator.store.folder import Folder
+from orchestrator.tokenization.pieces import Pieces
 from orchestrator.tokenization.text import Vocabulary
 from orchestrator.training.estimates import planned_objective
 from tests.objectives.helpers import LearnerSetup
