@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import orchestrator
-from benchmarks.common import print_table
+from benchmarks.common import TIMEOUT, print_table
 from orchestrator.pipeline.forecast import forecast
 from tests.support.hub import download
 from tests.support.jobs import InProcess
@@ -34,7 +34,7 @@ def newspaper(folder):
 def rows(options, scratch):
     def run(config, name, settings, until=None):
         loaded = orchestrator.load(config, {"store": options.store, "name": name, **settings})
-        return execute(loaded, until, restart=True, compute=InProcess(threads=options.threads, timeout=24 * 3600))
+        return execute(loaded, until, restart=True, compute=InProcess(threads=options.threads, timeout=TIMEOUT))
 
     def tokens_per_word(outcome):
         return f"{outcome.result('tokenizer').summary['languages']['nl']['pieces_per_word']:.2f}"

@@ -10,6 +10,7 @@ from tests.support.training import Workshop
 
 VOCABULARY = 30_522
 LENGTH = 128
+TIMEOUT = 24 * 3600
 
 # The model has BERT's 30,522 pieces. The text uses fewer of them, which changes no cost.
 CONFIG = f"""

@@ -23,7 +23,7 @@ from pathlib import Path
 import xxhash
 
 import orchestrator
-from benchmarks.common import leave_process_group, print_table
+from benchmarks.common import TIMEOUT, leave_process_group, print_table
 from orchestrator.config.loading import choices_of
 from orchestrator.launch.trials import FASTEST_TRAINER, for_transformers
 from tests.support.jobs import InProcess
@@ -116,7 +116,7 @@ def skip_unmasked_logits(bert):
     bert.forward, bert.accepts_loss_kwargs = forward, False
 
 
-def train_with_trainer(config, stages, is_timed):
+def train_with_trainer(config, stages):
     """`config` says what to train. Trainer gets batches that were masked before the clock starts."""
     import transformers
 
@@ -148,7 +148,7 @@ def train_with_trainer(config, stages, is_timed):
             **FASTEST_TRAINER,
         )
         model = getattr(transformers, model_config.architectures[0])(model_config)
-        if model_config.model_type == "bert" and not is_timed:
+        if model_config.model_type == "bert":
             skip_unmasked_logits(model)
         trainer = transformers.Trainer(model, arguments, data_collator=lambda rows: rows[0], train_dataset=batches)
         trainer.remove_callback(transformers.PrinterCallback)
@@ -171,6 +171,10 @@ def timing_the_loop(file, rank_task):
 
     TrainingLoop.run = run
     rank_task()
+
+
+def exported(config, **options):
+    return execute(config, "export", compute=InProcess(timeout=TIMEOUT, **options)).stages["export"]["url"]
 
 
 def score_export(url, config, stages):
@@ -213,26 +217,21 @@ class Bench:
         settings = choices_of(config) | {"seed": config.seed}
         file = self.folder / f"{xxhash.xxh3_64_hexdigest(json.dumps(settings, sort_keys=True).encode())}.json"
         if not file.exists():
-            file.write_text(json.dumps(self.train(config, is_timed=False) | settings))
+            file.write_text(json.dumps(self.train(config) | settings))
         shutil.rmtree(config.store)
         loss = json.loads(file.read_text())["loss"]
         shown = ("model.architecture", "train.tokens", "train.learning_rate", "objective.mask_rate", "seed")
         print("run:", self.folder.name, *map(settings.get, shown), f"{loss:.3f}", file=sys.stderr, flush=True)
         return loss
 
-    def train(self, config, is_timed=True):
+    def train(self, config):
         """A config that extends no recipe is Trainer's."""
-        return self._train(config) if config.is_recipe else self._train_with_trainer(config, is_timed)
-
-    def _train(self, config):
+        if not config.is_recipe:
+            return run_on_ranks(partial(train_with_trainer, config, self.stages), 1, timeout=TIMEOUT)[0]
         clock = Path(config.store, "seconds")
-        compute = InProcess(wrap=lambda task: partial(timing_the_loop, clock, task), timeout=24 * 3600)
-        export = execute(config, until="export", compute=compute).stages["export"]["url"]
+        export = exported(config, wrap=lambda task: partial(timing_the_loop, clock, task))
         (loss,) = run_on_ranks(partial(score_export, export, config, self.stages), 1)
         return {"loss": loss, "seconds": float(clock.read_text())}
-
-    def _train_with_trainer(self, config, is_timed):
-        return run_on_ranks(partial(train_with_trainer, config, self.stages, is_timed), 1, timeout=24 * 3600)[0]
 
 
 def climb(loss_of, first, neighbours):

@@ -7,11 +7,9 @@ import argparse
 import tempfile
 
 from benchmarks.common import print_table
-from benchmarks.cost_to_quality import CASES, Bench
+from benchmarks.cost_to_quality import CASES, Bench, exported
 from tests.evaluation.helpers import Evaluation, config_for
-from tests.support.jobs import InProcess
 from tests.support.shared import SHARED
-from tests.support.training import execute
 
 TOKEN_SHARE = 0.4
 DATA = SHARED / "data/tasks"
@@ -39,7 +37,7 @@ TASKS = {
 
 
 def scores(config, rates, seeds):
-    export = execute(config, "export", compute=InProcess(timeout=24 * 3600)).stages["export"]["url"]
+    export = exported(config)
     tasks = {name: FINE_TUNING | task | {"learning_rate": rates} for name, task in TASKS.items()}
     details = Evaluation(config_for(config.store, export, tasks, seeds=seeds)).details["model"]["tasks"]
     counted = (details[name]["metrics"][details[name]["counted"][0]] for name in TASKS)

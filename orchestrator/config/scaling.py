@@ -64,7 +64,7 @@ def _by_width(width: int) -> Mapping[str, float]:
         "tokenizer.vocab_size": 1000 * _power_of_two(width / 32, 2, 64),
         "train.sequence_length": _power_of_two(width**2 / 512, 64, 1024),
         "train.learning_rate": float(f"{0.9 / width:.2g}"),
-        # Without it the loss is the same, but the weights outgrow what fine-tuning can change.
+        # With 0.01 the loss is the same, and the model fine-tunes worse.
         "train.weight_decay": float(f"{64 / width:.2g}"),
     }
 

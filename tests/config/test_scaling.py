@@ -33,6 +33,7 @@ def test_plan_shows_what_was_chosen(tmp_path, capfd):
         "train.sequence_length": 1024,
         "train.batch_size": 128,
         "train.learning_rate": 0.0012,
+        "train.weight_decay": 0.083,
     }
     assert status_of(command) == 0
     lines = [line.split()[:2] for line in capfd.readouterr().out.splitlines()]

@@ -202,6 +202,19 @@ def test_a_decoder_with_no_output_bias_is_calibrated_too(workshop, monkeypatch):
     assert calibrated < loss() - 0.3
 
 
+def test_a_trimmed_vocabulary_comes_from_the_model_and_leaves_it_more_of_its_embeddings(workshop, tmp_path):
+    def shared(kind, tokenizer):
+        saved(folder := tmp_path / tokenizer, "bert", tokenizer)
+        finished = moved(workshop, folder, f"tokenizer.kind={kind}")[1]
+        return finished["embeddings"].summary["shared"], finished["tokenizer"].files["tokenizer.json"].read()
+
+    (trimmed, pieces), (afresh, _) = shared("trimmed_wordpiece", WORDPIECE), shared("wordpiece", WORDPIECE)
+    assert trimmed > 0.9 * 600 > afresh
+    assert pieces != shared("trimmed_wordpiece", BYTES)[1]
+    with pytest.raises(InputError, match=r"tokenizer\.kind: trimmed_wordpiece needs a model\.pretrained"):
+        workshop.config("tokenizer.kind=trimmed_wordpiece")
+
+
 def test_the_recipe_needs_only_text_and_takes_another_model():
     for overrides in ([], ["model.pretrained=FacebookAI/xlm-roberta-base"]):
         config = orchestrator.load("adapt", ["corpus.sources=[/text]", *overrides])
