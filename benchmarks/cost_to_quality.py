@@ -58,7 +58,7 @@ class Case:
 
 
 CASES = {
-    "bert": Case("encoder", "tiny", "en", "bert", 12_000_000, 1e-3, 62_500, seeds=1, mask_rates=(0.3,)),
+    "bert": Case("encoder", "tiny", "en", "bert", 30_000_000, 1e-3, 2_000_000, seeds=1, mask_rates=(0.3,)),
     "modernbert": Case("encoder", "tiny", "en", "modernbert", 2_500_000, 4e-3, 1_000_000),
     "recipe": Case("encoder", "tiny", "en", "recipe:modernbert", 2_500_000, 2e-3, 500_000),
     "gpt2": Case("decoder", "tiny", "en", "gpt2", 1_500_000, 2e-3),
