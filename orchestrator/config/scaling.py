@@ -26,6 +26,8 @@ KEYS = (
 _LEAST_TOKENS = {"tiny": 0, "mini": 100e6, "small": 400e6, "base": 2.5e9, "large": 10e9}
 # A batch has this many times the square root of the budget's tokens (Zhang et al. 2024).
 _BATCH_FACTOR = 1.6
+# Rate × decay × steps. With far less a model fine-tunes worse, and with twice as much its loss is higher.
+_DECAY_OVER_A_RUN, _MOST_DECAY = 1.7, 0.5
 
 
 class Chosen(NamedTuple):
@@ -49,10 +51,17 @@ def choose(wanted: list[str], model: ModelConfig, train: TrainConfig) -> dict[st
     if model.architecture != "modernbert":
         del chosen["model.config.local_attention"]
 
-    length = chosen["train.sequence_length"].value if "train.sequence_length" in wanted else train.sequence_length
-    batch = _power_of_two(_BATCH_FACTOR * math.sqrt(tokens or 20 * 12 * layers * width**2), 512, 1 << 22)
-    source = "the budget" if tokens else "the model"
+    def final(name: str) -> Any:
+        return chosen[f"train.{name}"].value if f"train.{name}" in wanted else getattr(train, name)
+
+    length = final("sequence_length")
+    tokens, source = (tokens, "the budget") if tokens else (20 * 12 * layers * width**2, "the model")
+    batch = _power_of_two(_BATCH_FACTOR * math.sqrt(tokens), 512, 1 << 22)
     chosen["train.batch_size"] = Chosen(max(1, batch // length), f"about {batch:,} tokens in a step, for {source}")
+
+    steps = train.steps or tokens / (final("batch_size") * length)
+    decay = min(_MOST_DECAY, _DECAY_OVER_A_RUN / (final("learning_rate") * steps))
+    chosen["train.weight_decay"] = Chosen(float(f"{decay:.2g}"), f"for the rate, and the steps of {source}")
     return {key: chosen[key] for key in wanted if key in chosen}
 
 
@@ -64,8 +73,6 @@ def _by_width(width: int) -> Mapping[str, float]:
         "tokenizer.vocab_size": 1000 * _power_of_two(width / 32, 2, 64),
         "train.sequence_length": _power_of_two(width**2 / 512, 64, 1024),
         "train.learning_rate": float(f"{0.9 / width:.2g}"),
-        # With 0.01 the loss is the same, and the model fine-tunes worse.
-        "train.weight_decay": float(f"{64 / width:.2g}"),
     }
 
 

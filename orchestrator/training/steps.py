@@ -65,8 +65,8 @@ def _branch_point(config: Config, settings: Mapping[str, Any], earlier: Result) 
     train, summary, before = train_settings(config), earlier.summary, earlier.manifest["settings"]
     now = redacted(json.loads(json.dumps(settings)))
     changed = {key for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
-    # A recipe may choose the batch size from the budget.
-    if not (step := summary.get("decay_start")) or changed - {*BUDGET_KEYS, "train.batch_size"}:
+    # A recipe may choose the batch size and the decay from the budget.
+    if not (step := summary.get("decay_start")) or changed - {*BUDGET_KEYS, "train.batch_size", "train.weight_decay"}:
         return None
     tokens = train.tokens or (train.epochs or 1) * summary["epoch_tokens"]
     is_raised = train.steps > summary["steps"] if train.steps else tokens > summary["tokens"]

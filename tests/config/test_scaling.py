@@ -33,7 +33,7 @@ def test_plan_shows_what_was_chosen(tmp_path, capfd):
         "train.sequence_length": 1024,
         "train.batch_size": 128,
         "train.learning_rate": 0.0012,
-        "train.weight_decay": 0.083,
+        "train.weight_decay": 0.037,
     }
     assert status_of(command) == 0
     lines = [line.split()[:2] for line in capfd.readouterr().out.splitlines()]
@@ -62,6 +62,14 @@ def test_what_is_given_stays_and_the_rest_follows_it():
     assert config.train.batch_size * 16 == 16_384
     assert config.train.learning_rate == orchestrator.load("encoder", ["model.size=small"]).train.learning_rate
     assert "sequence_length" not in values(config)
+
+
+@pytest.mark.parametrize("given", ["tokens: 1e7", "steps: 5000", "tokens: 1e9, batch_size: 8, learning_rate: 1e-4"])
+def test_weights_decay_by_as_much_over_any_run(given):
+    train = orchestrator.load("encoder", [f"train={{{given}}}"]).train
+    steps = train.steps or train.tokens / (train.batch_size * train.sequence_length)
+    assert train.weight_decay * train.learning_rate * steps == pytest.approx(1.7, rel=0.05)
+    assert orchestrator.load("encoder", ["train.steps=3"]).train.weight_decay == 0.5
 
 
 def test_another_model_gets_only_what_suits_it():
