@@ -247,7 +247,8 @@ def _ticking(progress: Progress, detail: str) -> Iterator[None]:
 
 def _learn(settings: TokenizerConfig, model: Result | None, sample: Sample, output: Folder) -> dict[str, Any]:
     text = "\n".join(file.read().decode() for file in sample.texts)
-    for name, content in settings.learn_files(text, model and tokenizer_of(model).backend_tokenizer).items():
+    pretrained = tokenizer_of(model).backend_tokenizer if model else None
+    for name, content in settings.learn_files(text, pretrained).items():
         output.write(name, content)
     vocabulary = Vocabulary(settings.vocab_size, sentinels=settings.sentinels)
     return {"vocabulary": asdict(vocabulary), "languages": measure(output.written, vocabulary, sample.probes)}
