@@ -11,8 +11,8 @@ from orchestrator.checkpoints.catalog import list_steps
 from orchestrator.steps.step import Result, StoredRun
 from orchestrator.store.folder import Folder
 from orchestrator.training.metrics import read_metrics
-from tests.support.command import Started, orchestrator
-from tests.support.network import attempts_to_leave
+from tests.support import network
+from tests.support.command import COMMAND, Started, orchestrator
 from tests.support.shared import shared_data
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
@@ -79,14 +79,15 @@ def test_ctrl_c_saves_leaves_no_process_and_the_same_command_resumes(workshop, p
         "train",
         "--json",
     )
-    attempts = attempts_to_leave()
-    with Started(*arguments, "train.workers=2", cwd=tmp_path) as started:
+    alone = (sys.executable, network.__file__, *COMMAND)  # Other tests' servers live on in the session's network.
+    with Started(*arguments, "train.workers=2", cwd=tmp_path, command=alone) as started:
         started.wait_until(lambda: "\ntrain\n" in started.stderr)
-        os.killpg(started.process.pid, signal.SIGINT)  # A terminal signals the whole group.
-        assert started.wait() == 75, started.stderr
+        with open(f"/proc/{started.process.pid}/net/snmp") as counters:
+            os.killpg(started.process.pid, signal.SIGINT)  # A terminal signals the whole group.
+            assert started.wait() == 75, started.stderr
+            assert network.attempts_to_leave(counters) == 0, "the embedded cluster tried to reach another machine"
         assert started.processes() == []
     assert "Traceback" not in started.stderr
-    assert attempts_to_leave() == attempts, "the embedded cluster tried to reach another machine"
     saved = list_steps(StoredRun.open(f"{store}/runs/small").training)[-1]
     assert 0 < saved < 400
     assert orchestrator(*arguments, cwd=tmp_path).json["stages"]["train"]["resumed_from"] == saved

@@ -29,9 +29,13 @@ def isolate():
     return True
 
 
-def attempts_to_leave():
-    """How often anything in this network has asked for an address beyond loopback, as the kernel counts it."""
-    names, values = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+def attempts_to_leave(counters=None):
+    """How often anything in this network has asked for an address beyond loopback, as the kernel counts it.
+
+    `counters` is an open /proc/PID/net/snmp of another network. It can still be read when that process has ended.
+    """
+    text = counters.read() if counters else Path("/proc/net/snmp").read_text()
+    names, values = (line.split() for line in text.splitlines()[:2])
     return int(values[names.index("OutNoRoutes")])
 
 
