@@ -21,6 +21,8 @@ KEYS = (
     "train.weight_decay",
 )
 """The keys that take it."""
+FOLLOW_THE_BUDGET = ("train.batch_size", "train.weight_decay")
+"""Those that change with the budget for one model, and so may change when a run is trained longer."""
 
 # About 20 tokens for each parameter (Hoffmann et al. 2022).
 _LEAST_TOKENS = {"tiny": 0, "mini": 100e6, "small": 400e6, "base": 2.5e9, "large": 10e9}

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from orchestrator.checkpoints.catalog import checkpoint_folder, list_steps
+from orchestrator.config.scaling import FOLLOW_THE_BUDGET
 from orchestrator.config.schema import Config, models_named, source_weights, train_settings
 from orchestrator.errors import InputError, require_extra
 from orchestrator.steps.process import heavy_imports
@@ -65,8 +66,7 @@ def _branch_point(config: Config, settings: Mapping[str, Any], earlier: Result) 
     train, summary, before = train_settings(config), earlier.summary, earlier.manifest["settings"]
     now = redacted(json.loads(json.dumps(settings)))
     changed = {key for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
-    # A recipe may choose the batch size and the decay from the budget.
-    if not (step := summary.get("decay_start")) or changed - {*BUDGET_KEYS, "train.batch_size", "train.weight_decay"}:
+    if not (step := summary.get("decay_start")) or changed - {*BUDGET_KEYS, *FOLLOW_THE_BUDGET}:
         return None
     tokens = train.tokens or (train.epochs or 1) * summary["epoch_tokens"]
     is_raised = train.steps > summary["steps"] if train.steps else tokens > summary["tokens"]

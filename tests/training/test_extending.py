@@ -60,6 +60,7 @@ def test_a_raised_budget_goes_on_resumes_is_cached_and_can_be_raised_again(works
         ("train.steps=11", 8),
         ("train.tokens=5000", 8),
         ("train.epochs=1", 8),
+        ("train={steps: 20, batch_size: 16}", 8),
         ("train={steps: 20, batch_size: 16, weight_decay: 0.3}", 8),
         ("train={steps: 10, batch_size: 16}", None),
         ("train.steps=9", None),
